@@ -1,0 +1,33 @@
+"""Raw text in, training batches out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenmill.errors import TokenmillError
+    from tokenmill.pipelines.job import run
+    from tokenmill.pipelines.recipe import Recipe
+    from tokenmill.reader.loader import TokenLoader
+    from tokenmill.shards.dataset import open_dataset
+
+__version__ = "0.1.0"
+__all__ = ["Recipe", "TokenLoader", "TokenmillError", "open_dataset", "run"]
+
+# Loaded on first use: a training machine has no Beam, and a pipeline worker has no torch.
+_MODULES = {
+    "Recipe": "pipelines.recipe",
+    "TokenLoader": "reader.loader",
+    "TokenmillError": "errors",
+    "open_dataset": "shards.dataset",
+    "run": "pipelines.job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    return getattr(import_module(f"tokenmill.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

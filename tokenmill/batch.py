@@ -1,0 +1,147 @@
+"""The element that flows between the transforms."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.cells import to_column, to_values
+from tokenmill.errors import TokenmillError
+from tokenmill.shards.index import Content
+from tokenmill.shards.ledger import Ledger
+
+ROW = "__row__"  # each row's number among the rows of the batch's spans, from 0
+
+
+class BatchKey(NamedTuple):
+    """The same in every run. Documents are stored in the order of their batches' keys."""
+
+    source: int
+    repeat: int
+    path: str  # the first file of the unit, relative to the source
+    number: int
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one input file."""
+
+    name: str
+    rows: int
+    columns: frozenset[str] | None  # those seen, if the span opens its file
+    locate: Callable[[int], str]  # a row of the span, from 0, to its place in words
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a batch came from: what provenance, resuming and the check for lost batches need."""
+
+    spans: tuple[Span, ...]
+    following: int | None  # the number of the unit's next batch
+    unit: str  # a fingerprint of the unit's input and settings
+    units_in_source: int
+    stored_bytes: int
+    max_bad_rows: int = 0
+    problems: tuple[tuple[int, str], ...] = ()
+
+    def locate(self, row: int) -> str:
+        for span in self.spans[:-1]:
+            if row < span.rows:
+                return span.locate(row)
+            row -= span.rows
+        return self.spans[-1].locate(row)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Many megabytes of rows under a stable key.
+
+    A step maps a batch to one batch, and keeps the column `__row__`. Fields other than `key` and
+    `rows` are tokenmill's own bookkeeping.
+    """
+
+    key: BatchKey
+    rows: pa.RecordBatch
+    origin: Origin = field(repr=False)
+    ledger: Ledger = field(repr=False)
+    content: Content | None = field(default=None, repr=False)  # set by Tokenize
+    tokenizer: bytes = field(default=b"", repr=False)  # its definition, compressed
+
+    def __len__(self) -> int:
+        return int(self.rows.num_rows)
+
+    def values(self, column: str) -> list[Any]:
+        """A column as Python values. It is all None if no row of this batch has it."""
+        if column not in self.rows.schema.names:
+            return [None] * len(self)
+        return to_values(self.rows[column])
+
+    def filter(self, keep: Sequence[bool] | Any, reason: str = "filtered") -> "Batch":
+        """Keep the rows where `keep` is true. The ledger counts the others under `reason`."""
+        if not isinstance(keep, pa.Array):
+            keep = pa.array(np.asarray(keep, bool))
+        if keep.true_count == len(keep) == len(self):
+            return self
+        rows = self.rows.filter(keep)
+        dropped = Ledger(dropped={reason: len(self) - rows.num_rows})
+        return replace(self, rows=rows, ledger=self.ledger + dropped)
+
+    def with_column(self, name: str, values: Sequence[Any] | Any) -> "Batch":
+        """Add or replace a column, given a list or an Arrow array."""
+        column = values if isinstance(values, pa.Array) else to_column(list(values))
+        columns = dict(zip(self.rows.schema.names, self.rows.columns, strict=True))
+        return replace(self, rows=pa.record_batch(columns | {name: column}))
+
+
+def with_only(batch: Batch, columns: Mapping[str, pa.Array]) -> Batch:
+    return replace(batch, rows=pa.record_batch({ROW: batch.rows[ROW], **columns}))
+
+
+def row_numbers(batch: Batch) -> np.ndarray[Any, np.dtype[np.uint32]]:
+    if ROW not in batch.rows.schema.names:
+        raise TokenmillError(
+            f"A step removed the column {ROW!r}, which ties each row to its source. Keep it, "
+            "as Batch.filter and Batch.with_column do."
+        )
+    return np.asarray(batch.rows[ROW].to_numpy(), np.uint32)
+
+
+def opening_spans(batch: Batch) -> Iterator[tuple[Span, Any]]:
+    """Each span that opens a file, with the indexes of its rows that are still in the batch."""
+    numbers, start = row_numbers(batch), 0
+    order = np.argsort(numbers, kind="stable")
+    ordered = numbers[order]
+    for span in batch.origin.spans:
+        if span.columns is not None:
+            first, last = np.searchsorted(ordered, [start, start + span.rows])
+            yield span, order[first:last]
+        start += span.rows
+
+
+def reject(batch: Batch, causes: Mapping[int, str]) -> Batch:
+    """Drop the rows at these indexes as bad, or fail if the limit allows no more of them."""
+    if not causes:
+        return batch
+    numbers = row_numbers(batch)
+    origin = with_problems(batch.origin, [(int(numbers[at]), why) for at, why in causes.items()])
+    keep = np.ones(len(batch), bool)
+    keep[list(causes)] = False
+    return replace(batch.filter(keep, "bad_row"), origin=origin)
+
+
+def with_problems(origin: Origin, found: Sequence[tuple[int, str]]) -> Origin:
+    problems = tuple(sorted([*origin.problems, *found]))
+    if len(problems) > origin.max_bad_rows:
+        row, cause = problems[origin.max_bad_rows]
+        raise too_many_bad_rows(origin.locate(row), cause, origin.max_bad_rows)
+    return replace(origin, problems=problems)
+
+
+def too_many_bad_rows(place: str, cause: str, limit: int) -> TokenmillError:
+    remedy = (
+        f"That makes more than {limit:,} bad rows. Fix them, or raise max_bad_rows."
+        if limit
+        else "Fix the row, or set max_bad_rows to skip and count such rows."
+    )
+    return TokenmillError(f"{place}: {cause}. {remedy}")

@@ -1,0 +1,79 @@
+"""Python values to Arrow columns and back, without loss.
+
+Arrow's own inference would turn 1 into 1.0 beside a float and give every dict the keys of all the
+others, and either would change the text. A column that has no exact Arrow type holds JSON instead.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+TEXT = pa.large_string()
+JSON = pa.json_(TEXT)
+SURROGATE = re.compile("[\ud800-\udfff]")
+_EXACT = {str: TEXT, bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+
+
+def to_column(values: Sequence[Any]) -> pa.Array:
+    """Raises `UnicodeEncodeError` on half a surrogate pair; `repaired` removes those."""
+    exact = _exact_type(values)
+    if exact is not None:
+        try:
+            return pa.array(values, exact)
+        except (OverflowError, pa.ArrowInvalid):
+            pass  # an integer beyond 64 bits
+    return _json_column(values)
+
+
+def to_values(column: pa.Array) -> list[Any]:
+    if column.type == JSON:
+        return [text and json.loads(text) for text in column.storage.to_pylist()]
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def join_columns(columns: Sequence[pa.Array]) -> pa.Array:
+    types = {column.type for column in columns if column.null_count < len(column)}
+    if len(types) > 1:
+        return pa.concat_arrays([_json_column(to_values(column)) for column in columns])
+    common = types.pop() if types else pa.null()
+    alike = [c if c.type == common else pa.nulls(len(c), common) for c in columns]
+    return alike[0] if len(alike) == 1 else pa.concat_arrays(alike)
+
+
+def repaired(value: Any) -> tuple[Any, int]:
+    """The value with U+FFFD for each half of a surrogate pair, and how many there were."""
+    text, count = SURROGATE.subn("\ufffd", to_json(value))
+    return (json.loads(text) if count else value), count
+
+
+def _exact_type(values: Sequence[Any]) -> pa.DataType | None:
+    kinds = set(map(type, values)) - {type(None)}
+    if not kinds:
+        return pa.null()
+    if kinds == {list}:
+        items = set(map(type, chain.from_iterable(filter(None, values)))) or {int}
+        item = _EXACT.get(items.pop()) if len(items) == 1 else None
+        return None if item is None else pa.large_list(item)
+    return _EXACT.get(kinds.pop()) if len(kinds) == 1 else None
+
+
+def _json_column(values: Sequence[Any]) -> pa.Array:
+    texts = [None if value is None else to_json(value) for value in values]
+    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, TEXT))
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return str(value)
+    raise TypeError(f"a cell holds a value of type {type(value).__name__}")

@@ -1,0 +1,80 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
+
+import argparse
+import re
+from typing import Any
+
+from tokenmill import __version__
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_SWITCHES = {"true": True, "false": False}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenmill", description="Raw text in, training batches out.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    demo = command("demo", "build a small dataset offline, and show a few batches")
+    demo.add_argument("--output", metavar="DIR", help="keep the dataset here")
+
+    tokenize = command("tokenize", "build one dataset from files, without a recipe")
+    _add_dataset_options(tokenize)
+    _add_job_options(tokenize)
+
+    run = command("run", "build the datasets of a recipe")
+    run.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    run.add_argument("--output", metavar="DIR", help="write here instead of the recipe's output")
+    _add_job_options(run)
+
+    inspect = command("inspect", "show what a dataset holds, and what was dropped")
+    inspect.add_argument("dataset", metavar="DIR")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    verify = command("verify", "check every byte of a dataset against its checksums")
+    verify.add_argument("dataset", metavar="DIR")
+    return parser
+
+
+def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob")
+    add("--tokenizer", metavar="T", help="a hub id, a folder or a tokenizer.json")
+    add("--output", metavar="DIR", required=True, help="the dataset's folder")
+    add(
+        "--text",
+        metavar="TEMPLATE",
+        type=_unescaped,
+        help=r"such as '{title}\n{body}'; default '{text}'",
+    )
+    add("--input-ids", metavar="COLUMN", help="store the ready ids of this column instead of text")
+    delimiter: dict[str, Any] = {"metavar": "true|false|TOKEN", "type": _switch_or_token}
+    add("--bos", **delimiter, help="start each document with it; default: as the tokenizer does")
+    add("--eos", **delimiter, help="end each document with it; default: true for text")
+    add("--dtype", choices=["uint16", "int32"], help="default: the smallest that fits")
+    add("--chunk-tokens", metavar="N", type=int, help="the most tokens in a chunk")
+    add("--max-bad-rows", metavar="N", type=int, help="skip and count this many; default 0")
+    add("--invalid-text", choices=["replace", "fail"], help="for half a surrogate pair")
+
+
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workers", metavar="N", type=int, help="default: every usable core")
+    add("--runner", choices=["direct"], default="direct")
+    add("--overwrite", action="store_true", help="rebuild, replacing the dataset that is there")
+    add("--quiet", action="store_true", help="show no progress or summary")
+    parser.epilog = "Other --options go to Beam."
+
+
+def _unescaped(text: str) -> str:
+    """Shells pass a typed backslash and n as they are."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
+
+
+def _switch_or_token(text: str) -> bool | str:
+    return _SWITCHES.get(text.lower(), text)

@@ -1,0 +1,76 @@
+"""One function for each command. Each imports only what it needs."""
+
+import json
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.wording import counted, printable
+
+if TYPE_CHECKING:
+    from tokenmill.pipelines.recipe import Recipe
+
+_DATASET_OPTIONS = ("bos", "eos", "dtype", "chunk_tokens", "max_bad_rows", "invalid_text")
+
+
+def demo(arguments: Namespace) -> None:
+    from tokenmill.cli.demo import run_demo
+
+    run_demo(arguments.output)
+
+
+def tokenize(arguments: Namespace) -> None:
+    from tokenmill.pipelines.recipe import Recipe
+
+    given = vars(arguments)
+    source = {"path": arguments.inputs, "text": arguments.text, "input_ids": arguments.input_ids}
+    settings = {name: given[name] for name in _DATASET_OPTIONS if given[name] is not None}
+    try:
+        datasets = {".": {"sources": [source], **settings}}
+        recipe = Recipe(tokenizer=arguments.tokenizer, datasets=datasets)
+    except UsageError as error:  # the user wrote no recipe, so places in one mean nothing
+        message = str(error).removeprefix("datasets...").removeprefix("sources[0]: ")
+        raise UsageError(message) from None
+    _build(recipe, arguments)
+
+
+def run(arguments: Namespace) -> None:
+    from tokenmill.pipelines.recipe import Recipe
+
+    _build(Recipe.load(arguments.recipe), arguments)
+
+
+def inspect(arguments: Namespace) -> None:
+    from tokenmill.shards.dataset import Shards
+    from tokenmill.shards.summary import report, summarize
+    from tokenmill.storage import open_folder
+
+    summary = summarize(Shards(open_folder(arguments.dataset)))
+    print(json.dumps(summary, indent=2) if arguments.json else printable(report(summary)))
+
+
+def verify(arguments: Namespace) -> None:
+    from tokenmill.shards.dataset import Shards
+    from tokenmill.shards.verify import find_damage
+    from tokenmill.storage import open_folder
+
+    shards = Shards(open_folder(arguments.dataset))
+    if damage := list(find_damage(shards)):
+        raise TokenmillError("\nerror: ".join(damage))
+    checked = "checksums match" if shards.index.tokenmill else "sizes match; it has no checksums"
+    amounts = f"{counted(shards.tokens, 'token')} in {counted(len(shards.index.chunks), 'chunk')}"
+    print(printable(f"{shards.folder} is whole: {amounts}, {checked}."))
+
+
+def _build(recipe: "Recipe", arguments: Namespace) -> None:
+    from tokenmill.pipelines import job
+
+    job.run(
+        recipe,
+        workers=arguments.workers,
+        runner=arguments.runner,
+        output=arguments.output,
+        overwrite=arguments.overwrite,
+        beam_options=arguments.beam_options,
+        quiet=arguments.quiet,
+    )

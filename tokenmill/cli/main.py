@@ -1,0 +1,56 @@
+"""Run a command, and turn its failures into a message and an exit code."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from tokenmill.cli import commands
+from tokenmill.cli.arguments import build_parser
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.wording import printable
+
+_PIPELINE_PACKAGES = {"apache_beam", "pyarrow", "tokenizers", "tqdm", "yaml", "zstandard"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments, others = parser.parse_known_args(argv)
+    if others and ("runner" not in arguments or not others[0].startswith("--")):
+        parser.error(printable(f"unrecognized arguments: {' '.join(others)}"))
+    arguments.beam_options = others
+    _show_notices()
+    try:
+        getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+    except TokenmillError as error:
+        _complain("\n".join([*getattr(error, "__notes__", []), f"error: {error}"]))
+        return 2 if isinstance(error, UsageError) else 1
+    except ModuleNotFoundError as error:
+        if error.name not in _PIPELINE_PACKAGES:
+            raise
+        _complain(f"error: this command needs {error.name}. Install tokenmill without --no-deps.")
+        return 2
+    except KeyboardInterrupt:
+        _complain("Interrupted. The same command finishes what is missing.")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _complain(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _complain(f"note: {record.getMessage()}")
+
+
+def _show_notices() -> None:
+    logger = logging.getLogger("tokenmill")
+    if not logger.handlers:
+        logger.addHandler(_Notices())

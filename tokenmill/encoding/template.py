@@ -1,0 +1,154 @@
+"""Text templates such as `{title}\\n{meta.body}`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.batch import ROW, Batch, opening_spans
+from tokenmill.cells import TEXT, to_json
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.wording import listing, suggestion
+
+_PART = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
+_STEP = re.compile(r"\[(-?\d{1,9})\]|\[([^\]]*)\]|([^.\[]+)")
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column, or a path into one. A column whose whole name this is comes first."""
+
+    name: str
+    optional: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Field":
+        return cls(text.removesuffix("?"), text.endswith("?"))
+
+    @property
+    def steps(self) -> list[str | int]:
+        found = _STEP.findall(self.name)
+        steps = [int(index) if index else key.strip("\"'") or name for index, key, name in found]
+        return steps if steps and isinstance(steps[0], str) else [self.name]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.name, str(self.steps[0])]))
+
+    def column(self, batch: Batch) -> pa.Array | None:
+        """The field, if it is a column as it stands."""
+        if self.name not in batch.rows.schema.names:
+            return None
+        column = batch.rows[self.name]
+        is_path = len(self.steps) > 1 and column.null_count == len(column)
+        return None if is_path else column
+
+    def values(self, batch: Batch) -> list[Any]:
+        return [None if value is _ABSENT else value for value in self._lookup(batch)]
+
+    def check_present(self, batch: Batch) -> None:
+        """A field that a whole file lacks is far more often a mistake than an empty cell."""
+        if self.optional:
+            return
+        is_column = self.name in batch.rows.schema.names
+        values = None
+        for span, rows in opening_spans(batch):
+            seen = span.columns or frozenset()
+            if not len(rows) or (is_column and self.name in seen):
+                continue
+            values = self._lookup(batch) if values is None else values
+            nothing = (_ABSENT, None) if len(self.steps) == 1 else (_ABSENT,)
+            if all(any(values[row] is marker for marker in nothing) for row in rows):
+                known = self._known(batch, seen, int(rows[0]))
+                raise TokenmillError(
+                    f"{span.locate(0)}: there is no column {self.name!r} here or in the rows that "
+                    f"follow.{suggestion(self.name, known)} The columns are {listing(known)}. "
+                    f"If a file may lack it, write it as {self.name}? with the question mark."
+                )
+
+    def _known(self, batch: Batch, seen: frozenset[str], row: int) -> set[str]:
+        root = str(self.steps[0])
+        cell = batch.values(root)[row]
+        inner = {f"{root}.{key}" for key in cell} if isinstance(cell, dict) else set()
+        return (seen | inner) - {ROW, self.name}
+
+    def _lookup(self, batch: Batch) -> list[Any]:
+        root, *rest = self.steps
+        if not rest or self.column(batch) is not None:
+            return batch.values(self.name)
+        return [_follow(value, rest) for value in batch.values(str(root))]
+
+
+@dataclass(frozen=True)
+class Template:
+    literals: tuple[str, ...]  # one before each field, and one at the end
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Template":
+        literals, fields = [""], []
+        for part in _PART.findall(text):
+            if part in ("{", "}", "{}", "{?}"):
+                raise UsageError(
+                    f"The template {text!r} has a stray {part!r}. Write {{column}} for a column, "
+                    "and {{ or }} for a brace."
+                )
+            if part.startswith("{") and part != "{{":
+                fields.append(Field.parse(part[1:-1]))
+                literals.append("")
+            else:
+                literals[-1] += part[0] if part in ("{{", "}}") else part
+        if not fields:
+            raise UsageError(
+                f"The template {text!r} names no column. Put the name in braces: '{{{text}}}'."
+            )
+        return cls(tuple(literals), tuple(fields))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for field in self.fields for name in field.columns))
+
+    def render(self, batch: Batch) -> tuple[pa.Array, pa.Array]:
+        """Each row's text, and whether any of its fields held something."""
+        cells = [_texts(field, batch) for field in self.fields]
+        filled = pc.greater(pc.max_element_wise(*map(pc.binary_length, cells)), 0)
+        if self.literals == ("", ""):
+            return cells[0], filled
+        *before, last = (pa.scalar(literal, TEXT) for literal in self.literals)
+        parts = [part for pair in zip(before, cells, strict=True) for part in pair]
+        return pc.binary_join_element_wise(*parts, last, pa.scalar("", TEXT)), filled
+
+
+def cell_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list):
+        return ", ".join(cell_text(item) for item in value if item is not None)
+    return to_json(value) if isinstance(value, dict) else str(value)
+
+
+def _texts(field: Field, batch: Batch) -> pa.Array:
+    field.check_present(batch)
+    column = field.column(batch)
+    if column is not None and column.type in (TEXT, pa.string()):
+        column = column.cast(TEXT)
+        return column.fill_null("") if column.null_count else column
+    return pa.array([cell_text(value) for value in field.values(batch)], TEXT)
+
+
+def _follow(value: Any, steps: list[str | int]) -> Any:
+    if value is None:
+        return _ABSENT
+    for step in steps:
+        if value is None:
+            return None
+        if isinstance(value, list) and isinstance(step, int):
+            value = value[step] if -len(value) <= step < len(value) else None
+        elif isinstance(value, dict) and str(step) in value:
+            value = value[str(step)]
+        else:
+            return _ABSENT
+    return value

@@ -1,0 +1,140 @@
+"""A tokenizer, pinned by content on the driver and compiled once in each worker."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any
+
+import msgspec
+import zstandard
+
+from tokenmill.encoding import definition as definitions
+from tokenmill.encoding.engine import Engine, compile_engine
+from tokenmill.encoding.repository import DEFINITION, Repository, open_repository, read_settings
+from tokenmill.errors import UsageError
+from tokenmill.hashing import digest, fingerprint
+from tokenmill.shards.index import TokenizerInfo
+from tokenmill.wording import listing, suggestion
+
+_ROLES = ("bos", "eos", "pad")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    info: TokenizerInfo
+    compressed: bytes = field(repr=False)  # the definition that is stored with a dataset
+    controls: Mapping[str, int]  # the tokens that text must never produce
+    usual_prefix: tuple[int, ...]  # what the tokenizer itself puts before a text
+
+    def __hash__(self) -> int:
+        return hash(self.info)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.info, self.controls, self.usual_prefix)
+
+    def token_id(self, token: str, setting: str) -> int:
+        ids = self.controls if token in self.controls else definitions.vocabulary(self.parsed())
+        if token not in ids:
+            raise UsageError(
+                f"{setting}: the tokenizer has no token {token!r}.{suggestion(token, self.controls)}"
+                f" Its special tokens are {listing(self.controls)}."
+            )
+        return ids[token]
+
+    def parsed(self) -> definitions.Definition:
+        return msgspec.json.decode(zstandard.decompress(self.compressed), type=dict)
+
+
+def load_tokenizer(location: str) -> Tokenizer:
+    """From a hub id (with an optional `@revision`), a folder or a `tokenizer.json`."""
+    repository = open_repository(location)
+    data = repository.read(DEFINITION)
+    if data is None:
+        raise UsageError(
+            f"{location} has no {DEFINITION}. transformers writes one: "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
+        )
+    try:
+        parsed = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        definition = definitions.without_run_settings(parsed)
+        ids = definitions.vocabulary(definition)
+        vocab_size = max(ids.values()) + 1
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{location} is not a {DEFINITION} file ({error!r}).") from None
+    prefix, suffix = definitions.delimiters_added(definition)
+    controls = {
+        token["content"]: token["id"]
+        for token in definitions.added_tokens(definition)
+        if token.get("special") or token.get("control")
+    }
+    roles = _find_roles(repository, definition, ids, {"bos": prefix, "eos": suffix})
+    controls |= {token: id_ for token, id_ in ids.items() if id_ in roles.values()}
+    stored = msgspec.json.encode(definition, order="sorted")
+    info = TokenizerInfo(
+        file=f"tokenizer-{digest(stored)}.json",
+        vocabulary=fingerprint(ids),
+        vocab_size=vocab_size,
+        bos_id=roles.get("bos"),
+        eos_id=roles.get("eos"),
+        pad_id=roles.get("pad"),
+    )
+    return Tokenizer(info, zstandard.compress(stored, 1), controls, tuple(prefix))
+
+
+@lru_cache(maxsize=2)
+def text_engine(tokenizer: Tokenizer) -> Engine:
+    """An engine for users' text, in which control tokens cannot be spelled."""
+    salt = digest(tokenizer.info.file.encode())
+    hidden = definitions.with_tokens_hidden(tokenizer.parsed(), tokenizer.controls, salt)
+    engine = compile_engine(msgspec.json.encode(hidden))
+    for token, id_ in tokenizer.controls.items():
+        if id_ not in (engine.token_id(definitions.hidden_name(id_, salt)), engine.token_id(token)):
+            raise UsageError(
+                f"The tokenizer's file gives {token!r} the id {id_}, but the library gives it "
+                "another. Load the tokenizer with tokenizers, and save it again."
+            )
+    return engine
+
+
+def _find_roles(
+    repository: Repository,
+    definition: definitions.Definition,
+    ids: Mapping[str, int],
+    added: Mapping[str, list[int]],
+) -> dict[str, int]:
+    """Repositories name BOS, EOS and padding in several places. The first that does so wins."""
+    special = {token["id"] for token in definitions.added_tokens(definition)}
+
+    @cache
+    def settings(name: str) -> dict[str, Any]:
+        return read_settings(repository, name)
+
+    def named(entries: Mapping[str, Any] | None, role: str) -> int | None:
+        token = (entries or {}).get(f"{role}_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        if token is not None and token not in ids:
+            if role == "pad":
+                return None
+            raise UsageError(
+                f"The tokenizer's settings name {token!r} as {role.upper()}, but {DEFINITION} has "
+                "no such token. Load it with transformers, and save it again."
+            )
+        return None if token is None else ids[token]
+
+    def numbered(name: str, role: str) -> int | None:
+        found = settings(name).get(f"{role}_token_id")
+        found = found[0] if isinstance(found, list) and len(found) == 1 else found
+        # A model's settings can hold defaults that were meant for another vocabulary.
+        return found if type(found) is int and found in special else None
+
+    def candidates(role: str) -> Iterator[int | None]:
+        yield named(settings("tokenizer_config.json"), role)
+        yield named(definition.get("role_to_token"), role)
+        yield named(settings("special_tokens_map.json"), role)
+        yield added[role][0] if len(added.get(role, [])) == 1 else None
+        yield numbered("config.json", role)
+        yield numbered("generation_config.json", role)
+
+    found = {role: next((c for c in candidates(role) if c is not None), None) for role in _ROLES}
+    return {role: id_ for role, id_ in found.items() if id_ is not None}

@@ -1,0 +1,1 @@
+"""Recipes: their model, their plan, and the Beam graph built from it."""

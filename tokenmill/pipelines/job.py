@@ -1,0 +1,109 @@
+"""Run a recipe: plan, find what is missing, build that, and report."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tokenmill.encoding.engine import IS_FAST, SLOW_NOTICE
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
+from tokenmill.pipelines.recipe import Recipe
+from tokenmill.pipelines.resume import Work, is_up_to_date, prepare_work
+from tokenmill.runners.cores import worker_count
+from tokenmill.runners.launch import launch
+from tokenmill.runners.progress import Meter, show_progress
+from tokenmill.shards.dataset import Dataset, Shards
+from tokenmill.shards.guard import check_may_write
+from tokenmill.shards.summary import one_line
+from tokenmill.wording import bytes_text, count_text, duration_text, printable
+
+_LOG = logging.getLogger("tokenmill")
+
+
+def run(
+    recipe: Recipe,
+    *,
+    workers: int | None = None,
+    runner: str = "direct",
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    beam_options: Sequence[str] = (),
+    quiet: bool = False,
+) -> dict[str, Dataset]:
+    """Build whatever the recipe's datasets still lack, and return them by name.
+
+    It returns only once every index is written. `output` takes the place of the recipe's.
+    """
+    started = time.monotonic()
+    if not isinstance(recipe, Recipe):
+        raise UsageError("run takes a Recipe. For a file, pass Recipe.load(path).")
+    if runner != "direct":
+        raise UsageError(f"The runner must be 'direct', not {runner!r}.")
+    workers = worker_count(workers)
+    plans = plan_recipe(recipe, output)
+    work: list[Work] = []
+    with ExitStack() as stack:
+        for plan in _claim(
+            [p for p in plans if overwrite or not is_up_to_date(p)], overwrite, stack
+        ):
+            work.append(prepare_work(plan, workers, overwrite))
+        meter = Meter(sum(w.total_bytes for w in work), sum(w.earlier_bytes for w in work))
+        if work:
+            if recipe.tokenizer and not IS_FAST:
+                _LOG.warning(SLOW_NOTICE)
+            if not quiet:
+                stack.enter_context(show_progress(meter, [w.plan.workspace for w in work]))
+            _execute(work, workers, beam_options)
+        built = {
+            "/".join(filter(None, [plan.name, split])): Shards(plan.workspace.output / split)
+            for plan in plans
+            for split in plan.splits
+        }
+    if not quiet:
+        lines = [*map(one_line, built.values()), _closing(work, time.monotonic() - started)]
+        print(printable("\n".join(lines)), file=sys.stderr)
+    return {name: Dataset(shards) for name, shards in built.items()}
+
+
+def _claim(plans: list[DatasetPlan], overwrite: bool, locks: ExitStack) -> list[DatasetPlan]:
+    def check() -> None:
+        for plan in plans:
+            check_may_write(plan.workspace, plan.splits, plan.goal.build, overwrite)
+
+    check()  # before the locks, which are files, so that a refusal leaves nothing behind
+    for plan in plans:
+        if not locks.enter_context(plan.workspace.run_lock()):
+            raise TokenmillError(
+                f"Another run is writing to {plan.workspace.output}. Wait for it, or choose "
+                "another output."
+            )
+    check()  # another run may have finished in between
+    return plans
+
+
+def _execute(work: Sequence[Work], workers: int, beam_options: Sequence[str]) -> None:
+    busiest = max(len(each.tasks) for each in work)
+    with launch(min(workers, max(busiest, 1)), beam_options) as pipeline:
+        from tokenmill.pipelines.graph import build_graph
+
+        build_graph(pipeline, work)
+
+
+def _closing(work: Sequence[Work], seconds: float) -> str:
+    if not work:
+        return "Up to date; nothing to do."
+    kept = sum(each.earlier_bytes for each in work)
+    read = sum(each.total_bytes for each in work) - kept
+    tokens = sum(
+        Shards(each.plan.workspace.output / split).tokens
+        for each in work
+        for split in each.plan.splits
+    ) - sum(each.earlier_tokens for each in work)
+    earlier = f" Kept earlier work on {bytes_text(kept)}." if kept else ""
+    return (
+        f"Read {bytes_text(read)} in {duration_text(seconds)}, "
+        f"at {count_text(max(tokens, 0) / seconds)} tokens/s.{earlier}"
+    )

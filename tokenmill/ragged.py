@@ -1,0 +1,61 @@
+"""Lists of numbers as one flat array and its bounds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+
+class Ragged(NamedTuple):
+    values: NDArray[Any]
+    bounds: NDArray[np.int64]  # where each list starts, then the number of values
+
+    @classmethod
+    def of_lengths(cls, values: NDArray[Any], lengths: Any) -> "Ragged":
+        bounds = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=bounds[1:])
+        return cls(values, bounds)
+
+    @classmethod
+    def of_column(cls, column: pa.Array) -> "Ragged":
+        """A null list counts as an empty one."""
+        if pa.types.is_null(column.type):
+            return cls.of_lengths(np.empty(0, np.int64), np.zeros(len(column), np.int64))
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        return cls.of_lengths(column.flatten().to_numpy(zero_copy_only=False), lengths)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.bounds)
+
+    def rows_of(self, positions: NDArray[Any]) -> NDArray[np.int64]:
+        return np.searchsorted(self.bounds, positions, side="right") - 1
+
+    def between(self, first: int | None, last: int | None) -> "Ragged":
+        """With `first` before each list and `last` after it."""
+        ends = [(at, id_) for at, id_ in [(0, first), (1, last)] if id_ is not None]
+        if not ends:
+            return self
+        wider = Ragged.of_lengths(self.values, self.lengths + len(ends))
+        values = np.empty(wider.bounds[-1], self.values.dtype)
+        is_old = np.ones(len(values), bool)
+        for at_end, id_ in ends:
+            places = wider.bounds[1:] - 1 if at_end else wider.bounds[:-1]
+            values[places], is_old[places] = id_, False
+        values[is_old] = self.values
+        return Ragged(values, wider.bounds)
+
+    def to_column(self) -> pa.Array:
+        return pa.LargeListArray.from_arrays(self.bounds, self.values)
+
+
+def runs(bounds: NDArray[np.int64], size: int) -> list[tuple[int, int]]:
+    """Cut lists into runs of at most `size` values. A longer list is a run of its own."""
+    found, start = [], 0
+    while start < len(bounds) - 1:
+        stop = int(np.searchsorted(bounds, bounds[start] + size, side="right")) - 1
+        found.append((start, max(stop, start + 1)))
+        start = found[-1][1]
+    return found

@@ -1,0 +1,115 @@
+"""Work out a dataset from the receipts of its batches. Nothing here touches a file."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
+
+from tokenmill.batch import too_many_bad_rows
+from tokenmill.errors import TokenmillError
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
+from tokenmill.shards.ledger import total
+from tokenmill.shards.workspace import Part, Receipt, Written, whole_units
+from tokenmill.shards.write import Merge
+
+
+def in_order(receipts: Iterable[Receipt]) -> list[Receipt]:
+    return sorted(receipts, key=lambda receipt: receipt.key)
+
+
+def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
+    if not receipts:
+        raise TokenmillError("No batch reached WriteChunks, so there is nothing to write.")
+    for first, second in pairwise(receipts):
+        if first.key == second.key:
+            raise TokenmillError(
+                f"Two batches of {first.key[2]} have the same key. A step must give one batch for "
+                "each that it gets, and each Read needs a `source` number of its own."
+            )
+        if first.content != second.content:
+            raise TokenmillError(
+                f"{first.key[2]} and {second.key[2]} were tokenized in different ways, so they "
+                "cannot share a dataset."
+            )
+    units = whole_units(receipts)
+    found = Counter(source for (source, _, _), is_whole in units.items() if is_whole)
+    if any(found[receipt.key[0]] != receipt.units_in_source for receipt in receipts):
+        raise TokenmillError(
+            "Some batches never reached WriteChunks. A step must pass on every batch, even an "
+            "empty one; remove rows with Batch.filter."
+        )
+    _check_rows(receipts, max_bad_rows)
+
+
+def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
+    if max_bad_rows is not None and sum(len(r.problems) for r in receipts) > max_bad_rows:
+        problem = _files_and_problems(receipts)[1][max_bad_rows]
+        raise too_many_bad_rows(f"{problem.path}, row {problem.row}", problem.cause, max_bad_rows)
+    for _, group in groupby(receipts, lambda receipt: receipt.key[0]):
+        own = list(group)
+        ledger = total(output.ledger for receipt in own for output in receipt.splits.values())
+        if not ledger.documents:
+            reasons = ", ".join(f"{count:,} {why}" for why, count in ledger.dropped.items())
+            raise TokenmillError(
+                f"The source that starts with {own[0].key[2]} gave no documents (rows read: "
+                f"{ledger.rows_read:,}; dropped: {reasons or 'none'}). Check its files and rules."
+            )
+
+
+def split_names(receipts: Sequence[Receipt]) -> list[str]:
+    return sorted({split for receipt in receipts for split in receipt.splits})
+
+
+def chunks_of(
+    receipts: Sequence[Receipt], split: str, chunk_tokens: int
+) -> list[tuple[int, Written | Merge]]:
+    """A split's chunks in order, each with the number that its `rows` count from."""
+    chunks: list[tuple[int, Written | Merge]] = []
+    room = 0
+    for first_row, key, file in _files(receipts, split):
+        if not isinstance(file, Part):
+            chunks.append((first_row, file))
+            continue
+        start, merge = chunks[-1] if chunks else (0, None)
+        if not isinstance(merge, Merge) or file.tokens > room:
+            start, merge, room = first_row, Merge(key, split, []), chunk_tokens
+            chunks.append((start, merge))
+        merge.parts.append((file, first_row - start))
+        room -= file.tokens
+    return chunks
+
+
+def _files(receipts: Sequence[Receipt], split: str) -> Iterator[tuple[int, str, Written | Part]]:
+    first_row = 0
+    for receipt in receipts:
+        for ordinal, file in enumerate(receipt.splits[split].files):
+            yield first_row, fingerprint(receipt.key, split, ordinal), file
+        first_row += sum(rows for _, rows in receipt.spans)
+
+
+def inputs_of(receipts: Sequence[Receipt], split: str, first_rows: list[int]) -> Inputs:
+    sources = [
+        SourceRecord(source, total(receipt.splits[split].ledger for receipt in group))
+        for source, group in groupby(receipts, lambda receipt: receipt.key[0])
+    ]
+    files, problems = _files_and_problems(receipts)
+    return Inputs(sources, files, first_rows, problems)
+
+
+def _files_and_problems(receipts: Sequence[Receipt]) -> tuple[list[InputRecord], list[Problem]]:
+    rows_so_far: dict[tuple[int, int, str], int] = {}
+    problems = []
+    for receipt in receipts:
+        source, repeat = receipt.key[:2]
+        start = 0
+        for name, rows in receipt.spans:
+            before = rows_so_far.get((source, repeat, name), 0)
+            problems += [
+                Problem(source, name, before + row - start + 1, cause)
+                for row, cause in receipt.problems
+                if start <= row < start + rows
+            ]
+            rows_so_far[source, repeat, name] = before + rows
+            start += rows
+    files = [InputRecord(source, name, rows) for (source, _, name), rows in rows_so_far.items()]
+    return files, problems

@@ -1,0 +1,112 @@
+"""Read ranges of a chunk's arrays. No byte is handed out before its checksum has matched."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+from tokenmill.shards.index import ChunkEntry, damaged
+from tokenmill.shards.layout import (
+    BLOCK_BYTES,
+    Array,
+    Head,
+    block_checksums,
+    decode_head,
+    litdata_head,
+    side_name,
+)
+from tokenmill.storage import Folder
+from tokenmill.storage.mapping import map_file
+
+ByteArray = NDArray[np.uint8]
+Check = Callable[[ByteArray], object]
+
+
+class ChunkFile(Protocol):
+    def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
+        """Exactly this range. `check` raises if given other bytes than were written."""
+
+
+class MappedFile:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            self._bytes = map_file(path)
+        except FileNotFoundError:
+            raise damaged(path, "it is missing") from None
+        except OSError as error:
+            raise TokenmillError(f"Cannot read {path}: {error.strerror}.") from None
+        self._checked: set[tuple[int, int]] = set()
+
+    def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
+        if stop > len(self._bytes):
+            raise damaged(self._path, f"it is cut short at {len(self._bytes):,} bytes")
+        data = self._bytes[start:stop]
+        if check and (start, stop) not in self._checked:
+            check(data)
+            self._checked.add((start, stop))
+        return data
+
+
+class Chunk:
+    def __init__(self, folder: Folder, entry: ChunkEntry, dtype: np.dtype[Any], ours: bool) -> None:
+        self.entry = entry
+        self._dtype = dtype
+        self._paths = {
+            "bin": folder.file(entry.filename),
+            "side": folder.file(side_name(entry.filename)),
+        }
+        self._files: dict[str, ChunkFile] = {}
+        self.head = self._read_head() if ours else litdata_head(entry, dtype)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        """Items `start` to `stop` of the named array, read-only."""
+        spec = self.head.arrays.get(name)
+        if spec is None or (stop or 0) > spec.count:
+            raise damaged(self._paths["side"], f"its array {name!r} is missing or too short")
+        width = int(spec.dtype[2])
+        first, last = start * width, (spec.count if stop is None else stop) * width
+        begin = first - first % BLOCK_BYTES
+        end = min(last + -last % BLOCK_BYTES, spec.nbytes)
+        base = spec.offset + (self.entry.head_bytes if spec.file == "side" else 0)
+        check = self._checker(spec.file, spec.first_block + begin // BLOCK_BYTES, base + begin)
+        data = self._file(spec.file).read(base + begin, base + end, check)
+        return data[first - begin : last - begin].view(spec.dtype)
+
+    @cached_property
+    def bounds(self) -> NDArray[np.int64]:
+        """The index of each document's first token, then the number of tokens."""
+        header = self.read("header").astype(np.int64)
+        bounds = (header[1:] - self.head.arrays["tokens"].offset) // self._dtype.itemsize
+        ends = (header[0], bounds[0], bounds[-1])
+        if ends != (self.entry.chunk_size, 0, self.entry.dim) or (np.diff(bounds) < 0).any():
+            raise damaged(self._paths["bin"], "its header disagrees with index.json")
+        return bounds
+
+    def _file(self, kind: str) -> ChunkFile:
+        if kind not in self._files:
+            self._files[kind] = MappedFile(self._paths[kind])
+        return self._files[kind]
+
+    def _read_head(self) -> Head:
+        def decode(data: ByteArray) -> Head:
+            return decode_head(data.tobytes(), self.entry, self._dtype, self._paths["side"])
+
+        return decode(self._file("side").read(0, self.entry.head_bytes, decode))
+
+    def _checker(self, kind: str, first_block: int, offset: int) -> Check | None:
+        checksums = self.head.checksums
+        if checksums is None:
+            return None
+
+        def check(data: ByteArray) -> None:
+            found = np.array(block_checksums(data.data), np.uint64)
+            wrong = np.flatnonzero(found != checksums[first_block : first_block + len(found)])
+            if len(wrong):
+                at = offset + int(wrong[0]) * BLOCK_BYTES
+                raise damaged(self._paths[kind], f"the block at byte {at:,} fails its checksum")
+
+        return check

@@ -1,0 +1,118 @@
+"""A stored dataset as a sequence of documents."""
+
+import operator
+import os
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.index import INDEX, Index, read_index, token_dtype
+from tokenmill.shards.layout import Array
+from tokenmill.storage import Folder, open_folder
+from tokenmill.storage.base import WORK_FOLDER
+
+_OPEN_CHUNKS = 1024
+
+
+class Shards:
+    """The chunks of one dataset, and where each lies in its run of documents and of tokens."""
+
+    def __init__(self, folder: Folder, index: Index | None = None) -> None:
+        self.folder = folder
+        self.index = index or read_index(folder) or _no_index(folder)
+        self.dtype = token_dtype(self.index, folder.file(INDEX))
+        self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
+        self.token_bounds = _running([chunk.dim or 0 for chunk in self.index.chunks])
+        self.documents = int(self.document_bounds[-1])
+        self.tokens = int(self.token_bounds[-1])
+        self.chunk = lru_cache(_OPEN_CHUNKS)(self.open_chunk)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shards, (self.folder, self.index)
+
+    def open_chunk(self, number: int) -> Chunk:
+        ours = self.index.tokenmill is not None
+        return Chunk(self.folder, self.index.chunks[number], self.dtype, ours)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for copies of a dataset, wherever they lie."""
+        chunks = [(chunk.filename, chunk.dim) for chunk in self.index.chunks]
+        # Our chunk names are digests already; litdata's are the same in every dataset.
+        return fingerprint(chunks, None if self.index.tokenmill else self.index.updated_at)
+
+    def locate(self, document: int) -> tuple[int, int]:
+        """The chunk that holds a document, and the document's number within it."""
+        number = int(np.searchsorted(self.document_bounds, document, side="right")) - 1
+        return number, document - int(self.document_bounds[number])
+
+
+def overlaps(bounds: NDArray[np.int64], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each chunk that a range touches, with the range's start and stop within that chunk."""
+    number = int(np.searchsorted(bounds, start, side="right")) - 1
+    while start < stop:
+        first, end = int(bounds[number]), min(int(bounds[number + 1]), stop)
+        if end > start:
+            yield number, start - first, end - first
+        start, number = end, number + 1
+
+
+class Dataset:
+    """`dataset[i]` is document `i`, as a NumPy array of token ids."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    @property
+    def tokens(self) -> int:
+        return self._shards.tokens
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._shards.dtype
+
+    def __len__(self) -> int:
+        return self._shards.documents
+
+    def __getitem__(self, document: SupportsIndex) -> Array:
+        number = operator.index(document)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no document {number}; the dataset has {len(self):,}.")
+        chunk_number, within = self._shards.locate(number % len(self))
+        chunk = self._shards.chunk(chunk_number)
+        return chunk.read("tokens", *chunk.bounds[within : within + 2].tolist()).copy()
+
+    def __iter__(self) -> Iterator[Array]:
+        for number in range(len(self._shards.index.chunks)):
+            chunk = self._shards.chunk(number)
+            tokens, bounds = chunk.read("tokens"), chunk.bounds.tolist()
+            yield from (tokens[start:stop].copy() for start, stop in zip(bounds, bounds[1:]))
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self._shards.folder}: {len(self):,} documents, {self.tokens:,} tokens>"
+
+
+def open_dataset(path: str | os.PathLike[str]) -> Dataset:
+    """Open what tokenmill wrote, or what litdata's `optimize` wrote with `TokensLoader`."""
+    return Dataset(Shards(open_folder(path)))
+
+
+def _running(counts: list[int]) -> NDArray[np.int64]:
+    return np.cumsum([0, *counts], dtype=np.int64)
+
+
+def _no_index(folder: Folder) -> Index:
+    started = (folder / WORK_FOLDER).sizes()
+    remedy = (
+        "If the job that writes it did not finish, run the same command again. If it has splits, "
+        "name one of their folders."
+        if started
+        else "Name a dataset's own folder: a recipe writes each to <output>/<name>."
+    )
+    raise TokenmillError(f"{folder} has no {INDEX}. {remedy}")

@@ -1,0 +1,54 @@
+"""Decide whether a job may write to an output."""
+
+from collections.abc import Iterable
+
+from tokenmill.errors import TokenmillError
+from tokenmill.shards.index import INDEX, DamageError, Index, read_index
+from tokenmill.shards.workspace import Build, Workspace
+from tokenmill.wording import listing
+
+
+def existing_index(workspace: Workspace, split: str) -> Index | None:
+    """Our own earlier index, if it is readable. Anyone else's is an error."""
+    folder = workspace.output / split
+    try:
+        index = read_index(folder)
+        if index is None or index.tokenmill:
+            return index
+    except DamageError:
+        earlier = workspace.read_build()
+        if earlier and split in [*earlier.indexes, *earlier.retired]:
+            return None
+    raise TokenmillError(
+        f"{folder.file(INDEX)} was not written by tokenmill, so it will not be replaced. "
+        "Choose another output, or move that file."
+    )
+
+
+def check_may_write(
+    workspace: Workspace, splits: Iterable[str], build: Build, overwrite: bool
+) -> None:
+    """Adding to a finished dataset needs no permission. Replacing it does."""
+    earlier = workspace.read_build()
+    found = [existing_index(workspace, split) for split in splits]
+    old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]
+    is_finished = any(found) or any(INDEX in folder.sizes() for folder in old_splits)
+    if is_finished and not overwrite and (reason := _conflict(earlier, build)):
+        raise TokenmillError(
+            f"{workspace.output} already holds a dataset{reason}. Choose another output, or pass "
+            "--overwrite (overwrite=True in Python); the old dataset then stays whole until the "
+            "new one is."
+        )
+
+
+def _conflict(earlier: Build | None, build: Build) -> str | None:
+    if earlier is None or not earlier.plan or not build.plan:
+        return ", and there is no record that it was built in the same way"
+    changed = [
+        name for name, value in earlier.settings.items() if build.settings.get(name) != value
+    ]
+    if changed:
+        return f", and this has changed since: {'; '.join(changed)}"
+    if gone := set(earlier.files) - set(build.files):
+        return f" with files that are no longer among the inputs: {listing(n for _, n in gone)}"
+    return None

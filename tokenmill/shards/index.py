@@ -1,0 +1,157 @@
+"""`index.json`: litdata's keys, with ours under `tokenmill`."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.hashing import digest
+from tokenmill.shards.ledger import Count, Ledger
+from tokenmill.storage import Folder
+from tokenmill.wording import excerpt
+
+FORMAT_VERSION = 1
+INDEX = "index.json"
+TokenType = Literal["uint16", "int32"]
+
+_WRITTEN_FORMATS = {"uint16": "no_header_numpy:5", "int32": "no_header_tensor:16"}
+_NUMPY_CODES = dict(enumerate(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]))
+_TORCH_CODES = dict(enumerate(["u1", "i1", "i2", "i2", "i4", "i4", "i8", "i8"], 11)) | {20: "u2"}
+_LITDATA_TYPES = {
+    **{f"no_header_numpy:{code}": f"<{dtype}" for code, dtype in _NUMPY_CODES.items()},
+    **{f"no_header_tensor:{code}": f"<{dtype}" for code, dtype in _TORCH_CODES.items()},
+}
+_DATA_SPEC = '[1, {"type": null, "context": null, "children_spec": []}]'
+
+_T = TypeVar("_T")
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
+
+
+class DamageError(TokenmillError):
+    """A dataset's file is not what was written."""
+
+
+class TokenizerInfo(msgspec.Struct, frozen=True):
+    file: Annotated[str, msgspec.Meta(pattern=r"\Atokenizer-[0-9a-f]{32}\.json\Z")]
+    vocabulary: str  # equal digests mean that ids stand for the same tokens
+    vocab_size: Count
+    bos_id: Count | None
+    eos_id: Count | None
+    pad_id: Count | None
+
+
+class Content(msgspec.Struct, frozen=True):
+    """What a dataset's tokens are."""
+
+    dtype: TokenType
+    tokenizer: TokenizerInfo | None
+    kind: Literal["text"] = "text"
+
+
+class ChunkEntry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+    filename: str
+    chunk_size: _Size  # documents
+    dim: _Size | None  # tokens
+    chunk_bytes: _Size
+    head_bytes: _Size = 0  # 0 in litdata's own datasets, which have no side files
+
+
+class Metadata(msgspec.Struct, frozen=True):
+    format_version: int
+    content: Content
+    ledger: Ledger
+    inputs: Annotated[str, msgspec.Meta(pattern=r"\Ainputs-[0-9a-f]{32}\.json\Z")]
+
+
+class Index(msgspec.Struct, frozen=True):
+    chunks: list[ChunkEntry]
+    config: dict[str, Any]
+    tokenmill: Metadata | None = None
+    updated_at: str | None = None
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Probe(msgspec.Struct):
+    tokenmill: _Version | None = None
+
+
+def make_index(chunks: list[ChunkEntry], metadata: Metadata) -> Index:
+    config = {
+        "chunk_bytes": None,
+        "chunk_size": None,
+        "compression": None,
+        "data_format": [_WRITTEN_FORMATS[metadata.content.dtype]],
+        "data_spec": _DATA_SPEC,
+        "encryption": None,
+        "item_loader": "TokensLoader",
+    }
+    index = Index(chunks, config, metadata)
+    return msgspec.structs.replace(index, updated_at=index_digest(index))
+
+
+def index_digest(index: Index) -> str:
+    """litdata keys its cache by `updated_at`, so that holds this digest and no time."""
+    return digest(msgspec.json.encode(msgspec.structs.replace(index, updated_at=None)))
+
+
+def read_index(folder: Folder) -> Index | None:
+    """The folder's index, checked so far as that needs no other file; None if it has none."""
+    data = folder.read(INDEX)
+    if data is None:
+        return None
+    path = folder.file(INDEX)
+    ours = decode_json(data, _Probe, path).tokenmill
+    if ours and ours.format_version > FORMAT_VERSION:
+        raise TokenmillError(
+            f"{path} has format version {ours.format_version}, but this tokenmill reads up to "
+            f"version {FORMAT_VERSION}. Upgrade tokenmill."
+        )
+    index = decode_json(data, Index, path)
+    for chunk in index.chunks:
+        name = chunk.filename
+        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
+            raise damaged(path, f"the chunk name {excerpt(name)} leads outside the dataset")
+    return index
+
+
+def token_dtype(index: Index, path: str) -> np.dtype[Any]:
+    if index.tokenmill:
+        return np.dtype(index.tokenmill.content.dtype)
+    if index.config.get("compression") or index.config.get("encryption"):
+        raise TokenmillError(f"{path}: compressed or encrypted chunks cannot be read.")
+    formats = index.config.get("data_format")
+    only = formats[0] if isinstance(formats, list) and len(formats) == 1 else None
+    if str(only) not in _LITDATA_TYPES or any(chunk.dim is None for chunk in index.chunks):
+        raise TokenmillError(
+            f"{path} is not a dataset of tokens. With litdata's optimize(), pass "
+            "item_loader=TokensLoader() and yield one array of integers for each document."
+        )
+    return np.dtype(_LITDATA_TYPES[str(only)])
+
+
+def decode_json(data: bytes, shape: type[_T], path: str) -> _T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(path, str(error)) from None
+
+
+def read_named_by_digest(folder: Folder, name: str) -> bytes:
+    """Read `<kind>-<digest>.<extension>`, and check it against its name."""
+    data = folder.read(name)
+    if data is None:
+        raise damaged(folder.file(name), "it is missing")
+    if f"-{digest(data)}." not in name:
+        raise damaged(folder.file(name), "its checksum does not match")
+    return data
+
+
+def damaged(path: str, cause: str) -> DamageError:
+    return DamageError(
+        f"{path} is damaged: {cause}. Restore it from a copy, or delete it and run the command "
+        "that built the dataset again."
+    )

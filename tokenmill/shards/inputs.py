@@ -1,0 +1,41 @@
+"""`inputs-<digest>.json`: the files that a dataset was built from.
+
+Number the rows of all these files in turn, from 0. A chunk's `rows` array holds that number for each
+of its documents, less the chunk's entry in `first_rows`, so an append changes no earlier chunk.
+"""
+
+import msgspec
+
+from tokenmill.shards.index import Metadata, decode_json, read_named_by_digest
+from tokenmill.shards.ledger import Count, Ledger
+from tokenmill.storage import Folder
+
+
+class InputRecord(msgspec.Struct, frozen=True, gc=False):
+    source: Count
+    path: str  # relative to the source
+    rows: Count  # lines, in a text format: blank ones count
+
+
+class Problem(msgspec.Struct, frozen=True):
+    source: Count
+    path: str
+    row: Count  # from 1
+    cause: str
+
+
+class SourceRecord(msgspec.Struct, frozen=True):
+    source: Count  # its place in the recipe, from 0
+    ledger: Ledger
+
+
+class Inputs(msgspec.Struct, frozen=True):
+    sources: list[SourceRecord]
+    files: list[InputRecord]
+    first_rows: list[Count]
+    problems: list[Problem]
+
+
+def read_inputs(folder: Folder, metadata: Metadata) -> Inputs:
+    data = read_named_by_digest(folder, metadata.inputs)
+    return decode_json(data, Inputs, folder.file(metadata.inputs))

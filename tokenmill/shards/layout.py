@@ -1,0 +1,132 @@
+"""The bytes of a chunk: a `.bin` file in litdata's layout, and a `.side` file that describes it.
+
+The name holds the digest of the side file's head, and the head holds a checksum for every block of
+every array. So a name vouches for all of its bytes, and a range can be checked without the rest.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+from tokenmill.hashing import digest
+from tokenmill.shards.index import ChunkEntry, damaged, decode_json
+from tokenmill.shards.ledger import Count
+
+BLOCK_BYTES = 8192
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 8
+
+Array = NDArray[Any]
+
+
+class ArraySpec(msgspec.Struct, frozen=True):
+    file: Literal["bin", "side"]
+    offset: Count  # in bytes; in the side file, from the end of the head
+    dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248])\Z")]
+    count: Count
+    first_block: Count  # where its checksums start in the head's table
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * int(self.dtype[2])
+
+
+class _Description(msgspec.Struct, frozen=True):
+    key: str  # keeps the names of two chunks with equal tokens apart
+    arrays: dict[str, ArraySpec]
+
+
+class Head(NamedTuple):
+    arrays: dict[str, ArraySpec]
+    checksums: NDArray[np.uint64] | None  # None in litdata's own datasets
+
+
+class EncodedChunk(NamedTuple):
+    entry: ChunkEntry
+    bin_parts: list[memoryview]
+    side_parts: list[memoryview]
+
+
+def side_name(filename: str) -> str:
+    return filename.removesuffix(".bin") + ".side"
+
+
+def header_bytes(documents: int) -> int:
+    return 4 * (documents + 2)
+
+
+def block_checksums(data: memoryview) -> list[int]:
+    checksum = xxhash.xxh3_64_intdigest
+    return [checksum(data[at : at + BLOCK_BYTES]) for at in range(0, len(data), BLOCK_BYTES)]
+
+
+def encode_chunk(key: str, tokens: Array, bounds: Array, side: Mapping[str, Array]) -> EncodedChunk:
+    """`bounds` holds the index of each document's first token, then the number of tokens."""
+    documents = len(bounds) - 1
+    size = header_bytes(documents) + tokens.nbytes
+    if size >= 2**32:
+        raise TokenmillError(
+            f"A chunk of {len(tokens):,} tokens passes the format's limit of 4 GiB. "
+            "Split the longest documents."
+        )
+    offsets = header_bytes(documents) + bounds.astype(np.int64) * tokens.itemsize
+    header = np.concatenate([[documents], offsets]).astype("<u4")
+
+    specs: dict[str, ArraySpec] = {}
+    checksums: list[int] = []
+
+    def lay_out(file: Literal["bin", "side"], arrays: Mapping[str, Array]) -> list[memoryview]:
+        parts: list[memoryview] = []
+        for name, array in arrays.items():
+            data = np.ascontiguousarray(array).view(np.uint8).data
+            offset = sum(map(len, parts))
+            specs[name] = ArraySpec(file, offset, array.dtype.str, len(array), len(checksums))
+            checksums.extend(block_checksums(data))
+            parts.append(data)
+            if file == "side":
+                parts.append(memoryview(bytes(-len(data) % _ALIGNMENT)))
+        return parts
+
+    bin_parts = lay_out("bin", {"header": header, "tokens": tokens})
+    side_parts = lay_out("side", side)
+    description = msgspec.json.encode(_Description(key, specs))
+    description += b" " * (-len(description) % _ALIGNMENT)
+    head = _LENGTH.pack(len(description)) + description + np.array(checksums, "<u8").tobytes()
+    entry = ChunkEntry(f"chunk-{digest(head)}.bin", documents, len(tokens), size, len(head))
+    return EncodedChunk(entry, bin_parts, [memoryview(head), *side_parts])
+
+
+def decode_head(data: bytes, entry: ChunkEntry, dtype: np.dtype[Any], path: str) -> Head:
+    if f"chunk-{digest(data)}.bin" != entry.filename or len(data) < _LENGTH.size:
+        raise damaged(path, "its checksum does not match")
+    table_start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    arrays = decode_json(data[_LENGTH.size : table_start], _Description, path).arrays
+    blocks = max(0, len(data) - table_start) // 8
+    if any(
+        spec.first_block * BLOCK_BYTES + spec.nbytes > blocks * BLOCK_BYTES
+        for spec in arrays.values()
+    ):
+        raise damaged(path, "it has too few checksums")
+    for name, expected in litdata_head(entry, dtype).arrays.items():
+        spec = arrays.get(name)
+        if spec is None or msgspec.structs.replace(spec, first_block=0) != expected:
+            raise damaged(path, f"it disagrees with index.json about the chunk's {name}")
+    return Head(arrays, np.frombuffer(data[table_start : table_start + 8 * blocks], "<u8"))
+
+
+def litdata_head(entry: ChunkEntry, dtype: np.dtype[Any]) -> Head:
+    """The arrays of a `.bin` file, as far as the index alone describes them."""
+    start = header_bytes(entry.chunk_size)
+    return Head(
+        {
+            "header": ArraySpec("bin", 0, "<u4", entry.chunk_size + 2, 0),
+            "tokens": ArraySpec("bin", start, dtype.str, entry.dim or 0, 0),
+        },
+        checksums=None,
+    )

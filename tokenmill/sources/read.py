@@ -1,0 +1,87 @@
+"""Turn a task into batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.batch import ROW, Batch, BatchKey, Origin, Span, with_problems
+from tokenmill.cells import join_columns
+from tokenmill.shards.ledger import Ledger
+from tokenmill.sources.jsonl import read_jsonl
+from tokenmill.sources.segment import Segment, Share
+from tokenmill.sources.units import Task, Unit
+
+_Named = tuple[str, Segment]
+
+
+def read_task(task: Task) -> Iterator[Batch]:
+    unit = task.unit
+    if len(unit.files) > 1:
+        yield from _read_group(task)
+        return
+    file = unit.files[0]
+    for segment in read_jsonl(file, unit.rules, task.share):
+        yield _batch(unit, segment.number, segment.following, [(file.name, segment)])
+
+
+def _read_group(task: Task) -> Iterator[Batch]:
+    unit = task.unit
+    pending: list[_Named] = []
+    size = number = 0
+    for file in unit.files:
+        for segment in read_jsonl(file, unit.rules, Share()):
+            pending.append((file.name, segment))
+            size += segment.size
+            is_last = file is unit.files[-1] and segment.following is None
+            if is_last or segment.following is not None or size >= unit.rules.batch_bytes:
+                if number in task.share:
+                    yield _batch(unit, number, None if is_last else number + 1, pending)
+                pending, size, number = [], 0, number + 1
+
+
+def _batch(unit: Unit, number: int, following: int | None, named: Sequence[_Named]) -> Batch:
+    origin = Origin(
+        spans=(),
+        following=following,
+        unit=unit.fingerprint,
+        units_in_source=unit.units_in_source,
+        stored_bytes=sum(segment.stored_bytes for _, segment in named),
+        max_bad_rows=unit.rules.max_bad_rows,
+    )
+    return assemble(BatchKey(*unit.key, number), origin, named)
+
+
+def assemble(key: BatchKey, origin: Origin, named: Sequence[_Named]) -> Batch:
+    """One batch from segments and the names of their files. It empties the segments."""
+    spans, problems, tables, start = [], [], [], 0
+    for name, segment in named:
+        seen = frozenset(segment.seen) if segment.number == 0 else None
+        spans.append(Span(name, segment.length, seen, segment.locate))
+        problems += [(start + row, cause) for row, cause in segment.problems]
+        tables += [columns | {ROW: pa.array(rows + start)} for rows, columns in segment.tables]
+        segment.tables.clear()
+        start += segment.length
+    ledger = Ledger() + Ledger(
+        rows_read=sum(segment.rows_read for _, segment in named),
+        dropped={"bad_row": len(problems)},
+        changes={"replaced_characters": sum(segment.replaced for _, segment in named)},
+    )
+    origin = with_problems(replace(origin, spans=tuple(spans)), problems)
+    return Batch(key, _joined(tables), origin, ledger)
+
+
+def _joined(tables: list[dict[str, pa.Array]]) -> pa.RecordBatch:
+    tables = [table for table in tables if len(table[ROW])]
+    if not tables:
+        return pa.record_batch({ROW: pa.array(np.empty(0, np.uint32))})
+    names = dict.fromkeys(name for table in tables for name in table)
+    return pa.record_batch(
+        {
+            name: join_columns(
+                [table[name] if name in table else pa.nulls(len(table[ROW])) for table in tables]
+            )
+            for name in names
+        }
+    )

@@ -1,0 +1,89 @@
+"""What a kind of storage must offer, and a folder in any of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+WORK_FOLDER = ".tokenmill"
+Bytes = bytes | memoryview
+
+
+class FileInfo(NamedTuple):
+    path: str
+    size: int
+    version: str  # changes whenever the content may have
+
+
+class Place(ABC):
+    """A kind of storage. Failures are `TokenmillError`s that name the path."""
+
+    @abstractmethod
+    def normalize(self, path: str) -> str:
+        """The path in a form that means the same in every process."""
+
+    @abstractmethod
+    def info(self, path: str) -> FileInfo | None:
+        """The file at this path; None for a folder or for nothing."""
+
+    @abstractmethod
+    def is_folder(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def walk(self, folder: str, depth: int | None = None) -> list[FileInfo]:
+        """The files under a folder, down to `depth` levels."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Name and size of each file directly in a folder, which may be missing."""
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """A file or a range of it; None if there is no such file."""
+
+    @abstractmethod
+    def open(self, file: FileInfo) -> AbstractContextManager[BinaryIO]:
+        """A seekable stream that fails rather than give another version of the file."""
+
+    @abstractmethod
+    def write(self, path: str, parts: Sequence[Bytes]) -> None:
+        """Make a file appear whole or not at all."""
+
+    @abstractmethod
+    def delete(self, paths: Sequence[str]) -> None:
+        """Delete files, whether or not they exist."""
+
+    @abstractmethod
+    def lock(self, path: str, *, wait: bool) -> AbstractContextManager[bool]:
+        """Yield whether the lock was taken. It does not outlive its holder."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    place: Place
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.place, self.file(name)) if name else self
+
+    def file(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+    def sizes(self) -> dict[str, int]:
+        return self.place.sizes(self.path)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        return self.place.read(self.file(name), start, stop)
+
+    def write(self, name: str, *parts: Bytes) -> None:
+        self.place.write(self.file(name), parts)
+
+    def delete(self, names: Iterable[str]) -> None:
+        self.place.delete([self.file(name) for name in names])
+
+    def lock(self, name: str, *, wait: bool) -> AbstractContextManager[bool]:
+        return self.place.lock(self.file(name), wait=wait)

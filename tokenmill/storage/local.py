@@ -1,0 +1,151 @@
+"""Files on this machine."""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.base import Bytes, FileInfo, Place
+
+UNFINISHED = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    def normalize(self, path: str) -> str:
+        return os.path.abspath(os.path.expanduser(path))
+
+    def info(self, path: str) -> FileInfo | None:
+        with _explained("read", path), suppress(*_ABSENT):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                return FileInfo(path, status.st_size, _version(status))
+        return None
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def walk(self, folder: str, depth: int | None = None) -> list[FileInfo]:
+        return list(self._walk(folder, depth, ancestors=()))
+
+    def _walk(
+        self, folder: str, depth: int | None, ancestors: tuple[str, ...]
+    ) -> Iterator[FileInfo]:
+        real = os.path.realpath(folder)
+        if depth == 0 or real in ancestors:
+            return
+        for entry in _entries(folder):
+            if not entry.is_dir():
+                # A broken link is listed, so that reading it fails instead of data going missing.
+                yield self.info(entry.path) or FileInfo(entry.path, 0, "unreadable")
+            elif not entry.name.startswith("."):
+                yield from self._walk(entry.path, depth and depth - 1, (*ancestors, real))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for entry in _entries(folder):
+            with suppress(FileNotFoundError):
+                if entry.is_file():
+                    found[entry.name] = entry.stat().st_size
+        return found
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        with _explained("read", path), suppress(*_ABSENT), open(path, "rb") as stream:
+            stream.seek(start)
+            return stream.read(-1 if stop is None else stop - start)
+        return None
+
+    @contextmanager
+    def open(self, file: FileInfo) -> Iterator[BinaryIO]:
+        with _explained("read", file.path):
+            if not stat.S_ISREG(os.stat(file.path).st_mode):
+                raise TokenmillError(f"{file.path} is not a regular file. Save it as one first.")
+            with open(file.path, "rb") as stream:
+                _check_unchanged(file, stream)
+                yield stream
+                _check_unchanged(file, stream)
+
+    def write(self, path: str, parts: Sequence[Bytes]) -> None:
+        folder = os.path.dirname(path)
+        unfinished = os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
+        with _explained("write", path):
+            try:
+                os.makedirs(folder, exist_ok=True)
+                with open(unfinished, "xb") as stream:
+                    stream.writelines(parts)
+                os.replace(unfinished, path)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(unfinished)
+                raise
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with _explained("delete", path), suppress(FileNotFoundError):
+                os.unlink(path)
+
+    @contextmanager
+    def lock(self, path: str, *, wait: bool) -> Iterator[bool]:
+        with _explained("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            yield _flock(descriptor, wait)
+        finally:
+            os.close(descriptor)
+
+
+def _flock(descriptor: int, wait: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Some cluster file systems have no locks. Names by content still keep runs apart there.
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with _explained("list", folder), suppress(*_ABSENT), os.scandir(folder) as entries:
+        return list(entries)
+    return []
+
+
+def _version(status: os.stat_result) -> str:
+    # The change time catches an edit whose modification time was put back.
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _check_unchanged(file: FileInfo, stream: BinaryIO) -> None:
+    status = os.fstat(stream.fileno())
+    if (status.st_size, _version(status)) != (file.size, file.version):
+        raise TokenmillError(
+            f"{file.path} changed while the job ran. Run the same command again once it is final."
+        )
+
+
+@contextmanager
+def _explained(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = (
+            "Free some space and run the same command again; finished work is kept."
+            if error.errno in _NO_ROOM
+            else "Check the path and its permissions."
+        )
+        raise TokenmillError(
+            f"Cannot {action} {path}: {error.strerror or error}. {remedy}"
+        ) from error

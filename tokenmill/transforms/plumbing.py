@@ -1,0 +1,70 @@
+"""What the transforms share: cheap coders, and a compact way to start from a list."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+import zstandard
+
+from tokenmill.batch import Batch
+
+_PAGE_ITEMS = 20_000
+
+
+class _BatchCoder(beam.coders.Coder):
+    def encode(self, value: Batch) -> bytes:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Any:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, value: Batch) -> int:
+        # Beam samples sizes between fused steps, by default by encoding the whole batch.
+        return int(value.rows.get_total_buffer_size())
+
+    def to_type_hint(self) -> type:
+        return Batch
+
+
+beam.coders.registry.register_coder(Batch, _BatchCoder)
+
+
+def batch_step(function: Callable[[Batch], Batch]) -> beam.PTransform:
+    return beam.ParDo(_Apply(function)).with_output_types(Batch)
+
+
+class _Apply(beam.DoFn):
+    def __init__(self, function: Callable[[Batch], Batch]) -> None:
+        self._function = function
+
+    def process(self, batch: Batch) -> Iterator[Batch]:
+        yield self._function(batch)
+
+
+class Spread(beam.PTransform):
+    """`Create` for long lists: compressed in the job's graph, then spread over the workers."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        super().__init__()
+        self._pages = [
+            zstandard.compress(pickle.dumps(items[start : start + _PAGE_ITEMS]))
+            for start in range(0, len(items), _PAGE_ITEMS)
+        ]
+
+    def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
+        return (
+            start
+            | beam.Create(self._pages, reshuffle=False).with_output_types(bytes)
+            | beam.FlatMap(_unpack)
+            | beam.Reshuffle()
+            | beam.Map(_load).with_output_types(Any)
+        )
+
+
+def _unpack(page: bytes) -> Iterator[bytes]:
+    return map(pickle.dumps, pickle.loads(zstandard.decompress(page)))
+
+
+def _load(item: bytes) -> Any:
+    return pickle.loads(item)
