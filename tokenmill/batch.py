@@ -66,7 +66,7 @@ class Batch:
     origin: Origin = field(repr=False)
     ledger: Ledger = field(repr=False)
     content: Content | None = field(default=None, repr=False)  # set by Tokenize
-    tokenizer: bytes = field(default=b"", repr=False)  # its definition, compressed
+    tokenizer: bytes = field(default=b"", repr=False)  # compressed, unless already in the output
 
     def __len__(self) -> int:
         return int(self.rows.num_rows)

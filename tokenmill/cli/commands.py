@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import TokenmillError, UsageError
@@ -20,6 +21,10 @@ def demo(arguments: Namespace) -> None:
 
 
 def tokenize(arguments: Namespace) -> None:
+    _build(_recipe_of_options, arguments)
+
+
+def _recipe_of_options(arguments: Namespace) -> "Recipe":
     from tokenmill.pipelines.recipe import Recipe
 
     given = vars(arguments)
@@ -27,17 +32,20 @@ def tokenize(arguments: Namespace) -> None:
     settings = {name: given[name] for name in _DATASET_OPTIONS if given[name] is not None}
     try:
         datasets = {".": {"sources": [source], **settings}}
-        recipe = Recipe(tokenizer=arguments.tokenizer, datasets=datasets)
+        return Recipe(tokenizer=arguments.tokenizer, datasets=datasets)
     except UsageError as error:  # the user wrote no recipe, so places in one mean nothing
         message = str(error).removeprefix("datasets...").removeprefix("sources[0]: ")
         raise UsageError(message) from None
-    _build(recipe, arguments)
 
 
 def run(arguments: Namespace) -> None:
+    _build(_recipe_of_file, arguments)
+
+
+def _recipe_of_file(arguments: Namespace) -> "Recipe":
     from tokenmill.pipelines.recipe import Recipe
 
-    _build(Recipe.load(arguments.recipe), arguments)
+    return Recipe.load(arguments.recipe)
 
 
 def inspect(arguments: Namespace) -> None:
@@ -62,15 +70,11 @@ def verify(arguments: Namespace) -> None:
     print(printable(f"{shards.folder} is whole: {amounts}, {checked}."))
 
 
-def _build(recipe: "Recipe", arguments: Namespace) -> None:
-    from tokenmill.pipelines import job
+def _build(load: Callable[[Namespace], "Recipe"], arguments: Namespace) -> None:
+    from tokenmill.runners.launch import start_engine
 
-    job.run(
-        recipe,
-        workers=arguments.workers,
-        runner=arguments.runner,
-        output=arguments.output,
-        overwrite=arguments.overwrite,
-        beam_options=arguments.beam_options,
-        quiet=arguments.quiet,
-    )
+    options = arguments.beam_options
+    with start_engine(arguments.runner, arguments.workers, options, owns_process=True) as engine:
+        from tokenmill.pipelines.job import run_on
+
+        run_on(engine, load(arguments), arguments.output, arguments.overwrite, arguments.quiet)

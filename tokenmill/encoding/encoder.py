@@ -54,7 +54,7 @@ class Encoder:
         return encoder
 
     def delimiters(self, by_default: bool) -> tuple[int | None, int | None]:
-        """The ids put before and after each example. Text gets them by default; ready ids do not."""
+        """The ids put before and after each example. Only text gets them by default."""
         if self.tokenizer is None:
             if by_default:
                 raise UsageError("Text needs a tokenizer: a hub id, a folder or a tokenizer.json.")
@@ -92,8 +92,9 @@ class Encoder:
                 f"Tokenize needs the column 'text' or 'input_ids', but got {listing(names)}. "
                 "Put Format before it."
             )
-        definition = self.tokenizer.compressed if self.tokenizer else b""
-        return replace(batch, content=self.content, tokenizer=definition)
+        definition = self.tokenizer and self.tokenizer.definition
+        carried = definition if isinstance(definition, bytes) else b""
+        return replace(batch, content=self.content, tokenizer=carried)
 
     def _encode_text(self, batch: Batch) -> Batch:
         bos, eos = self.delimiters(by_default=True)

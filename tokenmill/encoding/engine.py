@@ -17,7 +17,7 @@ SLOW_NOTICE = (
 
 
 class Engine(Protocol):
-    def encode(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         """The ids of each text alone: nothing is added, cut or padded."""
 
     def encode_with_delimiters(self, text: str) -> list[int]:
@@ -57,7 +57,7 @@ class _Compiled(_Shared):
     def __init__(self, loaded: Any) -> None:
         self._tokenizer = loaded.compile()
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         # Every core has a worker of its own. The setting is the process's, so it is put back.
         threads = tokenizers.get_max_threads()
         tokenizers.set_max_threads(1)
@@ -75,7 +75,7 @@ class _Legacy(_Shared):
         loaded.encode_special_tokens = True
         self._tokenizer = loaded
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[np.int64]]:
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         # One text a call stays on this thread.
         encode = self._tokenizer.encode_batch_fast
         return [np.array(encode([t], add_special_tokens=False)[0].ids, np.int64) for t in texts]

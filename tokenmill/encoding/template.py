@@ -69,7 +69,7 @@ class Field:
                     f"If a file may lack it, write it as {self.name}? with the question mark."
                 )
 
-    def _known(self, batch: Batch, seen: frozenset[str], row: int) -> set[str]:
+    def _known(self, batch: Batch, seen: frozenset[str], row: int) -> frozenset[str]:
         root = str(self.steps[0])
         cell = batch.values(root)[row]
         inner = {f"{root}.{key}" for key in cell} if isinstance(cell, dict) else set()

@@ -1,7 +1,7 @@
 """A tokenizer, pinned by content on the driver and compiled once in each worker."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenmill.encoding.repository import DEFINITION, Repository, open_repositor
 from tokenmill.errors import UsageError
 from tokenmill.hashing import digest, fingerprint
 from tokenmill.shards.index import TokenizerInfo
+from tokenmill.shards.workspace import Workspace
 from tokenmill.wording import listing, suggestion
 
 _ROLES = ("bos", "eos", "pad")
@@ -22,7 +23,8 @@ _ROLES = ("bos", "eos", "pad")
 @dataclass(frozen=True)
 class Tokenizer:
     info: TokenizerInfo
-    compressed: bytes = field(repr=False)  # the definition that is stored with a dataset
+    # The compressed definition, or the workspace that keeps it, which makes a job's graph small.
+    definition: bytes | Workspace = field(repr=False, compare=False)
     controls: Mapping[str, int]  # the tokens that text must never produce
     usual_prefix: tuple[int, ...]  # what the tokenizer itself puts before a text
 
@@ -37,13 +39,21 @@ class Tokenizer:
         ids = self.controls if token in self.controls else definitions.vocabulary(self.parsed())
         if token not in ids:
             raise UsageError(
-                f"{setting}: the tokenizer has no token {token!r}.{suggestion(token, self.controls)}"
-                f" Its special tokens are {listing(self.controls)}."
+                f"{setting}: the tokenizer has no token {token!r}."
+                f"{suggestion(token, self.controls)} "
+                f"Its special tokens are {listing(self.controls)}."
             )
         return ids[token]
 
     def parsed(self) -> definitions.Definition:
-        return msgspec.json.decode(zstandard.decompress(self.compressed), type=dict)
+        if isinstance(self.definition, Workspace):
+            return msgspec.json.decode(self.definition.kept_tokenizer(self.info.file), type=dict)
+        return msgspec.json.decode(zstandard.decompress(self.definition), type=dict)
+
+    def kept_in(self, workspace: Workspace) -> "Tokenizer":
+        if isinstance(self.definition, bytes):
+            workspace.keep_tokenizer(self.info.file, self.definition)
+        return replace(self, definition=workspace)
 
 
 def load_tokenizer(location: str) -> Tokenizer:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import apache_beam as beam
 
 from tokenmill.pipelines.resume import Work
+from tokenmill.shards.index import read_named_by_digest
 from tokenmill.storage import Folder
 from tokenmill.transforms.encode import format_by_source
 from tokenmill.transforms.plumbing import batch_step
@@ -38,4 +39,4 @@ class _BuildDataset(beam.PTransform):
 
 
 def _lines(_: bytes, folder: Folder, name: str) -> list[bytes]:
-    return (folder.read(name) or b"").splitlines()
+    return read_named_by_digest(folder, name).splitlines()

@@ -6,14 +6,16 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from tokenmill.encoding.engine import IS_FAST, SLOW_NOTICE
+from tokenmill.encoding.tokenizer import text_engine
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
 from tokenmill.pipelines.recipe import Recipe
 from tokenmill.pipelines.resume import Work, is_up_to_date, prepare_work
-from tokenmill.runners.cores import worker_count
-from tokenmill.runners.launch import launch
+from tokenmill.runners.launch import LocalEngine, start_engine
 from tokenmill.runners.progress import Meter, show_progress
 from tokenmill.shards.dataset import Dataset, Shards
 from tokenmill.shards.guard import check_may_write
@@ -37,26 +39,30 @@ def run(
 
     It returns only once every index is written. `output` takes the place of the recipe's.
     """
-    started = time.monotonic()
     if not isinstance(recipe, Recipe):
         raise UsageError("run takes a Recipe. For a file, pass Recipe.load(path).")
-    if runner != "direct":
-        raise UsageError(f"The runner must be 'direct', not {runner!r}.")
-    workers = worker_count(workers)
-    plans = plan_recipe(recipe, output)
-    work: list[Work] = []
+    with start_engine(runner, workers, beam_options, owns_process=False) as engine:
+        return run_on(engine, recipe, output, overwrite, quiet)
+
+
+def run_on(
+    engine: LocalEngine,
+    recipe: Recipe,
+    output: str | os.PathLike[str] | None,
+    overwrite: bool,
+    quiet: bool,
+) -> dict[str, Dataset]:
+    started = time.monotonic()
+    plans = plan_recipe(recipe, output, overwrite)
+    pending = [plan for plan in plans if overwrite or not is_up_to_date(plan)]
     with ExitStack() as stack:
-        for plan in _claim(
-            [p for p in plans if overwrite or not is_up_to_date(p)], overwrite, stack
-        ):
-            work.append(prepare_work(plan, workers, overwrite))
-        meter = Meter(sum(w.total_bytes for w in work), sum(w.earlier_bytes for w in work))
+        _claim(pending, stack)
+        work = [prepare_work(plan, engine.workers) for plan in pending]
         if work:
-            if recipe.tokenizer and not IS_FAST:
-                _LOG.warning(SLOW_NOTICE)
             if not quiet:
+                meter = Meter(sum(w.total_bytes for w in work), sum(w.earlier_bytes for w in work))
                 stack.enter_context(show_progress(meter, [w.plan.workspace for w in work]))
-            _execute(work, workers, beam_options)
+            _execute(engine, work)
         built = {
             "/".join(filter(None, [plan.name, split])): Shards(plan.workspace.output / split)
             for plan in plans
@@ -68,28 +74,28 @@ def run(
     return {name: Dataset(shards) for name, shards in built.items()}
 
 
-def _claim(plans: list[DatasetPlan], overwrite: bool, locks: ExitStack) -> list[DatasetPlan]:
-    def check() -> None:
-        for plan in plans:
-            check_may_write(plan.workspace, plan.splits, plan.goal.build, overwrite)
-
-    check()  # before the locks, which are files, so that a refusal leaves nothing behind
+def _claim(plans: list[DatasetPlan], locks: ExitStack) -> None:
+    # Before any lock, which is a file, so that a refusal leaves nothing behind.
+    for plan in plans:
+        check_may_write(plan.workspace, plan.splits, plan.goal.build, plan.goal.overwrite)
     for plan in plans:
         if not locks.enter_context(plan.workspace.run_lock()):
             raise TokenmillError(
                 f"Another run is writing to {plan.workspace.output}. Wait for it, or choose "
                 "another output."
             )
-    check()  # another run may have finished in between
-    return plans
 
 
-def _execute(work: Sequence[Work], workers: int, beam_options: Sequence[str]) -> None:
-    busiest = max(len(each.tasks) for each in work)
-    with launch(min(workers, max(busiest, 1)), beam_options) as pipeline:
+def _execute(engine: LocalEngine, work: Sequence[Work]) -> None:
+    def build(pipeline: Any) -> None:
         from tokenmill.pipelines.graph import build_graph
 
         build_graph(pipeline, work)
+
+    tokenizers = set(filter(None, (each.plan.encoder.tokenizer for each in work if each.tasks)))
+    if tokenizers and not IS_FAST:
+        _LOG.warning(SLOW_NOTICE)
+    engine.run(build, warm_ups=[partial(text_engine, each) for each in tokenizers])
 
 
 def _closing(work: Sequence[Work], seconds: float) -> str:

@@ -36,11 +36,13 @@ class DatasetPlan:
         return self.goal.workspace
 
 
-def plan_recipe(recipe: Recipe, output: str | os.PathLike[str] | None = None) -> list[DatasetPlan]:
+def plan_recipe(
+    recipe: Recipe, output: str | os.PathLike[str] | None, overwrite: bool
+) -> list[DatasetPlan]:
     output = output or (recipe.output and _located(recipe, recipe.output))
     if not output:
         raise UsageError("There is no output. Set output in the recipe, or pass --output.")
-    root = open_folder(output)
+    root = open_folder(output, recipe.storage)
     tokenizer = None
     if recipe.tokenizer is not None:
         beside = _located(recipe, recipe.tokenizer)
@@ -48,7 +50,9 @@ def plan_recipe(recipe: Recipe, output: str | os.PathLike[str] | None = None) ->
             beside if os.path.exists(beside) else os.fspath(recipe.tokenizer)
         )
     return [
-        _plan_dataset(recipe, name, settings, tokenizer, root if name == "." else root / name)
+        _plan_dataset(
+            recipe, name, settings, tokenizer, root if name == "." else root / name, overwrite
+        )
         for name, settings in recipe.datasets.items()
     ]
 
@@ -59,6 +63,7 @@ def _plan_dataset(
     settings: DatasetSettings,
     tokenizer: Tokenizer | None,
     output: Folder,
+    overwrite: bool,
 ) -> DatasetPlan:
     encoder = Encoder.create(tokenizer, settings.bos, settings.eos, settings.dtype)
     shared = {
@@ -83,14 +88,16 @@ def _plan_dataset(
             settings.max_bad_rows,
             settings.invalid_text,
         )
-        files = find_files([_located(recipe, path) for path in source.paths])
+        files = find_files(
+            [_located(recipe, path) for path in source.paths], source.storage or recipe.storage
+        )
         units += plan_units(files, reading, number, fingerprint(shared, own, encoder.content))
     build = Build(
         settings=recorded,
         files=[(unit.source, file.name) for unit in units for file in unit.files],
         plan=fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows),
     )
-    goal = Goal(Workspace(output), settings.chunk_tokens, settings.max_bad_rows, build)
+    goal = Goal(Workspace(output), settings.chunk_tokens, overwrite, settings.max_bad_rows, build)
     return DatasetPlan(name, units, rules, encoder, [""], goal)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,6 +26,7 @@ class Source(_Settings, frozen=True, kw_only=True):
     path: _Text | Annotated[list[_Text], msgspec.Meta(min_length=1)]
     text: str | None = None
     input_ids: _Text | None = None
+    storage: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.rule()
@@ -53,20 +54,22 @@ class _TopLevel(_Settings, frozen=True, kw_only=True):
     tokenizer: _Text | None = None
     output: _Text | None = None
     seed: int = 0
+    storage: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The same keys as a recipe file. Relative paths start at `folder`."""
 
-    datasets: Mapping[str, Any]
+    datasets: Mapping[str, Any] = field(repr=False)  # a source may hold credentials
     tokenizer: _Path | None = None
     output: _Path | None = None
     seed: int = 0
+    storage: Mapping[str, Any] | None = field(default=None, repr=False)
     folder: _Path = "."
 
     def __post_init__(self) -> None:
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = {each.name: getattr(self, each.name) for each in fields(self)}
         del given["folder"]
         checked = convert(given, _TopLevel, "")
         for name in checked.datasets:
@@ -82,7 +85,8 @@ class Recipe:
         try:
             keys = read_yaml(Path(path))
             check_keys(keys, _TopLevel, "")
-            return cls(**{"datasets": {}} | keys, folder=Path(path).absolute().parent)
+            keys.setdefault("datasets", {})
+            return cls(**keys, folder=Path(path).absolute().parent)
         except UsageError as error:
             raise UsageError(f"{os.fspath(path)}: {error}") from None
 

@@ -1,6 +1,6 @@
 """Find what an output still lacks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -11,8 +11,6 @@ from tokenmill.shards.guard import existing_index
 from tokenmill.shards.index import index_digest
 from tokenmill.shards.workspace import OVERWRITING, Receipt, Stock, whole_units
 from tokenmill.sources.units import Task, plan_tasks
-
-_EARLIER = "earlier.jsonl"
 
 
 @dataclass(frozen=True)
@@ -41,28 +39,26 @@ def is_up_to_date(plan: DatasetPlan) -> bool:
     return True
 
 
-def prepare_work(plan: DatasetPlan, workers: int, overwrite: bool) -> Work:
+def prepare_work(plan: DatasetPlan, workers: int) -> Work:
     """The caller holds the run lock."""
     workspace = plan.workspace
-    if overwrite:
+    if plan.goal.overwrite:
         _forget_once(plan)
     if tokenizer := plan.encoder.tokenizer:
-        workspace.keep_tokenizer(tokenizer.info.file, tokenizer.compressed)
+        plan = replace(plan, encoder=replace(plan.encoder, tokenizer=tokenizer.kept_in(workspace)))
     receipts = _receipts_that_hold(plan)
     whole = whole_units(receipts)
     done: dict[str, list[int]] = {}
     for receipt in receipts:
         done.setdefault(receipt.unit, []).append(receipt.key[3])
     left = [unit for unit in plan.units if not whole.get(unit.key)]
-    if receipts:
-        workspace.root.write(_EARLIER, msgspec.json.Encoder().encode_lines(receipts))
     return Work(
         plan,
         plan_tasks(left, workers, done),
         total_bytes=sum(unit.stored_bytes for unit in plan.units),
         earlier_bytes=sum(receipt.stored_bytes for receipt in receipts),
         earlier_tokens=sum(receipt.tokens for receipt in receipts),
-        earlier_file=_EARLIER if receipts else None,
+        earlier_file=workspace.keep_receipts(receipts) if receipts else None,
     )
 
 

@@ -37,6 +37,8 @@ class LocalRunner(FnApiRunner):
             start_pool(self._workers) if self._started is None else nullcontext(self._started)
         )
         with starting as self._pool:
+            if not self._pool.forking:
+                self._pool.fork()
             result = super().run_pipeline(pipeline, options)
             _tear_down(self._pool)
             return result

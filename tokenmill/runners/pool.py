@@ -4,7 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
@@ -12,8 +13,16 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 
 _SECONDS_TO_STOP = 5
-# Each worker has one core, and threads must not start before the workers are forked.
-_WORKER_SETTINGS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_WORKER_SETTINGS = {
+    # Each worker has one core, and threads must not start before the workers are forked.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # One heap that keeps its pages, or each batch would spend a third of its time faulting them in.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 27),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
 
 
 class Pool:
@@ -21,6 +30,17 @@ class Pool:
 
     def __init__(self, lifeline: Connection, connections: list[Connection]) -> None:
         self._lifeline, self._connections = lifeline, connections
+        self.forking: threading.Thread | None = None
+
+    def fork(self, warm_ups: Sequence[Callable[[], object]] = ()) -> None:
+        """Start the workers, after calling these once in their parent. It returns at once."""
+
+        def send() -> None:
+            with suppress(OSError):  # the next message finds that the parent is dead
+                self._lifeline.send(warm_ups)
+
+        self.forking = threading.Thread(target=send, daemon=True)
+        self.forking.start()
 
     def __len__(self) -> int:
         return len(self._connections)
@@ -53,30 +73,41 @@ class Pool:
 
 
 @contextmanager
-def start_pool(workers: int) -> Iterator[Pool]:
+def start_pool(workers: int, lean: bool = False) -> Iterator[Pool]:
     """Returns at once. The workers end with the block, or with this process if it is killed."""
     ours, theirs = zip(*(Pipe() for _ in range(workers + 1)), strict=True)
     descriptors = [connection.fileno() for connection in theirs]
     # A new interpreter, since this process may hold threads, CUDA or an unguarded main module.
     parent = subprocess.Popen(
-        [sys.executable, "-P", "-m", "tokenmill.runners.worker", *map(str, descriptors)],
+        [
+            sys.executable,
+            "-P",
+            "-m",
+            "tokenmill.runners.worker",
+            "lean" if lean else "full",
+            *map(str, descriptors),
+        ],
         env=_WORKER_SETTINGS | os.environ | {"PYTHONPATH": _search_path()},
         pass_fds=descriptors,
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C reaches only the driver
     )
+    pool = Pool(ours[0], list(ours[1:]))
     try:
         for connection in theirs:
             connection.close()
-        yield Pool(ours[0], list(ours[1:]))
+        yield pool
     finally:
-        ours[0].close()
-        with suppress(subprocess.TimeoutExpired):
-            parent.wait(_SECONDS_TO_STOP)
+        if pool.forking and not pool.forking.is_alive():
+            ours[0].close()  # the parent then ends its workers and collects them
+            with suppress(subprocess.TimeoutExpired):
+                parent.wait(_SECONDS_TO_STOP)
         if parent.returncode != 0:
             with suppress(ProcessLookupError):
                 os.killpg(parent.pid, signal.SIGKILL)
             parent.wait()
+        if pool.forking:
+            pool.forking.join()
         for connection in ours:
             connection.close()
 

@@ -1,4 +1,4 @@
-"""The parent of the local runner's workers. It imports Beam once, forks them, and watches them."""
+"""The parent of the local runner's workers. It loads what they share, forks them and watches."""
 
 import gc
 import logging
@@ -6,26 +6,30 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from tokenmill.runners.quiet import quiet_beam
+from tokenmill.runners.startup import import_beam
 
 
-def main(descriptors: Sequence[int]) -> NoReturn:
+def main(lean: bool, descriptors: Sequence[int]) -> NoReturn:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    lifeline, *connections = map(Connection, descriptors)
-    gc.disable()  # imports make many objects and no garbage
-    with quiet_beam():
-        import tokenmill.transforms  # noqa: F401
-        from tokenmill.runners.bundles import serve
+    ends: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
+    lifeline, *connections = ends
+    import_beam(lean)
+    import tokenmill.transforms  # noqa: F401
+    from tokenmill.runners.bundles import serve
+
     logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # errors go to the driver
+    with suppress(Exception):  # whatever fails here fails again in a worker, which reports it
+        for warm_up in lifeline.recv():
+            warm_up()
     gc.freeze()
-    gc.enable()
 
     def work(own: Connection) -> None:
-        for connection in (lifeline, *connections):
+        for connection in ends:
             if connection is not own:
                 connection.close()
         serve(own)
@@ -37,7 +41,7 @@ def main(descriptors: Sequence[int]) -> NoReturn:
     for connection in connections:
         connection.close()
     try:
-        # The driver never writes to the lifeline: it becomes readable when the driver is gone.
+        # The driver writes nothing more, so the lifeline becomes readable when it is gone.
         if lifeline not in (ended := wait([lifeline, *(w.sentinel for w in workers)])):
             dead = next(worker for worker in workers if worker.sentinel in ended)
             dead.join()
@@ -51,4 +55,4 @@ def main(descriptors: Sequence[int]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main([int(argument) for argument in sys.argv[1:]])
+    main(sys.argv[1] == "lean", [int(argument) for argument in sys.argv[2:]])

@@ -1,14 +1,15 @@
 """Read ranges of a chunk's arrays. No byte is handed out before its checksum has matched."""
 
+import threading
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.shards.index import ChunkEntry, damaged
+from tokenmill.shards.index import ChunkEntry, DamageError, damaged
 from tokenmill.shards.layout import (
     BLOCK_BYTES,
     Array,
@@ -21,6 +22,9 @@ from tokenmill.shards.layout import (
 from tokenmill.storage import Folder
 from tokenmill.storage.mapping import map_file
 
+_FETCHES = 4
+_PAGE_BYTES = 4096
+
 ByteArray = NDArray[np.uint8]
 Check = Callable[[ByteArray], object]
 
@@ -30,7 +34,14 @@ class ChunkFile(Protocol):
         """Exactly this range. `check` raises if given other bytes than were written."""
 
 
-class MappedFile:
+Opener = Callable[[Folder, str], ChunkFile]
+
+
+def open_chunk_file(folder: Folder, name: str) -> ChunkFile:
+    return _MappedFile(folder.file(name)) if folder.place.is_local else _RemoteFile(folder, name)
+
+
+class _MappedFile:
     def __init__(self, path: str) -> None:
         self._path = path
         try:
@@ -39,28 +50,63 @@ class MappedFile:
             raise damaged(path, "it is missing") from None
         except OSError as error:
             raise TokenmillError(f"Cannot read {path}: {error.strerror}.") from None
-        self._checked: set[tuple[int, int]] = set()
 
     def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
         if stop > len(self._bytes):
             raise damaged(self._path, f"it is cut short at {len(self._bytes):,} bytes")
         data = self._bytes[start:stop]
-        if check and (start, stop) not in self._checked:
+        data[::_PAGE_BYTES].sum()  # waits for the disk here, where NumPy has released the GIL
+        if check:
             check(data)
-            self._checked.add((start, stop))
+        return data
+
+
+class _RemoteFile(NamedTuple):
+    folder: Folder
+    name: str
+
+    def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
+        for _ in range(_FETCHES - 1):
+            with suppress(DamageError):  # it may have been damaged on the way
+                return self._fetch(start, stop, check)
+        return self._fetch(start, stop, check)
+
+    def _fetch(self, start: int, stop: int, check: Check | None) -> ByteArray:
+        fetched = self.folder.read(self.name, start, stop) if stop > start else b""
+        if fetched is None or len(fetched) != stop - start:
+            cause = "it is missing" if fetched is None else "it is cut short"
+            raise damaged(self.folder.file(self.name), cause)
+        data = np.frombuffer(fetched, np.uint8)
+        if check:
+            check(data)
         return data
 
 
 class Chunk:
-    def __init__(self, folder: Folder, entry: ChunkEntry, dtype: np.dtype[Any], ours: bool) -> None:
+    def __init__(
+        self, folder: Folder, entry: ChunkEntry, dtype: np.dtype[Any], ours: bool, opener: Opener
+    ) -> None:
         self.entry = entry
-        self._dtype = dtype
-        self._paths = {
-            "bin": folder.file(entry.filename),
-            "side": folder.file(side_name(entry.filename)),
-        }
+        self._folder, self._dtype, self._opener = folder, dtype, opener
+        self._names = {"bin": entry.filename, "side": side_name(entry.filename)}
+        self._paths = {kind: folder.file(name) for kind, name in self._names.items()}
         self._files: dict[str, ChunkFile] = {}
-        self.head = self._read_head() if ours else litdata_head(entry, dtype)
+        self._head = None if ours else litdata_head(entry, dtype)
+        self._bounds: NDArray[np.int64] | None = None
+        self._lock = threading.RLock()  # threads that share a chunk fetch its tables once
+
+    @property
+    def head(self) -> Head:
+        with self._lock:
+            self._head = self._head or self._read_head()
+            return self._head
+
+    @property
+    def bounds(self) -> NDArray[np.int64]:
+        """The index of each document's first token, then the number of tokens."""
+        with self._lock:
+            self._bounds = self._read_bounds() if self._bounds is None else self._bounds
+            return self._bounds
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Items `start` to `stop` of the named array, read-only."""
@@ -76,9 +122,7 @@ class Chunk:
         data = self._file(spec.file).read(base + begin, base + end, check)
         return data[first - begin : last - begin].view(spec.dtype)
 
-    @cached_property
-    def bounds(self) -> NDArray[np.int64]:
-        """The index of each document's first token, then the number of tokens."""
+    def _read_bounds(self) -> NDArray[np.int64]:
         header = self.read("header").astype(np.int64)
         bounds = (header[1:] - self.head.arrays["tokens"].offset) // self._dtype.itemsize
         ends = (header[0], bounds[0], bounds[-1])
@@ -88,7 +132,7 @@ class Chunk:
 
     def _file(self, kind: str) -> ChunkFile:
         if kind not in self._files:
-            self._files[kind] = MappedFile(self._paths[kind])
+            self._files[kind] = self._opener(self._folder, self._names[kind])
         return self._files[kind]
 
     def _read_head(self) -> Head:

@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
-import zstandard
 
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
 from tokenmill.shards import assembly
-from tokenmill.shards.guard import existing_index
-from tokenmill.shards.index import FORMAT_VERSION, INDEX, Index, Metadata, damaged, make_index
+from tokenmill.shards.guard import check_may_write, existing_index
+from tokenmill.shards.index import FORMAT_VERSION, INDEX, Index, Metadata, make_index
 from tokenmill.shards.layout import side_name
 from tokenmill.shards.ledger import total
 from tokenmill.shards.workspace import (
@@ -40,6 +39,7 @@ class Goal:
 
     workspace: Workspace
     chunk_tokens: int
+    overwrite: bool
     max_bad_rows: int | None = None
     build: Build = field(default_factory=Build)
 
@@ -66,6 +66,8 @@ def commit(goal: Goal, receipts: Iterable[Receipt], merged: Mapping[str, Written
         }
         earlier = workspace.read_build() or Build()
         current = {split: existing_index(workspace, split) for split in indexes}
+        if current != indexes:  # another job may have finished here since this one began
+            check_may_write(workspace, indexes, goal.build, goal.overwrite)
         retired = sorted({*earlier.indexes, *earlier.retired} - {*indexes})
         digests = {split: index.updated_at for split, index in indexes.items()}
         build = msgspec.structs.replace(goal.build, indexes=digests, retired=retired)
@@ -109,20 +111,10 @@ def _prepare(
     _write_if_changed(folder, inputs_name, encoded)
     if content.tokenizer:
         name = content.tokenizer.file
-        _write_if_changed(folder, name, _kept_tokenizer(goal.workspace, name))
+        _write_if_changed(folder, name, goal.workspace.kept_tokenizer(name))
     ledger = total(source.ledger for source in inputs.sources)
     metadata = Metadata(FORMAT_VERSION, content, ledger, inputs_name)
     return make_index([chunk.entry for chunk in chunks], metadata)
-
-
-def _kept_tokenizer(workspace: Workspace, name: str) -> bytes:
-    try:
-        definition = zstandard.decompress(workspace.root.read(f"{name}.zst") or b"")
-    except zstandard.ZstdError:
-        definition = b""
-    if digest(definition) not in name:
-        raise damaged(workspace.root.file(f"{name}.zst"), "its checksum does not match")
-    return definition
 
 
 def _write_if_changed(folder: Folder, name: str, data: bytes) -> None:

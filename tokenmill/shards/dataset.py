@@ -2,8 +2,9 @@
 
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
-from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.chunk import Chunk, Opener, open_chunk_file
 from tokenmill.shards.index import INDEX, Index, read_index, token_dtype
 from tokenmill.shards.layout import Array
 from tokenmill.storage import Folder, open_folder
@@ -23,22 +24,31 @@ _OPEN_CHUNKS = 1024
 class Shards:
     """The chunks of one dataset, and where each lies in its run of documents and of tokens."""
 
-    def __init__(self, folder: Folder, index: Index | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Folder, index: Index | None = None, opener: Opener = open_chunk_file
+    ) -> None:
+        self.folder, self._opener = folder, opener
         self.index = index or read_index(folder) or _no_index(folder)
         self.dtype = token_dtype(self.index, folder.file(INDEX))
         self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
         self.token_bounds = _running([chunk.dim or 0 for chunk in self.index.chunks])
         self.documents = int(self.document_bounds[-1])
         self.tokens = int(self.token_bounds[-1])
-        self.chunk = lru_cache(_OPEN_CHUNKS)(self.open_chunk)
+        self._chunks = lru_cache(_OPEN_CHUNKS)(self._chunk_of_process)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.folder, self.index)
+        return Shards, (self.folder, self.index, self._opener)
+
+    def chunk(self, number: int) -> Chunk:
+        return self._chunks(number, os.getpid())
+
+    def _chunk_of_process(self, number: int, _: int) -> Chunk:
+        """A forked child opens its own, since a thread of the parent may have held the lock."""
+        return self.open_chunk(number)
 
     def open_chunk(self, number: int) -> Chunk:
         ours = self.index.tokenmill is not None
-        return Chunk(self.folder, self.index.chunks[number], self.dtype, ours)
+        return Chunk(self.folder, self.index.chunks[number], self.dtype, ours, self._opener)
 
     @cached_property
     def identity(self) -> str:
@@ -92,15 +102,17 @@ class Dataset:
         for number in range(len(self._shards.index.chunks)):
             chunk = self._shards.chunk(number)
             tokens, bounds = chunk.read("tokens"), chunk.bounds.tolist()
-            yield from (tokens[start:stop].copy() for start, stop in zip(bounds, bounds[1:]))
+            yield from (tokens[start:stop].copy() for start, stop in pairwise(bounds))
 
     def __repr__(self) -> str:
         return f"<Dataset {self._shards.folder}: {len(self):,} documents, {self.tokens:,} tokens>"
 
 
-def open_dataset(path: str | os.PathLike[str]) -> Dataset:
+def open_dataset(
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> Dataset:
     """Open what tokenmill wrote, or what litdata's `optimize` wrote with `TokensLoader`."""
-    return Dataset(Shards(open_folder(path)))
+    return Dataset(Shards(open_folder(path, storage_options)))
 
 
 def _running(counts: list[int]) -> NDArray[np.int64]:

@@ -29,6 +29,7 @@ def check_may_write(
     workspace: Workspace, splits: Iterable[str], build: Build, overwrite: bool
 ) -> None:
     """Adding to a finished dataset needs no permission. Replacing it does."""
+    workspace.output.place.check_writable(workspace.output.path)
     earlier = workspace.read_build()
     found = [existing_index(workspace, split) for split in splits]
     old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]

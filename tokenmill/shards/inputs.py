@@ -1,7 +1,7 @@
 """`inputs-<digest>.json`: the files that a dataset was built from.
 
-Number the rows of all these files in turn, from 0. A chunk's `rows` array holds that number for each
-of its documents, less the chunk's entry in `first_rows`, so an append changes no earlier chunk.
+Number the rows of all these files in turn, from 0. A chunk's `rows` array holds that number for
+each of its documents, less the chunk's entry in `first_rows`, so an append changes no old chunk.
 """
 
 import msgspec

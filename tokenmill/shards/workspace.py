@@ -6,15 +6,16 @@ Readers never look at it. Deleting it loses only the ability to resume and appen
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
+import zstandard
 
-from tokenmill.hashing import fingerprint
-from tokenmill.shards.index import ChunkEntry, Content
+from tokenmill.hashing import digest, fingerprint
+from tokenmill.shards.index import ChunkEntry, Content, damaged
 from tokenmill.shards.layout import side_name
 from tokenmill.shards.ledger import Ledger
 from tokenmill.storage import Folder
@@ -23,6 +24,7 @@ from tokenmill.storage.base import WORK_FOLDER
 RECEIPT_FILE = re.compile(r"[0-9a-f]{32}-\d+\.json")
 PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
 OVERWRITING = "overwriting"  # holds the settings of a forced rebuild that has yet to finish
+_EARLIER_FILE = re.compile(r"earlier-[0-9a-f]{32}\.jsonl")
 _RECORD = "build.json"
 _THREADS = 16
 
@@ -129,15 +131,27 @@ class Workspace:
         return self.root / "parts"
 
     def run_lock(self) -> AbstractContextManager[bool]:
-        return self.root.lock("run.lock", wait=False)
+        """Only saves wasted work. An object store could not tell a killed run from a live one."""
+        is_local = self.output.place.is_local
+        return self.root.lock("run.lock", wait=False) if is_local else nullcontext(True)
 
     def commit_lock(self) -> AbstractContextManager[bool]:
+        """Keeps one commit from clearing out files that another is about to publish."""
         return self.root.lock("commit.lock", wait=True)
 
     def keep_tokenizer(self, name: str, compressed: bytes) -> None:
         """The commit, which sees no batch, copies it from here into each split."""
         if self.root.place.info(self.root.file(f"{name}.zst")) is None:
             self.root.write(f"{name}.zst", compressed)
+
+    def kept_tokenizer(self, name: str) -> bytes:
+        try:
+            definition = zstandard.decompress(self.root.read(f"{name}.zst") or b"")
+        except zstandard.ZstdError:
+            definition = b""
+        if digest(definition) not in name:
+            raise damaged(self.root.file(f"{name}.zst"), "its checksum does not match")
+        return definition
 
     def write_receipt(self, receipt: Receipt) -> None:
         self.receipts.write(receipt.name, msgspec.json.encode(receipt))
@@ -150,6 +164,14 @@ class Workspace:
         with ThreadPoolExecutor(_THREADS) as threads:
             decoded = (_decode(data, Receipt) for data in threads.map(self.receipts.read, names))
             return [receipt for receipt in decoded if receipt]
+
+    def keep_receipts(self, receipts: Iterable[Receipt]) -> str:
+        """One file of many receipts, which a job's graph can name instead of holding them."""
+        data = msgspec.json.Encoder().encode_lines(receipts)
+        name = f"earlier-{digest(data)}.jsonl"
+        self.root.delete(filter(_EARLIER_FILE.fullmatch, self.root.sizes()))
+        self.root.write(name, data)
+        return name
 
     def read_build(self) -> Build | None:
         return _decode(self.root.read(_RECORD), Build)

@@ -37,7 +37,7 @@ def batch_bytes_for(chunk_tokens: int) -> int:
 def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receipt:
     if batch.content is None:
         raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
-    if info := batch.content.tokenizer:
+    if batch.tokenizer and (info := batch.content.tokenizer):
         workspace.keep_tokenizer(info.file, batch.tokenizer)
     row_numbers(batch)
     files = list(_write_rows(batch, batch.content, workspace, chunk_tokens)) if len(batch) else []

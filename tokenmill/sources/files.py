@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tokenmill.errors import UsageError
-from tokenmill.storage import FileInfo, Place, place_of
+from tokenmill.storage import FileInfo, Options, Place, place_of
 from tokenmill.wording import listing
 
 _LOG = logging.getLogger("tokenmill")
@@ -22,11 +22,11 @@ class InputFile(NamedTuple):
     place: Place
 
 
-def find_files(patterns: Sequence[str]) -> list[InputFile]:
+def find_files(patterns: Sequence[str], options: Options = None) -> list[InputFile]:
     """Every file that these files, folders and globs name: once each, sorted by name."""
     roots, found = [], {}
     for pattern in patterns:
-        place = place_of(pattern)
+        place = place_of(pattern, options)
         root, infos = _match(place, place.normalize(pattern))
         roots.append(root.rstrip("/").split("/"))
         found.update({info.path: (info, place) for info in infos})

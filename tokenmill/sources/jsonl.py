@@ -32,6 +32,7 @@ def _parse(lines: list[bytes], segment: Segment) -> None:
 
 def _parse_one_by_one(lines: list[bytes], segment: Segment) -> None:
     rows, numbers = [], []
+    row: dict[Any, Any] | None
     for number, line in enumerate(lines, segment.length):
         try:
             row = _decode(line)

@@ -1,21 +1,57 @@
-"""The one way to reach files, for the writer and the reader alike."""
+"""The one way to reach files, local or remote, for the writer and the reader alike."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from tokenmill.errors import UsageError
 from tokenmill.storage.base import FileInfo, Folder, Place
 from tokenmill.storage.local import LocalPlace
+from tokenmill.wording import listing
 
-__all__ = ["FileInfo", "Folder", "Place", "open_folder", "place_of"]
+__all__ = ["FileInfo", "Folder", "Options", "Place", "open_folder", "place_of"]
 
-
-def place_of(location: str) -> Place:
-    if "://" in location:
-        raise UsageError(f"{location}: only local paths are supported.")
-    return LocalPlace()
+Options = Mapping[str, Any] | None  # those of one kind of storage, or of several by their schemes
+_SCHEMES = {"s3", "gs", "https", "http", "hf"}
 
 
-def open_folder(location: str | os.PathLike[str]) -> Folder:
+def place_of(location: str, options: Options = None) -> Place:
+    scheme, is_url, _ = location.partition("://")
+    if not is_url or scheme == "file":
+        return LocalPlace()
+    if scheme not in _SCHEMES:
+        raise UsageError(f"Unknown kind of storage {scheme!r}. The kinds are {listing(_SCHEMES)}.")
+    scheme = "https" if scheme == "http" else scheme
+    options = dict(options or {})
+    shared = {name: value for name, value in options.items() if name not in _SCHEMES}
+    return _remote_place(scheme, location, shared | dict(options.get(scheme) or {}))
+
+
+def open_folder(location: str | os.PathLike[str], options: Options = None) -> Folder:
     location = os.fspath(location)
-    place = place_of(location)
+    place = place_of(location, options)
     return Folder(place, place.normalize(location))
+
+
+def _remote_place(scheme: str, location: str, options: dict[str, Any]) -> Place:
+    try:
+        if scheme == "s3":
+            from tokenmill.storage.s3 import S3Place
+
+            return S3Place.create(options)
+        if scheme == "gs":
+            from tokenmill.storage.gcs import GcsPlace
+
+            return GcsPlace.create(options)
+        if scheme == "hf":
+            from tokenmill.storage.hub import HubPlace
+
+            return HubPlace.create(options)
+        from tokenmill.storage.web import WebPlace
+
+        return WebPlace.for_url(location, options)
+    except ImportError:
+        packages = {"s3": "boto3", "gs": "google-cloud-storage", "hf": "huggingface-hub requests"}
+        raise UsageError(
+            f"{scheme}:// needs another package: pip install {packages.get(scheme, 'requests')}"
+        ) from None

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 WORK_FOLDER = ".tokenmill"
 Bytes = bytes | memoryview
@@ -18,6 +18,14 @@ class FileInfo(NamedTuple):
 
 class Place(ABC):
     """A kind of storage. Failures are `TokenmillError`s that name the path."""
+
+    is_local: ClassVar[bool] = False
+
+    def check_writable(self, path: str) -> None:  # noqa: B027
+        """Raise if this kind of storage can only be read."""
+
+    def may_have_changed(self, file: FileInfo) -> bool:
+        return self.info(file.path) != file
 
     @abstractmethod
     def normalize(self, path: str) -> str:

@@ -22,8 +22,10 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 @dataclass(frozen=True)
 class LocalPlace(Place):
+    is_local = True
+
     def normalize(self, path: str) -> str:
-        return os.path.abspath(os.path.expanduser(path))
+        return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
     def info(self, path: str) -> FileInfo | None:
         with _explained("read", path), suppress(*_ABSENT):

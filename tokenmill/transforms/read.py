@@ -16,6 +16,7 @@ from tokenmill.sources.files import find_files
 from tokenmill.sources.read import read_task
 from tokenmill.sources.segment import ReadRules
 from tokenmill.sources.units import Task, plan_tasks, plan_units
+from tokenmill.storage import Options
 from tokenmill.transforms.plumbing import Spread
 
 _DEFAULT_BATCH_BYTES = batch_bytes_for(DEFAULT_CHUNK_TOKENS)
@@ -37,6 +38,7 @@ class Read(beam.PTransform):
         batch_bytes: int = _DEFAULT_BATCH_BYTES,
         max_bad_rows: int = 0,
         invalid_text: Literal["replace", "fail"] = "replace",
+        storage: Options = None,
     ) -> None:
         super().__init__()
         if isinstance(columns, str):
@@ -44,7 +46,7 @@ class Read(beam.PTransform):
         wanted = None if columns is None else tuple(columns)
         rules = ReadRules(batch_bytes, wanted, max_bad_rows, invalid_text)
         paths = [path] if isinstance(path, str | os.PathLike) else path
-        units = plan_units(find_files([os.fspath(each) for each in paths]), rules, source)
+        units = plan_units(find_files([os.fspath(each) for each in paths], storage), rules, source)
         self._read = ReadTasks(plan_tasks(units, usable_cores()))
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:

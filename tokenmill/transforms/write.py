@@ -19,7 +19,7 @@ from tokenmill.shards.write import (
     write_batch,
     write_merge,
 )
-from tokenmill.storage import open_folder
+from tokenmill.storage import Options, open_folder
 
 
 class WriteChunks(beam.PTransform):
@@ -31,11 +31,12 @@ class WriteChunks(beam.PTransform):
         *,
         chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
         overwrite: bool = False,
+        storage: Options = None,
     ) -> None:
         super().__init__()
         if not 1 <= chunk_tokens <= MOST_CHUNK_TOKENS:
             raise UsageError(f"chunk_tokens must be from 1 to {MOST_CHUNK_TOKENS:,}.")
-        self._goal = Goal(Workspace(open_folder(output)), chunk_tokens)
+        self._goal = Goal(Workspace(open_folder(output, storage)), chunk_tokens, overwrite)
         check_may_write(self._goal.workspace, [""], self._goal.build, overwrite)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+PYTEST := -m pytest --numprocesses 2 --dist worksteal --quiet
+
+export AWS_EC2_METADATA_DISABLED := true
+export NO_GCE_CHECK := true
+
+.PHONY: demo install test test-others lint bench
+
+demo: .venv/.product
+	$(BIN)/tokenmill demo
+
+install: .venv/.dev
+
+test: .venv/.dev
+	$(BIN)/python $(PYTEST)
+
+# Packages whose pins conflict with the main environment's, and the installs that users make.
+test-others: .venv-transformers/.ready .venv-litgpt/.ready
+	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/test_tokenizer.py
+	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
+	$(BIN)/python $(PYTEST) tests/with_installs
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks
+
+.venv/.product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --python .venv --editable .
+	touch $@
+
+.venv/.dev: .venv/.product
+	$(INSTALL) --python .venv --editable '.[dev]'
+	touch $@
+
+# These see the main environment's packages behind their own, so torch is installed only once.
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-%/.ready: tests/with_%/requirements.txt .venv/.dev
+	$(PYTHON) -m venv --clear $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(@D)/bin/python $(SITE))/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $<
+	touch $@

@@ -1,0 +1,63 @@
+"""Time whole commands in turn, and print tables."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+WORK = ROOT / "benchmarks" / ".work"
+GPT2 = "openai-community/gpt2"
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak resident memory of the largest process
+
+
+def python(module, *arguments):
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def tokenize(inputs, output, *options):
+    return python(
+        "tokenmill", "tokenize", inputs, "--tokenizer", GPT2, "--output", output, "--workers", 2
+    ) + list(map(str, options))
+
+
+def cost_of(command):
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6)
+
+
+def in_turn(commands, output, rounds):
+    """Each command's median time and highest peak. Taking turns spreads a busy machine's noise."""
+    costs = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            shutil.rmtree(output, ignore_errors=True)
+            os.sync()
+            costs[name].append(cost_of(command))
+    shutil.rmtree(output, ignore_errors=True)
+    return {
+        name: Cost(statistics.median(c.seconds for c in runs), max(c.megabytes for c in runs))
+        for name, runs in costs.items()
+    }
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    print("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), end="\n\n", flush=True)

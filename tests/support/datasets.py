@@ -1,0 +1,85 @@
+"""Make inputs and datasets for tests."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import zstandard
+
+from tokenmill import Recipe, open_dataset
+from tokenmill.pipelines.plan import plan_recipe
+from tokenmill.pipelines.resume import prepare_work
+from tokenmill.shards.commit import commit, plan_merges
+from tokenmill.shards.guard import check_may_write
+from tokenmill.shards.write import write_batch, write_merge
+from tokenmill.sources.read import read_task
+
+GPT2 = "openai-community/gpt2"
+SMALL_TOKENIZER = Path(__file__).parents[2] / "tokenmill/cli/sample"  # 400 ids, EOS 0, no BOS
+
+
+def write_jsonl(path, rows):
+    """Compressed if the name ends in .zst."""
+    data = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(zstandard.compress(data) if path.suffix == ".zst" else data)
+    return path
+
+
+def run_without_beam(recipe, *, output=None, overwrite=False, workers=1):
+    """The steps of `run`, called in turn in this process: milliseconds instead of a second."""
+    for plan in plan_recipe(recipe, output, overwrite):
+        check_may_write(plan.workspace, plan.splits, plan.goal.build, overwrite)
+        for task in prepare_work(plan, workers).tasks:
+            for batch in read_task(task):
+                encoded = plan.encoder.encode(plan.rules[batch.key.source].apply(batch))
+                write_batch(encoded, plan.workspace, plan.goal.chunk_tokens)
+        receipts = plan.workspace.read_receipts(plan.workspace.receipt_names())
+        merges = plan_merges(plan.goal, receipts)
+        commit(plan.goal, receipts, dict(write_merge(m, plan.workspace) for m in merges))
+
+
+def build(output, *sources, tokenizer=SMALL_TOKENIZER, storage=None, overwrite=False, **settings):
+    """One dataset at `output`. A source is a path, or a dict of a source's keys."""
+    listed = [source if isinstance(source, dict) else {"path": source} for source in sources]
+    recipe = Recipe(
+        tokenizer=tokenizer, storage=storage, datasets={".": {"sources": listed, **settings}}
+    )
+    run_without_beam(recipe, output=output, overwrite=overwrite)
+    return output
+
+
+def build_from_ids(output, documents, tokenizer=None, **settings):
+    """A dataset that holds exactly these lists of ids."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows = ({"ids": [int(id_) for id_ in document]} for document in documents)
+        source = {"path": write_jsonl(Path(folder, "ids.jsonl"), rows), "input_ids": "ids"}
+        return build(output, source, tokenizer=tokenizer, **settings)
+
+
+def documents(path, **options):
+    return [document.tolist() for document in open_dataset(path, **options)]
+
+
+def ledger(path):
+    return json.loads(Path(path, "index.json").read_text())["tokenmill"]["ledger"]
+
+
+def contents(folder):
+    """A digest of every file of an output, by name. Resume receipts are not part of it."""
+    return {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in sorted(Path(folder).rglob("*"))
+        if path.is_file() and ".tokenmill" not in path.relative_to(folder).parts
+    }
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "tokenmill", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)

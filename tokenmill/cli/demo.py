@@ -1,0 +1,60 @@
+"""`tokenmill demo`: embedded text to shards to batches, with no network and no torch."""
+
+import json
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.encoding.engine import compile_engine
+from tokenmill.encoding.tokenizer import load_tokenizer
+from tokenmill.pipelines.job import run_on
+from tokenmill.pipelines.recipe import Recipe
+from tokenmill.reader.ranks import Rank
+from tokenmill.reader.state import OrderSettings
+from tokenmill.reader.stream import Options, Stream
+from tokenmill.runners.launch import start_engine
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.summary import report, summarize
+from tokenmill.storage import open_folder
+from tokenmill.wording import printable
+
+SAMPLE = Path(__file__).parent / "sample"
+_SEQ_LEN, _BATCH_SIZE, _BATCHES = 12, 2, 3
+
+
+def run_demo(output: str | None) -> None:
+    with tempfile.TemporaryDirectory(prefix="tokenmill-demo-") as scratch:
+        folder = output or f"{scratch}/dataset"
+        print("1. Tokenize the sample text with Beam", flush=True)
+        _build(Path(scratch, "sample.jsonl"), folder)
+        shards = Shards(open_folder(folder))
+        print(f"\n2. What was written\n{printable(report(summarize(shards)))}")
+        print(f"\n3. Shuffled batches of {_BATCH_SIZE} x {_SEQ_LEN} tokens")
+        _show_batches(shards)
+    kept = repr(output) if output else "path"
+    print(
+        printable(
+            f"\nWith torch, TokenLoader({kept}, seq_len={_SEQ_LEN}, batch_size={_BATCH_SIZE}) "
+            "gives these batches as tensors."
+        )
+    )
+
+
+def _build(rows: Path, output: str) -> None:
+    paragraphs = (SAMPLE / "text.txt").read_text(encoding="utf-8").strip().split("\n\n")
+    rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
+    recipe = Recipe(tokenizer=SAMPLE, datasets={".": {"sources": [{"path": rows}]}})
+    with start_engine("direct", 1, (), owns_process=True) as engine:
+        run_on(engine, recipe, output, overwrite=False, quiet=False)
+
+
+def _show_batches(shards: Shards) -> None:
+    engine = compile_engine(msgspec.json.encode(load_tokenizer(str(SAMPLE)).parsed()))
+    stream = Stream({"demo": shards}, [(0, [1])], OrderSettings(_SEQ_LEN), Options(_BATCH_SIZE))
+    rank = Rank(0, 1)
+    for step, batch in enumerate(islice(stream.batches(rank, stream.step_starts(rank)), _BATCHES)):
+        print(f"step {step}: input_ids\n{batch['input_ids']}")
+        for row in batch["input_ids"]:
+            print(f"  {engine.decode(row.tolist())!r}")

@@ -1,0 +1,123 @@
+"""A bounded disk cache of remote chunks, shared safely by any number of processes.
+
+Each entry is a sparse copy of a chunk's file, under its content's name. Checksums tell which of its
+ranges are there, so no bookkeeping can go stale, whatever is killed when.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.shards.chunk import ByteArray, Check, ChunkFile, open_chunk_file
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import DamageError
+from tokenmill.storage import Folder, open_folder
+
+DEFAULT_CACHE_BYTES = 16 << 30
+_ENTRY = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)\.cached")
+_USAGE = ".tokenmill-usage"  # an upper bound, so that most writes need no scan
+_PAGE_BYTES = 4096
+_KEPT_SHARE = 0.8  # evicting more than is needed makes scans rare
+
+
+def open_cached(
+    path: str, options: Mapping[str, Any] | None, folder: str | os.PathLike[str] | None, limit: int
+) -> Shards:
+    shards = Shards(open_folder(path, options))
+    # Without checksums, as in litdata's own datasets, a cached range could not be trusted.
+    if shards.folder.place.is_local or limit == 0 or shards.index.tokenmill is None:
+        return shards
+    needed = max(chunk.chunk_bytes for chunk in shards.index.chunks)
+    if limit < needed:
+        raise UsageError(
+            f"cache_bytes={limit} cannot hold the largest chunk of {shards.folder}. "
+            f"Set it to {needed} or more, or to 0 for no cache."
+        )
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache_ = Cache(open_folder(folder or os.path.join(home, "tokenmill")), limit)
+    return Shards(shards.folder, shards.index, cache_.open)
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Folder
+    limit: int
+
+    def open(self, folder: Folder, name: str) -> ChunkFile:
+        origin = open_chunk_file(folder, name)
+        entry = f"{name}.cached"
+        return _CachedFile(self, entry, origin) if _ENTRY.fullmatch(entry) else origin
+
+    def get(self, entry: str, start: int, stop: int) -> bytes | None:
+        with suppress(OSError), open(self.folder.file(entry), "rb", buffering=0) as file:
+            data = os.pread(file.fileno(), stop - start, start)
+            with suppress(OSError):
+                os.utime(file.fileno())
+            return data if len(data) == stop - start else None
+        return None
+
+    def put(self, entry: str, start: int, data: ByteArray) -> None:
+        cost = len(data) + 2 * _PAGE_BYTES
+        try:
+            with self.folder.lock(f"{_USAGE}.lock", wait=True):
+                counted = self.folder.read(_USAGE) or b""
+                used = int(counted) if counted.isdigit() else self.limit
+                if used + cost > self.limit:
+                    used = self._evict(down_to=int(self.limit * _KEPT_SHARE) - cost)
+                if used + cost <= self.limit:
+                    self._write_at(_USAGE, 0, b"%020d" % (used + cost))
+                    self._write_at(entry, start, data.data)
+        except (OSError, TokenmillError):
+            _warn_once(str(self.folder))
+
+    def _write_at(self, name: str, start: int, data: bytes | memoryview) -> None:
+        descriptor = os.open(self.folder.file(name), os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.pwrite(descriptor, data, start)
+        finally:
+            os.close(descriptor)
+
+    def _evict(self, down_to: int) -> int:
+        """Delete the least recently used entries. Returns the bytes still in use."""
+        with os.scandir(self.folder.path) as found:
+            entries = [
+                (entry.stat(), entry.name) for entry in found if _ENTRY.fullmatch(entry.name)
+            ]
+        used = sum(status.st_blocks * 512 for status, _ in entries)
+        for status, name in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
+            if used <= down_to:
+                break
+            self.folder.delete([name])
+            used -= status.st_blocks * 512
+        return used
+
+
+@dataclass(frozen=True)
+class _CachedFile:
+    cache: Cache
+    entry: str
+    origin: ChunkFile
+
+    def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
+        if check and (cached := self.cache.get(self.entry, start, stop)) is not None:
+            with suppress(DamageError):
+                check(data := np.frombuffer(cached, np.uint8))
+                return data
+        data = self.origin.read(start, stop, check)
+        self.cache.put(self.entry, start, data)
+        return data
+
+
+@cache
+def _warn_once(folder: str) -> None:
+    logging.getLogger("tokenmill").warning(
+        "Cannot write to the cache in %s; reading goes on without it.", folder
+    )

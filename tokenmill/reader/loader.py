@@ -1,0 +1,184 @@
+"""The torch loader."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from tokenmill.errors import UsageError
+from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, open_cached
+from tokenmill.reader.mixture import LAST_POSITION
+from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
+from tokenmill.reader.sources import Path, Weights, by_name, open_sources
+from tokenmill.reader.state import OrderSettings, decode_state, encode_state
+from tokenmill.reader.stream import Options, Stream
+from tokenmill.reader.tensors import TorchBatch, delivered
+from tokenmill.reader.weights import make_timeline
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import IterableDataset
+
+
+class TokenLoader:
+    """Batches for one rank, from one global order that depends only on the data and the seed.
+
+    Each step takes the next `world_size * batch_size` samples, so a saved state resumes exactly on
+    any number of ranks, with any batch size. `docs/training.md` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        data: Path | Weights,
+        seq_len: int | None = None,
+        batch_size: int = 1,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        evaluate: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        shift_labels: bool = False,
+        position_ids: bool = False,
+        varlen: bool = False,
+        schedule: Mapping[int, Weights] | None = None,
+        epoch_samples: int | None = None,
+        on_exhausted: Literal["restart", "stop"] = "restart",
+        shuffle_width: int = 256,
+        pin_memory: bool = False,
+        device: "torch.device | str | int | None" = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Path | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        if on_exhausted not in ("restart", "stop"):
+            raise UsageError(f"on_exhausted must be 'restart' or 'stop', not {on_exhausted!r}.")
+        order = _checked_order(
+            seq_len=None if seq_len is None else _positive("seq_len", seq_len),
+            seed=operator.index(seed),
+            shuffle=bool(shuffle and not evaluate),
+            shuffle_width=shuffle_width,
+            shift_labels=bool(shift_labels),
+            evaluate=bool(evaluate),
+        )
+        options = Options(
+            _positive("batch_size", batch_size),
+            position_ids,
+            varlen,
+            None if epoch_samples is None else _positive("epoch_samples", epoch_samples),
+            stop_when_exhausted=on_exhausted == "stop",
+        )
+        weights = by_name(data)
+        sources = open_sources(
+            weights, lambda path: open_cached(path, storage_options, cache_dir, cache_bytes)
+        )
+        periods = {0: weights} | {at: by_name(later) for at, later in (schedule or {}).items()}
+        self._stream = Stream(sources, make_timeline(list(sources), periods), order, options)
+        self._given_rank = explicit_rank(rank, world_size)
+        self._inherited_rank: Rank | None = None
+        self._pin_memory = pin_memory
+        self._device = device
+        self._is_placed = False  # by a seek or a state, since the last pass began
+        if self._given_rank:
+            self._stream.step_size(self._given_rank)
+
+    def __iter__(self) -> Iterator[TorchBatch]:
+        """The rest of this epoch. A seek or a loaded state takes effect at the next batch."""
+        stream, rank = self._stream, self._rank()
+        if stream.settings.evaluate and not self._is_placed:
+            stream.position = stream.step = 0
+        while True:
+            self._is_placed = False
+            starts = stream.step_starts(rank)
+            batches = delivered(stream.batches(rank, starts), self._pin_memory, self._device)
+            for start, batch in zip(starts, batches, strict=True):
+                stream.position, stream.step = start + starts.step, stream.step + 1
+                yield batch
+                if self._is_placed or stream.position != start + starts.step:
+                    break
+            else:
+                return
+
+    def __len__(self) -> int:
+        """The steps of this epoch, those already taken included."""
+        stream = self._stream
+        size = stream.step_size(self._rank())
+        if stream.settings.evaluate:
+            return -(-stream.epochs.end // size)
+        if stream.epochs.length is None and stream.epochs.end == LAST_POSITION:
+            raise TypeError("A mixture has no end, so no length. Give it epoch_samples.")
+        return stream.epochs.steps_in_all(stream.position, size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken, over all epochs and resumes."""
+        return self._stream.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next step, from 0."""
+        stream = self._stream
+        return stream.epochs.number(stream.position, stream.step_size(self._rank()))
+
+    @property
+    def remainder(self) -> int:
+        """How many samples do not fill this epoch's last step, and so open the next epoch."""
+        stream = self._stream
+        size = stream.step_size(self._rank())
+        _, stop = stream.epochs.bounds(stream.position, size)
+        is_carried = stop < LAST_POSITION and not stream.settings.evaluate
+        return (stop - stream.position) % size if is_carried else 0
+
+    @property
+    def passes(self) -> dict[str, float]:
+        """How many times each source has been read so far, by all ranks together."""
+        return self._stream.passes()
+
+    def seek(self, step: int) -> None:
+        """Go to a step, counting those in between at today's world size and batch size."""
+        stream = self._stream
+        step = operator.index(step)
+        position = stream.position + (step - stream.step) * stream.step_size(self._rank())
+        if step < 0 or not 0 <= position < LAST_POSITION:
+            raise UsageError(f"Step {step} is outside the run.")
+        stream.position, stream.step, self._is_placed = position, step, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small, JSON-safe and the same on every rank. It counts only the batches handed out."""
+        return encode_state(self._stream.state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._stream.restore(decode_state(state))
+        self._is_placed = True
+
+    def as_dataset(self) -> "IterableDataset[TorchBatch]":
+        """The same batches, for `DataLoader(..., batch_size=None)` with workers."""
+        from tokenmill.reader.torch_dataset import BatchDataset
+
+        return BatchDataset(self)
+
+    def _rank(self) -> Rank:
+        # Found late, since loaders are often made before the process group starts.
+        return self._given_rank or process_group_rank() or self._inherited_rank or launcher_rank()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned DataLoader worker has no process group to ask.
+        return vars(self) | {"_inherited_rank": process_group_rank() or self._inherited_rank}
+
+
+def _positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return operator.index(value)
+
+
+def _checked_order(**settings: Any) -> OrderSettings:
+    try:
+        return msgspec.convert(settings, OrderSettings)
+    except msgspec.ValidationError as error:
+        problem, _, name = str(error).partition(" - at `$.")
+        raise UsageError(f"{name.rstrip('`')}: {problem}.") from None

@@ -1,0 +1,150 @@
+"""Which source each position draws from. Saved loader states replay through it: never change it.
+
+Each lane mixes by itself, so a source's lanes stay on the same ranks. It splits its draws down a
+binary tree of the sources, by cumulative quota. Lanes start their quotas at evenly spread phases,
+so their rounding errors cancel.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.reader.permute import Integers, hashed
+from tokenmill.reader.shuffle import LANES
+
+QUOTA_BITS = 30
+LAST_POSITION = 2**38  # keeps every quota within 64 bits
+Timeline = list[tuple[int, list[int]]]  # from each position on, the sources' integer weights
+
+_ALL_LANES = np.arange(LANES)
+_PHASE_STEPS = (27, 19, 11, 41, 35, 7, 47, 29)  # by depth: odd, and unlike one another
+# Lanes run a few draws ahead of one another, so this many turns at a pass's end go in one line.
+_SHARED_TURNS = 16
+
+
+@dataclass(frozen=True)
+class _Split:
+    """One node of the tree. Its arrays have a row for each period of the timeline."""
+
+    first_on_right: int
+    share: Integers  # of the left side, in fixed point
+    offset: Integers  # by lane: the left side's quota, extrapolated back to no draws
+    left: "_Split | None"
+    right: "_Split | None"
+
+    def sent_left(self, draws: Integers, period: Integers, lane: Integers) -> Integers:
+        quota: Integers = self.offset[period, lane] + draws * self.share[period]
+        return quota >> QUOTA_BITS
+
+
+class Mixture:
+    def __init__(self, sizes: Sequence[int], timeline: Timeline, seed: int) -> None:
+        self._sizes, self._seed = sizes, seed
+        self._starts = np.array([start for start, _ in timeline])
+        self._weights = [weights for _, weights in timeline]
+        self._root = self._split(0, len(sizes), _turns_before(self._starts), depth=0)
+        self._pass_starts: dict[tuple[int, int], Integers] = {}
+
+    def draw(self, positions: Integers) -> tuple[Integers, Integers, Integers]:
+        """Each position's source, its draw of that source, and whether that has left its lane.
+
+        Every `size` draws of a source, taken in the order of their positions, are one whole pass.
+        """
+        sources = self._sources(positions)
+        draws, strays = np.empty_like(positions), np.empty_like(positions)
+        for source in np.unique(sources).tolist():
+            own = sources == source
+            draws[own], strays[own] = self._draws(source, positions[own])
+        return sources, draws, strays
+
+    def drawn(self, source: int, position: int) -> int:
+        """How many samples a source gives before a position."""
+        return int(self._lane_counts(source, np.array([position])).sum())
+
+    def first_repeat(self) -> int:
+        """The first position at which any source would start its second pass."""
+        return min(self._reaches(s, size + 1) for s, size in enumerate(self._sizes)) - 1
+
+    def _split(self, first: int, end: int, draws: Integers, depth: int) -> _Split | None:
+        """`draws` counts, by lane, what reached this node before each period."""
+        if end - first == 1:
+            return None
+        middle = (first + end) // 2
+        sums = [(sum(w[first:middle]), sum(w[first:end])) for w in self._weights]
+        share = np.array([(left << QUOTA_BITS) // (both or 1) for left, both in sums])
+        turn = int(hashed(self._seed, first, end)[0] % LANES)
+        phase = (_ALL_LANES * _PHASE_STEPS[depth % len(_PHASE_STEPS)] + turn) % LANES
+        quotas = [((2 * phase + 1) << QUOTA_BITS) // (2 * LANES)]
+        for period, (before, after) in enumerate(pairwise(draws)):
+            quotas.append(quotas[-1] + (after - before) * share[period])
+        quota = np.array(quotas)
+        left = self._split(first, middle, quota >> QUOTA_BITS, depth + 1)
+        right = self._split(middle, end, draws - (quota >> QUOTA_BITS), depth + 1)
+        return _Split(middle, share, quota - draws * share[:, None], left, right)
+
+    def _periods(self, positions: Integers) -> Integers:
+        return np.searchsorted(self._starts, positions, side="right") - 1
+
+    def _sources(self, positions: Integers) -> Integers:
+        sources, periods = np.zeros_like(positions), self._periods(positions)
+        turns, lanes = np.divmod(positions, LANES)
+        pending = [(self._root, np.arange(len(positions)), turns)]
+        while pending:
+            node, at, draws = pending.pop()
+            if node and len(at):
+                before = node.sent_left(draws, periods[at], lanes[at])
+                left = node.sent_left(draws + 1, periods[at], lanes[at]) > before
+                sources[at[~left]] = node.first_on_right
+                pending.append((node.left, at[left], before[left]))
+                pending.append((node.right, at[~left], (draws - before)[~left]))
+        return sources
+
+    def _lane_counts(self, source: int, positions: Integers) -> Integers:
+        """For each position and each lane, the source's draws before that position."""
+        node, draws = self._root, _turns_before(positions)
+        periods = self._periods(positions)[:, None]
+        while node:
+            left = node.sent_left(draws, periods, _ALL_LANES)
+            node, draws = (
+                (node.left, left) if source < node.first_on_right else (node.right, draws - left)
+            )
+        return draws
+
+    def _reaches(self, source: int, draws: int) -> int:
+        """The first position before which the source has given this many."""
+        return bisect_left(range(LAST_POSITION), draws, key=lambda at: self.drawn(source, at))
+
+    def _pass_start(self, source: int, number: int) -> Integers:
+        if (source, number) not in self._pass_starts:
+            position = self._reaches(source, number * self._sizes[source]) if number else 0
+            self._pass_starts[source, number] = self._lane_counts(source, np.array([position]))[0]
+        return self._pass_starts[source, number]
+
+    def _draws(self, source: int, positions: Integers) -> tuple[Integers, Integers]:
+        size, counts = self._sizes[source], self._lane_counts(source, positions)
+        ordinals = counts.sum(axis=1)
+        own_turns = size // LANES - _SHARED_TURNS
+        if own_turns <= 0:
+            return ordinals, np.zeros_like(ordinals)
+        passes = ordinals // size
+        numbers, which = np.unique(passes, return_inverse=True)
+        counts -= np.array([self._pass_start(source, int(n)) for n in numbers])[which]
+        lanes = positions % LANES
+        turns = counts[np.arange(len(lanes)), lanes]
+        index, strays = turns * LANES + lanes, turns >= own_turns
+        index[strays] = own_turns * LANES + (counts[strays] - own_turns).clip(0).sum(axis=1)
+        if (index >= size).any():
+            raise TokenmillError(
+                "The weights changed too often within one pass to keep every sample in it. "
+                "Use a schedule with fewer changes."
+            )
+        return passes * size + index, strays.astype(np.int64)
+
+
+def _turns_before(positions: Integers) -> Integers:
+    """For each position and each lane, how many earlier positions belong to that lane."""
+    return (positions[:, None] + (LANES - 1 - _ALL_LANES)) >> (LANES.bit_length() - 1)

@@ -1,0 +1,80 @@
+"""The order of one dataset's samples. Saved loader states replay through it: never change it.
+
+A pass cuts the samples into runs, permutes the runs and gives an equal share to each of 64 lanes.
+Lanes take turns, and each shuffles a few of its runs together. A rank takes every `world_size`-th
+position, so with a power of two up to 64 it owns whole lanes, and needs only their runs.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.reader.permute import Integers, Keys, hashed, permuted
+
+LANES = 64
+_LONGEST_RUN_TOKENS = 2**18
+_SHORTEST_RUN_TOKENS = 2**16  # below this, fetching whole checksum blocks wastes too much
+_SMALL_DATASET_TOKENS = 2**20  # these are read whole, so they can be shuffled without runs
+
+
+class Picks(NamedTuple):
+    """Samples, each with the stretch of neighbours that its rank reads at about the same time."""
+
+    sample: Integers
+    start: Integers
+    stop: Integers
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    samples: int
+    tokens: int
+    key: tuple[int, int] | None  # the seed and the source's number; None keeps the stored order
+    runs_a_lane: int
+
+    def pick(self, draws: Integers) -> Picks:
+        """Draws count on through the passes: each `samples` of them hold every sample once."""
+        passes, index = np.divmod(draws, self.samples)
+        if self.key is None:
+            run = self._samples_in(_LONGEST_RUN_TOKENS)
+            start = index - index % run
+            return Picks(index, start, np.minimum(start + run, self.samples))
+        key = hashed(*self.key, passes)
+        if self.tokens < _SMALL_DATASET_TOKENS:
+            sample = permuted(index, self.samples, key)
+            return Picks(sample, np.zeros_like(index), np.full_like(index, self.samples))
+        return self._rotated(self._by_runs(index, key), key)
+
+    def _samples_in(self, tokens: int) -> int:
+        return max(1, tokens * self.samples // max(self.tokens, 1))
+
+    @property
+    def _run(self) -> int:
+        wanted = min(max(self.tokens // (8 * LANES), _SHORTEST_RUN_TOKENS), _LONGEST_RUN_TOKENS)
+        return max(1, min(self._samples_in(wanted), self.samples // LANES))
+
+    def _by_runs(self, index: Integers, key: Keys) -> Picks:
+        turn, lane = np.divmod(index, LANES)
+        share, extra = divmod(self.samples, LANES)
+        lane_start = lane * share + np.minimum(lane, extra)
+        lane_stop = lane_start + share + (lane < extra)
+
+        run, slot = self._run, lane_start + turn
+        group = slot - slot % (run * self.runs_a_lane)
+        start = np.maximum(group, lane_start)
+        stop = np.minimum(group + run * self.runs_a_lane, lane_stop)
+        slot = start + permuted(slot - start, stop - start, hashed(key, 1, start))
+
+        number, whole_runs = slot // run, self.samples // run
+        moved = permuted(np.minimum(number, whole_runs - 1), whole_runs, hashed(key, 2))
+        shift = np.where(number < whole_runs, moved - number, 0) * run
+        start, stop = np.maximum(start, number * run), np.minimum(stop, (number + 1) * run)
+        return Picks(slot + shift, start + shift, stop + shift)
+
+    def _rotated(self, picks: Picks, key: Keys) -> Picks:
+        """Each pass cuts its runs at other places."""
+        turn = (hashed(key, 3) % np.uint64(self.samples)).astype(np.int64)
+        turn -= np.where(picks.sample + turn >= self.samples, self.samples, 0)
+        start, stop = np.maximum(picks.start + turn, 0), np.minimum(picks.stop + turn, self.samples)
+        return Picks(picks.sample + turn, start, stop)

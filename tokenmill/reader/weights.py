@@ -1,0 +1,42 @@
+"""Weights as users give them, to the integer timeline that the order runs on."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any
+
+from tokenmill.errors import UsageError
+from tokenmill.reader.mixture import LAST_POSITION, QUOTA_BITS, Timeline
+from tokenmill.wording import listing
+
+
+def make_timeline(names: Sequence[str], periods: Mapping[Any, Mapping[str, Any]]) -> Timeline:
+    for start in periods:
+        if not isinstance(start, Integral) or not 0 <= int(start) < LAST_POSITION:
+            raise UsageError(f"The schedule's key {start!r} is not a whole number of samples.")
+    return [(int(start), _integers(names, periods[start])) for start in sorted(periods)]
+
+
+def continued(past: Timeline, position: int, planned: Timeline) -> Timeline:
+    """What really applied before the position, and what is now planned from there on."""
+    now = [weights for start, weights in planned if start <= position][-1]
+    timeline = [(start, weights) for start, weights in past if start < position]
+    if not timeline or timeline[-1][1] != now:
+        timeline.append((position, now))
+    return timeline + [(start, weights) for start, weights in planned if start > position]
+
+
+def _integers(names: Sequence[str], weights: Mapping[str, Any]) -> list[int]:
+    if set(weights) != set(names):
+        raise UsageError(
+            f"The schedule gives weights to {listing(weights)}, but the data is {listing(names)}. "
+            "Give every source a weight, which may be 0."
+        )
+    for name, weight in weights.items():
+        if not isinstance(weight, Real) or not isfinite(weight) or weight < 0:
+            raise UsageError(f"The weight of {name} must be a number from 0 up, not {weight!r}.")
+    exact = [Fraction(float(weights[name])) for name in names]
+    if not any(exact):
+        raise UsageError("At least one source needs a weight above 0.")
+    return [round(weight / sum(exact) * 2**QUOTA_BITS) for weight in exact]

@@ -1,0 +1,57 @@
+"""Make importing Beam quiet, and as quick as it can be."""
+
+import gc
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+# Beam imports these if they are installed. A recipe uses none of them through Beam.
+_UNUSED_BY_RECIPES = ("boto3", "bson", "google.auth", "google.cloud", "pandas", "pymongo")
+
+
+@contextmanager
+def quiet_beam() -> Iterator[None]:
+    root = logging.getLogger()
+    # With a handler in place, Beam's calls to `logging.basicConfig` change nothing.
+    handler = logging.NullHandler()
+    root.addHandler(handler)
+    root.addFilter(_is_not_from_beam)
+    try:
+        yield
+    finally:
+        root.removeFilter(_is_not_from_beam)
+        root.removeHandler(handler)
+
+
+def import_beam(lean: bool) -> None:
+    """`lean` halves the time and saves 60 MB, but is only for a process that runs recipes alone."""
+    hider = _Hider(_UNUSED_BY_RECIPES if lean else ())
+    sys.meta_path.insert(0, hider)
+    was_collecting = gc.isenabled()
+    gc.disable()  # imports make many objects and no garbage
+    try:
+        with quiet_beam():
+            import apache_beam  # noqa: F401
+            import pyarrow
+
+            pyarrow.array([0])  # its first array looks for pandas, once
+    finally:
+        sys.meta_path.remove(hider)
+        if lean:
+            gc.freeze()
+        if was_collecting:
+            gc.enable()
+
+
+class _Hider(NamedTuple):
+    packages: tuple[str, ...]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self.packages:
+            raise ModuleNotFoundError(name=name)
+
+
+def _is_not_from_beam(record: logging.LogRecord) -> bool:
+    return "apache_beam" not in record.pathname

@@ -1,0 +1,125 @@
+"""Files on a web server, through requests."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import HTTPError
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage.base import FileInfo
+from tokenmill.storage.remote import (
+    CONNECTIONS,
+    TIMEOUT_SECONDS,
+    RemotePlace,
+    RequestError,
+    range_header,
+)
+
+_MOST_BYTES_TO_SKIP = 1 << 28
+_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, repr=False)
+class HttpPlace(RemotePlace):
+    """Read-only storage whose files are fetched by plain HTTP."""
+
+    def _url(self, path: str) -> str:
+        return path
+
+    def check_writable(self, path: str) -> None:
+        raise UsageError(f"{path} cannot be written. Use a local folder, s3:// or gs://.")
+
+    def _connect(self) -> requests.Session:
+        session = requests.Session()
+        session.headers["Accept-Encoding"] = "identity"  # ranges must count the stored bytes
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS))
+        return session
+
+    def _open(self, client: Any, url: str, start: int = 0, stop: int | None = None) -> Any:
+        headers = range_header(start, stop)
+        reply = client.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        if reply.status_code >= 400 and reply.status_code != 416:
+            reply.close()
+            raise refusal(reply)
+        return reply
+
+    def _get(self, client: Any, path: str, start: int, stop: int | None) -> bytes:
+        with self._open(client, self._url(path), start, stop) as reply:
+            if reply.status_code == 416:
+                return b""
+            if reply.status_code == 206:
+                return bytes(reply.raw.read())
+            if start > _MOST_BYTES_TO_SKIP:
+                raise TokenmillError(f"{path}: the server serves no ranges. Download the file.")
+            for skipped in range(0, start, _PIECE_BYTES):
+                reply.raw.read(min(_PIECE_BYTES, start - skipped))
+            data = reply.raw.read(None if stop is None else stop - start)
+            if stop is not None and len(data) < stop - start:
+                reply.raw.read(1)  # raises if the body was cut off
+            return bytes(data)
+
+    def _as_request_error(self, error: Exception) -> RequestError | None:
+        if isinstance(error, requests.RequestException | HTTPError):
+            is_wrong = isinstance(error, ValueError | requests.exceptions.SSLError)
+            return RequestError(400 if is_wrong else None, str(error))
+        return None
+
+
+@dataclass(frozen=True, repr=False)
+class WebPlace(HttpPlace):
+    """A URL's password and query are kept here, so that no path holds them."""
+
+    token: str | None = None
+    query: str = ""
+    login: tuple[str, str] | None = None
+
+    @classmethod
+    def for_url(cls, url: str, options: Mapping[str, Any]) -> Self:
+        place, parts = cls.create(options), urlsplit(url)
+        login = parts.username and (unquote(parts.username), unquote(parts.password or ""))
+        return replace(place, query=parts.query or place.query, login=login or place.login)
+
+    def _secrets(self) -> Sequence[str | None]:
+        return self.token, self.query, self.login and self.login[1]
+
+    def normalize(self, path: str) -> str:
+        parts = urlsplit(path)
+        host = parts.netloc.rpartition("@")[2]
+        return urlunsplit((parts.scheme, host, parts.path.rstrip("/"), "", ""))
+
+    def _url(self, path: str) -> str:
+        return f"{path}?{self.query}" if self.query else path
+
+    def _connect(self) -> requests.Session:
+        session = super()._connect()
+        session.auth = self.login
+        if self.token:
+            session.headers["Authorization"] = f"Bearer {self.token}"
+        return session
+
+    def _head(self, client: Any, path: str) -> FileInfo | None:
+        # Not HEAD, which a signed URL does not allow.
+        with self._open(client, self._url(path), 0, 1) as reply:
+            headers, status = reply.headers, reply.status_code
+        if headers.get("Content-Type", "").startswith("text/html"):
+            raise UsageError(f"{path} is a web page, not a data file. Give each file's own URL.")
+        size = headers.get("Content-Range" if status in (206, 416) else "Content-Length", "")
+        size = size.rpartition("/")[2] or ("0" if status == 416 else "")
+        if not size.isdecimal():
+            raise TokenmillError(f"{path}: the server gives no size. Download the file.")
+        return FileInfo(path, int(size), headers.get("ETag") or headers.get("Last-Modified", ""))
+
+    def _list(self, client: Any, folder: str, recursive: bool) -> Iterator[FileInfo]:
+        return iter(())  # the web has no listings
+
+
+def refusal(reply: Any) -> RequestError:
+    wait = reply.headers.get("Retry-After")
+    for limit in reply.headers.get("RateLimit", "").split(";"):  # the hub's form
+        wait = wait or (limit.strip()[2:] if limit.strip().startswith("t=") else None)
+    return RequestError(reply.status_code, f"the server answered {reply.status_code}", wait)
