@@ -1,0 +1,98 @@
+"""moto's S3 behind a Proxy. Import the `s3` fixture into a test module or a conftest.py."""
+
+import threading
+import uuid
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.support.proxy import Proxy, Reply, Request
+
+KEY, SECRET = "DUMMYKEYAAAAAAAAAAAA", "dummy-secret-aaaaaaaaaaaaaaaa"
+_ONE_AT_A_TIME = threading.Lock()  # moto's store is not safe for threads
+
+
+@cache
+def _moto():
+    from moto.server import create_backend_app
+
+    return create_backend_app("s3")
+
+
+def ask_moto(request):
+    with _ONE_AT_A_TIME:
+        reply = (
+            _moto()
+            .test_client(use_cookies=False)
+            .open(request.target, method=request.method, headers=request.headers, data=request.body)
+        )
+        return Reply(reply.status_code, dict(reply.headers), reply.data)
+
+
+class S3(Proxy):
+    """A server with one fresh bucket. `put`, `get`, `delete` and `keys` bypass the proxy."""
+
+    def __init__(self):
+        super().__init__(ask_moto)
+        self.bucket = f"bucket-{uuid.uuid4().hex[:12]}"
+        self.root = f"s3://{self.bucket}"
+        self.options = {
+            "endpoint_url": self.url,
+            "region_name": "us-east-1",
+            "aws_access_key_id": KEY,
+            "aws_secret_access_key": SECRET,
+        }
+        self._direct("PUT", "")
+
+    def put(self, key, data):
+        self._direct("PUT", f"/{key}", data)
+        return f"{self.root}/{key}"
+
+    def get(self, key):
+        reply = self._direct("GET", f"/{key}")
+        return reply.body if reply.status == 200 else None
+
+    def delete(self, key):
+        self._direct("DELETE", f"/{key}")
+
+    def keys(self, prefix=""):
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        with _ONE_AT_A_TIME:
+            bucket = s3_backends[DEFAULT_ACCOUNT_ID]["aws"].get_bucket(self.bucket)
+            return sorted(key for key in bucket.keys if key.startswith(prefix))
+
+    def upload(self, folder, prefix):
+        """Copy a local folder, and return its URL."""
+        for path in Path(folder).rglob("*"):
+            if path.is_file():
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+        return f"{self.root}/{prefix}"
+
+    def download(self, prefix, folder):
+        for key in self.keys(f"{prefix}/"):
+            path = Path(folder, key.removeprefix(f"{prefix}/"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.get(key))
+        return Path(folder)
+
+    def _direct(self, method, rest, body=b""):
+        headers = {
+            "authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/0/us-east-1/s3/aws4_request",
+            "content-type": "application/octet-stream",
+            "content-length": str(len(body)),
+        }
+        return ask_moto(Request(method, f"/{self.bucket}{rest}", headers, body))
+
+
+@pytest.fixture
+def s3(monkeypatch, tmp_path_factory):
+    """Retries in this process do not pause, and the loader's cache is a new folder."""
+    from tokenmill.storage import remote
+
+    monkeypatch.setattr(remote, "_PAUSES", (0,) * len(remote._PAUSES))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    with S3() as server:
+        yield server
