@@ -30,6 +30,19 @@ def added_tokens(definition: Definition) -> list[dict[str, Any]]:
     return definition.get("added_tokens") or []
 
 
+def unknown_id(definition: Definition) -> int | None:
+    """The token that stands for text outside the vocabulary, if the model has one."""
+    model = definition["model"]
+    found: int | None = model.get("unk_id")
+    return model["vocab"].get(model["unk_token"]) if model.get("unk_token") else found
+
+
+def word_affixes(definition: Definition) -> tuple[str, str]:
+    """What marks a token as the rest of a word, and as the end of one. Neither is text."""
+    model = definition["model"]
+    return model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+
+
 def delimiters_added(definition: Definition) -> tuple[list[int], list[int]]:
     """The ids that the post-processor puts before and after a text.
 

@@ -27,11 +27,14 @@ class Engine(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
+    def token(self, token_id: int) -> str: ...
 
-def compile_engine(definition: bytes) -> Engine:
+
+def compile_engine(definition: bytes, match_special: bool = False) -> Engine:
+    """With `match_special`, the name of a special token in a text is encoded as that token."""
     try:
         loaded = tokenizers.Tokenizer.from_str(definition.decode())
-        return _Compiled(loaded) if IS_FAST else _Legacy(loaded)
+        return (_Compiled if IS_FAST else _Legacy)(loaded, match_special)
     except Exception as error:  # 0.x raises nothing narrower
         remedy = "" if IS_FAST else " If tokenizers 1.x saved it, install 'tokenizers>=1'."
         raise UsageError(
@@ -52,10 +55,14 @@ class _Shared:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
+    def token(self, token_id: int) -> str:
+        return str(self._tokenizer.id_to_token(token_id))
+
 
 class _Compiled(_Shared):
-    def __init__(self, loaded: Any) -> None:
+    def __init__(self, loaded: Any, match_special: bool) -> None:
         self._tokenizer = loaded.compile()
+        self._special_as_text = not match_special
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         # Every core has a worker of its own. The setting is the process's, so it is put back.
@@ -63,7 +70,7 @@ class _Compiled(_Shared):
         tokenizers.set_max_threads(1)
         try:
             encodings = self._tokenizer.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=True
+                texts, add_special_tokens=False, encode_special_tokens=self._special_as_text
             )
         finally:
             tokenizers.set_max_threads(threads)
@@ -71,8 +78,8 @@ class _Compiled(_Shared):
 
 
 class _Legacy(_Shared):
-    def __init__(self, loaded: Any) -> None:
-        loaded.encode_special_tokens = True
+    def __init__(self, loaded: Any, match_special: bool) -> None:
+        loaded.encode_special_tokens = not match_special
         self._tokenizer = loaded
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:

@@ -35,6 +35,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return fingerprint(self.info, self.controls, self.usual_prefix)
 
+    @property
+    def salt(self) -> str:
+        """What the hidden names of control tokens begin with."""
+        return digest(self.info.file.encode())
+
     def token_id(self, token: str, setting: str) -> int:
         ids = self.controls if token in self.controls else definitions.vocabulary(self.parsed())
         if token not in ids:
@@ -95,11 +100,16 @@ def load_tokenizer(location: str) -> Tokenizer:
 @lru_cache(maxsize=2)
 def text_engine(tokenizer: Tokenizer) -> Engine:
     """An engine for users' text, in which control tokens cannot be spelled."""
-    salt = digest(tokenizer.info.file.encode())
-    hidden = definitions.with_tokens_hidden(tokenizer.parsed(), tokenizer.controls, salt)
-    engine = compile_engine(msgspec.json.encode(hidden))
-    for token, id_ in tokenizer.controls.items():
-        if id_ not in (engine.token_id(definitions.hidden_name(id_, salt)), engine.token_id(token)):
+    return hiding_engine(tokenizer, tokenizer.controls, match_special=False)
+
+
+def hiding_engine(tokenizer: Tokenizer, tokens: Mapping[str, int], match_special: bool) -> Engine:
+    """An engine that knows the given tokens only by their hidden names."""
+    hidden = definitions.with_tokens_hidden(tokenizer.parsed(), tokens, tokenizer.salt)
+    engine = compile_engine(msgspec.json.encode(hidden), match_special)
+    for token, id_ in tokens.items():
+        name = definitions.hidden_name(id_, tokenizer.salt)
+        if id_ not in (engine.token_id(name), engine.token_id(token)):
             raise UsageError(
                 f"The tokenizer's file gives {token!r} the id {id_}, but the library gives it "
                 "another. Load the tokenizer with tokenizers, and save it again."

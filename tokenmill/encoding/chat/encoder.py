@@ -1,0 +1,42 @@
+"""One template and one tokenizer, ready to encode conversations."""
+
+from collections.abc import Mapping
+
+from tokenmill.encoding.chat import marks
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.grammar import Grammar
+from tokenmill.encoding.chat.messages import REPLY, Message, Tools
+from tokenmill.encoding.chat.renderer import Renderer
+from tokenmill.encoding.chat.spans import Rendering, Span
+from tokenmill.encoding.chat.tokens import Encoded, SpanEncoder
+from tokenmill.encoding.definition import added_tokens
+from tokenmill.encoding.tokenizer import Tokenizer
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, source: str, variables: Mapping[str, str]) -> None:
+        added = {
+            token["content"]: token["id"]
+            for token in added_tokens(tokenizer.parsed())
+            if token["content"].strip()
+        }
+        ids = added | dict(tokenizer.controls)
+        self._renderer = Renderer(source, variables)
+        self._grammar = Grammar(self._renderer, tokenizer.controls, added)
+        self._tokens = SpanEncoder(tokenizer, {t: ids[t] for t in self._grammar.controls})
+
+    def encode(self, messages: list[Message], tools: Tools, only_last: bool) -> Encoded:
+        escaped = self._tokens.controls.escaped
+        messages, tools = escaped(messages), escaped(tools)
+        text = self._renderer.render(messages, tools) if messages else ""
+        replies = [index for index, message in enumerate(messages) if message["role"] == REPLY]
+        trained = [i for i in replies[-1 if only_last else 0 :] if messages[i].get("weight", 1)]
+        spans = self._spans(messages, tools, text) if trained else {}
+        return self._tokens.encode(text, [spans[index] for index in trained])
+
+    def _spans(self, messages: list[Message], tools: Tools, text: str) -> dict[int, Span]:
+        with_marks = self._renderer.render(marks.marked(messages), tools)
+        without_marks, places = marks.unmarked(with_marks, messages)
+        if without_marks != text:
+            raise ChatError("the chat template rewrites message text in a way that hides the turns")
+        return Rendering(self._grammar, messages, tools, text, places).replies()

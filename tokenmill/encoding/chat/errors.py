@@ -1,0 +1,7 @@
+"""The error of a single conversation."""
+
+from tokenmill.errors import TokenmillError
+
+
+class ChatError(TokenmillError):
+    """Why a conversation cannot be encoded, as a clause to which the caller adds file and row."""

@@ -1,0 +1,148 @@
+"""A chat template with its variables: found on the driver, compiled once in each worker."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from jinja2 import TemplateSyntaxError
+
+from tokenmill.encoding.chat.encoder import ChatEncoder
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.messages import read_messages, read_tools
+from tokenmill.encoding.chat.sandbox import compile_template
+from tokenmill.encoding.chat.tokens import Encoded
+from tokenmill.encoding.repository import Repository, open_repository, read_settings
+from tokenmill.encoding.tokenizer import Tokenizer
+from tokenmill.errors import UsageError
+from tokenmill.hashing import fingerprint
+from tokenmill.wording import listing
+
+Variables = tuple[tuple[str, str], ...]
+
+_REMEDY = "Set chat_template to a Jinja file, or use the tokenizer of an instruction-tuned model."
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    template: str = field(repr=False)
+    variables: Variables = ()  # the names of special tokens, such as `bos_token`
+    tool_template: str | None = field(default=None, repr=False)  # for conversations with tools
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.template, self.variables, self.tool_template)
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        messages: object,
+        tools: object = None,
+        train_on: Literal["all", "last"] = "all",
+    ) -> Encoded:
+        """The ids of a conversation, and a mask that is true for each token that is a target.
+
+        Raises `ChatError` if the conversation is malformed, if the template rejects it, or if its
+        replies cannot be found with certainty.
+        """
+        if train_on not in ("all", "last"):
+            raise UsageError(f"train_on must be 'all' or 'last', not {train_on!r}.")
+        try:
+            conversation, definitions = read_messages(messages), read_tools(tools)
+            source = self.tool_template if definitions and self.tool_template else self.template
+            encoder = _encoder(tokenizer, source, self.variables)
+            return encoder.encode(conversation, definitions, only_last=train_on == "last")
+        except RecursionError:
+            raise ChatError("the conversation is nested too deeply") from None
+
+
+def load_chat_format(tokenizer: Tokenizer, location: str, template_file: str | None) -> ChatFormat:
+    """The template in the given file, or else the one that comes with the tokenizer."""
+    repository = open_repository(location)
+    settings = read_settings(repository, "tokenizer_config.json")
+    if template_file is None:
+        origin = f"The chat template of {location}"
+        templates = _own_templates(repository, settings, origin)
+    else:
+        origin = f"The chat template {template_file}"
+        templates = {"default": _decoded(_read(template_file), origin)}
+    if not templates:
+        raise UsageError(f"{location} has no chat template. {_REMEDY}")
+    if "default" not in templates:
+        raise UsageError(
+            f"{location} has the chat templates {listing(templates)}, but no default. {_REMEDY}"
+        )
+    variables = _variables(
+        tokenizer, read_settings(repository, "special_tokens_map.json"), settings
+    )
+    found = ChatFormat(templates["default"], variables, templates.get("tool_use"))
+    _check(found.template, origin)
+    if found.tool_template is not None:
+        _check(found.tool_template, origin)
+    return found
+
+
+@lru_cache(maxsize=4)
+def _encoder(tokenizer: Tokenizer, source: str, variables: Variables) -> ChatEncoder:
+    return ChatEncoder(tokenizer, source, dict(variables))
+
+
+def _own_templates(repository: Repository, settings: dict[str, Any], origin: str) -> dict[str, str]:
+    if (default := repository.read("chat_template.jinja")) is not None:
+        for_tools = repository.read("additional_chat_templates/tool_use.jinja")
+        files = {"default": default, "tool_use": for_tools}
+        return {name: _decoded(data, origin) for name, data in files.items() if data is not None}
+    entry = settings.get("chat_template")
+    entry = entry or read_settings(repository, "chat_template.json").get("chat_template") or {}
+    try:
+        if isinstance(entry, list):
+            return {named["name"]: named["template"] for named in entry}
+        return {"default": entry} if isinstance(entry, str) else dict(entry)
+    except (KeyError, TypeError):
+        raise UsageError(f"{origin} is neither text nor a list of named ones. {_REMEDY}") from None
+
+
+def _variables(tokenizer: Tokenizer, *sources: dict[str, Any]) -> Variables:
+    """Later sources win, also with a null: some models have a BOS id that chats do not use."""
+    names = {id_: token for token, id_ in tokenizer.controls.items()}
+    found: dict[str, Any] = {
+        f"{role}_token": names.get(getattr(tokenizer.info, f"{role}_id"))
+        for role in ("bos", "eos", "pad")
+    }
+    for source in sources:
+        extra = source.get("extra_special_tokens")
+        found |= {key: value for key, value in source.items() if key.endswith("_token")}
+        found |= extra if isinstance(extra, dict) else {}
+    found = {key: v.get("content") if isinstance(v, dict) else v for key, v in found.items()}
+    return tuple(sorted((key, token) for key, token in found.items() if isinstance(token, str)))
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the chat template {path}: {error.strerror}. "
+            "chat_template takes the path of a Jinja file."
+        ) from None
+
+
+def _decoded(data: bytes, origin: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{origin} is not UTF-8 text. {_REMEDY}") from None
+
+
+def _check(source: object, origin: str) -> None:
+    if not isinstance(source, str) or not source.strip():
+        raise UsageError(f"{origin} is empty. {_REMEDY}")
+    try:
+        compile_template(source)
+    except (TemplateSyntaxError, SyntaxError) as error:
+        line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise UsageError(
+            f"{origin} does not compile{line}: {reason}. Correct it, and set chat_template to the "
+            "corrected file."
+        ) from None

@@ -1,0 +1,84 @@
+"""Encode a rendered conversation, and turn spans of its text into a mask.
+
+There are no offsets to go by. The nth control token of the text is the nth of the ids, and the few
+characters from there to the edge of a span are encoded alone.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.encoding.chat.controls import Controls, unescaped
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.spans import Span
+from tokenmill.encoding.completion import find_boundary
+from tokenmill.encoding.definition import hidden_name, unknown_id
+from tokenmill.encoding.tokenizer import Tokenizer, hiding_engine
+
+Encoded = tuple[NDArray[np.int64], NDArray[np.bool_]]
+
+_LONGEST_KEPT = 200  # characters; longer leads hold message text, and will not come again
+
+
+class SpanEncoder:
+    def __init__(self, tokenizer: Tokenizer, controls: Mapping[str, int]) -> None:
+        self._tokenizer = tokenizer
+        self._engine = hiding_engine(tokenizer, controls, match_special=True)
+        names = {token: hidden_name(id_, tokenizer.salt) for token, id_ in controls.items()}
+        self._hidden = {
+            t: name for t, name in names.items() if self._engine.token_id(name) is not None
+        }
+        self.controls = Controls(self._hidden)
+        # Text produces the unknown token too, so it is no landmark.
+        unknown = unknown_id(tokenizer.parsed())
+        self._unknown = next((t for t in self._hidden if controls[t] == unknown), None)
+        self._is_landmark = np.zeros(tokenizer.info.vocab_size, np.bool_)
+        self._is_landmark[[controls[t] for t in self._hidden if t != self._unknown]] = True
+        self._kept_ids = lru_cache(maxsize=256)(self._ids)
+
+    def encode(self, text: str, spans: Iterable[Span]) -> Encoded:
+        """A token is in the mask if any of it lies in a span."""
+        pieces = self.controls.pattern.split(text)
+        bounds = list(accumulate(map(len, pieces)))
+        tokens, starts, ends = pieces[1::2], bounds[:-1:2], bounds[1::2]
+        pieces[1::2] = [self._hidden[token] for token in tokens]
+        ids = self._ids("".join(pieces)).astype(np.int64)
+        landmarks = self._is_landmark.take(ids).nonzero()[0].tolist()
+        if len(landmarks) != len(tokens) or self._unknown in tokens:
+            raise ChatError(
+                "the tokenizer does not find the control tokens that the template wrote"
+            )
+
+        def locate(position: int) -> tuple[int, bool]:
+            last = bisect_right(starts, position - 1) - 1
+            if last < 0:
+                return self._boundary(text[:position], ids)
+            if position <= ends[last]:
+                return landmarks[last] + (position == ends[last]), position < ends[last]
+            lead = pieces[2 * last + 1] + text[ends[last] : position]
+            count, shared = self._boundary(lead, ids[landmarks[last] :])
+            return landmarks[last] + count, shared
+
+        mask = np.zeros(len(ids), np.bool_)
+        for start, end in spans:
+            mask[locate(start)[0] : sum(locate(end))] = True
+        return ids, mask
+
+    def _boundary(self, lead: str, ids: NDArray[np.int64]) -> tuple[int, bool]:
+        alone = self._kept_ids(lead) if len(lead) <= _LONGEST_KEPT else self._ids(lead)
+        if alone.tolist() == ids[: len(alone)].tolist():
+            return len(alone), False
+        return find_boundary(self._tokenizer, self._engine, alone, ids)
+
+    def _ids(self, text: str) -> NDArray[Any]:
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise ChatError("the conversation holds half of a surrogate pair") from None
+        return self._engine.encode([unescaped(text)])[0]
