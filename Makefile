@@ -18,7 +18,7 @@ test: .venv/.dev
 
 # Packages whose pins conflict with the main environment's, and the installs that users make.
 test-others: .venv-transformers/.ready .venv-litgpt/.ready
-	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/test_tokenizer.py
+	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/encoding tests/chat
 	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
 	$(BIN)/python $(PYTEST) tests/with_installs
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import zstandard
 
 from tokenmill import Recipe, open_dataset
@@ -14,6 +15,7 @@ from tokenmill.pipelines.plan import plan_recipe
 from tokenmill.pipelines.resume import prepare_work
 from tokenmill.shards.commit import commit, plan_merges
 from tokenmill.shards.guard import check_may_write
+from tokenmill.shards.workspace import Receipt
 from tokenmill.shards.write import write_batch, write_merge
 from tokenmill.sources.read import read_task
 
@@ -33,11 +35,13 @@ def run_without_beam(recipe, *, output=None, overwrite=False, workers=1):
     """The steps of `run`, called in turn in this process: milliseconds instead of a second."""
     for plan in plan_recipe(recipe, output, overwrite):
         check_may_write(plan.workspace, plan.splits, plan.goal.build, overwrite)
-        for task in prepare_work(plan, workers).tasks:
+        work = prepare_work(plan, workers)
+        earlier = plan.workspace.root.read(work.earlier_file) if work.earlier_file else b""
+        receipts = msgspec.json.Decoder(Receipt).decode_lines(earlier)
+        for task in work.tasks:
             for batch in read_task(task):
                 encoded = plan.encoder.encode(plan.rules[batch.key.source].apply(batch))
-                write_batch(encoded, plan.workspace, plan.goal.chunk_tokens)
-        receipts = plan.workspace.read_receipts(plan.workspace.receipt_names())
+                receipts.append(write_batch(encoded, plan.workspace, plan.goal.chunk_tokens))
         merges = plan_merges(plan.goal, receipts)
         commit(plan.goal, receipts, dict(write_merge(m, plan.workspace) for m in merges))
 

@@ -15,6 +15,9 @@ from tokenmill.wording import excerpt
 _decode = msgspec.json.Decoder(dict).decode
 _REFUSED = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 
+# Python refuses to convert very long integers; as text they reach a template unchanged.
+LENIENT = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 4000 else n)
+
 
 def read_jsonl(file: InputFile, rules: ReadRules, share: Share) -> Iterator[Segment]:
     return read_lines(file, rules, share, _parse)
@@ -54,7 +57,7 @@ def _parse_leniently(line: bytes, columns: tuple[str, ...] | None) -> dict[Any, 
     if not text:
         return None
     try:
-        row = json.loads(text, strict=False)
+        row = LENIENT.decode(text)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         raise ValueError(

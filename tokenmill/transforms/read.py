@@ -83,13 +83,14 @@ class BatchRows(beam.PTransform):
             (rows | beam.Map(_keyed, buckets), markers)
             | beam.Flatten()
             | beam.GroupByKey()
-            | beam.MapTuple(self._batch, buckets).with_output_types(Batch)
+            | beam.Map(self._batch, buckets).with_output_types(Batch)
         )
 
     def _bucket_count(self, size: int) -> int:
         return max(1, ceil(size / self._rules.batch_bytes))
 
-    def _batch(self, bucket: int, rows: Iterable[bytes], buckets: int) -> Batch:
+    def _batch(self, group: tuple[int, Iterable[bytes]], buckets: int) -> Batch:
+        bucket, rows = group
         return batch_of_bucket(bucket, filter(None, rows), buckets, self._source, self._rules)
 
 

@@ -1,0 +1,132 @@
+import dataclasses
+import subprocess
+import sys
+
+import apache_beam as beam
+import pytest
+from apache_beam.metrics import Metrics, MetricsFilter
+
+from tests.support.datasets import SMALL_TOKENIZER, build, contents, documents, ledger, write_jsonl
+from tests.support.manual import ROOT
+from tests.support.texts import sentences, stored
+from tokenmill import TokenmillError
+from tokenmill.runners import LocalRunner
+from tokenmill.transforms import BatchRows, Format, Read, Tokenize, WriteChunks
+
+TEXTS = sentences(60)
+
+
+def example(name, *arguments):
+    subprocess.run([sys.executable, ROOT / "examples" / name, *arguments], check=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_jsonl(tmp_path / "in.jsonl", [{"text": t, "n": n} for n, t in enumerate(TEXTS)])
+
+
+def run(start, output, *steps, runner="FnApiRunner", tokenize=None):
+    """By default on Beam's stock engine, in this process."""
+    pipeline = beam.Pipeline(runner)
+    batches = start(pipeline) if not isinstance(start, beam.PTransform) else pipeline | start
+    for number, step in enumerate(steps):
+        batches |= f"step {number}" >> step
+    _ = batches | Format() | (tokenize or Tokenize(SMALL_TOKENIZER)) | WriteChunks(output)
+    return pipeline.run()
+
+
+def test_the_filter_example(tmp_path):
+    rows = [{"title": "A", "text": text} for text in ["short", *TEXTS]]
+    example(
+        "custom_filter.py",
+        write_jsonl(tmp_path / "in.jsonl", rows),
+        SMALL_TOKENIZER,
+        tmp_path / "out",
+    )
+    assert documents(tmp_path / "out") == stored(f"A\n{text}" for text in TEXTS)
+    assert ledger(tmp_path / "out")["dropped"] == {"too_short": 1}
+
+
+def test_the_dicts_example(tmp_path):
+    example("from_dicts.py", SMALL_TOKENIZER, tmp_path)
+    assert sorted(documents(tmp_path)) == sorted(
+        stored(f"{n} squared is {n * n}." for n in range(100))
+    )
+
+
+def test_transforms_give_a_recipes_bytes_even_across_a_shuffle(source, tmp_path):
+    run(Read(source), tmp_path / "out", beam.Reshuffle())
+    assert contents(tmp_path / "out") == contents(build(tmp_path / "recipe", source))
+
+
+def test_dicts_give_the_same_bytes_in_any_order(tmp_path):
+    for name, texts in {"a": TEXTS, "b": TEXTS[::-1]}.items():
+        run(
+            beam.Create([{"text": text} for text in texts]),
+            tmp_path / name,
+            BatchRows(batch_bytes=100),
+        )
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert sorted(documents(tmp_path / "a")) == sorted(stored(TEXTS))
+
+
+def test_steps_can_use_any_column_and_rows_removed_by_hand_are_counted(source, tmp_path):
+    def change(batch):
+        batch = batch.filter([n % 2 == 0 for n in batch.values("n")], "odd")
+        batch = batch.with_column("text", [text.upper() for text in batch.values("text")])
+        return dataclasses.replace(batch, rows=batch.rows[1:])
+
+    run(Read(source), tmp_path / "out", beam.Map(change))
+    assert documents(tmp_path / "out") == stored(text.upper() for text in TEXTS[2::2])
+    assert ledger(tmp_path / "out")["dropped"] == {"filtered": 1, "odd": 30}
+
+
+def test_two_reads_are_ordered_by_their_source_numbers(source, tmp_path):
+    other = write_jsonl(tmp_path / "z.jsonl", [{"text": "first"}])
+
+    def both(pipeline):
+        return (
+            pipeline | "a" >> Read(source, source=1),
+            pipeline | "b" >> Read(other),
+        ) | beam.Flatten()
+
+    run(both, tmp_path / "out")
+    assert documents(tmp_path / "out") == stored(["first", *TEXTS])
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (beam.Filter(lambda batch: batch.key.number != 1), "never reached WriteChunks"),
+        (beam.FlatMap(lambda batch: [batch, batch]), "have the same key"),
+        (beam.Map(lambda b: dataclasses.replace(b, rows=b.rows.select(["text"]))), "__row__"),
+    ],
+)
+def test_a_step_that_breaks_the_accounts_is_an_error(source, tmp_path, step, message):
+    with pytest.raises(Exception, match=message):
+        run(Read(source, batch_bytes=1000), tmp_path / "out", step)
+    assert not (tmp_path / "out/index.json").exists()
+
+
+def test_an_existing_dataset_is_refused_when_the_transform_is_made(source, tmp_path):
+    with pytest.raises(TokenmillError, match="already holds a dataset"):
+        WriteChunks(build(tmp_path / "out", source))
+
+
+def test_the_local_runner_keeps_metrics_and_reports_a_steps_error(source, tmp_path):
+    def count(batch):
+        Metrics.counter("test", "rows").inc(len(batch))
+        return batch
+
+    read = Read(source, batch_bytes=1000)
+    result = run(read, tmp_path / "a", beam.Map(count), runner=LocalRunner(2))
+    (counter,) = result.metrics().query(MetricsFilter().with_name("rows"))["counters"]
+    assert counter.committed == len(TEXTS)
+    with pytest.raises(TokenmillError, match="A step failed: ZeroDivisionError") as failure:
+        run(
+            Read(source),
+            tmp_path / "b",
+            beam.Map(lambda batch: batch.filter([1 // 0])),
+            runner=LocalRunner(2),
+        )
+    assert "test_transforms.py" in failure.value.__notes__[0]

@@ -1,0 +1,131 @@
+import json
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.datasets import build, documents, ledger, write_jsonl
+from tests.support.texts import sentences, stored
+from tokenmill import TokenmillError
+from tokenmill.sources import compression, lines
+from tokenmill.sources.files import find_files
+from tokenmill.sources.read import read_task
+from tokenmill.sources.segment import ReadRules
+from tokenmill.sources.units import plan_tasks, plan_units
+
+
+def batches_of(path, batch_bytes, workers):
+    units = plan_units(find_files([str(path)]), ReadRules(batch_bytes), source=0)
+    found = (batch for task in plan_tasks(units, workers) for batch in read_task(task))
+    return sorted(found, key=lambda batch: batch.key)
+
+
+@given(
+    texts=st.lists(st.none() | st.text(max_size=40), min_size=1, max_size=30),
+    batch_bytes=st.integers(1, 200),
+    workers=st.integers(1, 5),
+    piece_bytes=st.integers(1, 64),
+    last_end=st.sampled_from(["", "\n", "\r\n"]),
+    compress=st.booleans(),
+)
+def test_every_line_is_read_once_however_the_file_is_cut(
+    tmp_path, monkeypatch, texts, batch_bytes, workers, piece_bytes, last_end, compress
+):
+    monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
+    written = ["" if t is None else json.dumps({"text": t}, ensure_ascii=False) for t in texts]
+    data = ("\n".join(written) + last_end).encode()
+    (path := tmp_path / "in.jsonl").write_bytes(zstandard.compress(data) if compress else data)
+
+    batches = batches_of(path, batch_bytes, workers)
+    places = [b.origin.locate(row) for b in batches for row in b.values("__row__")]
+    found = [text for batch in batches for text in batch.values("text")]
+    expected = [(f"{path}, line {n}", t) for n, t in enumerate(texts, 1) if t is not None]
+    assert list(zip(places, found, strict=True)) == expected
+    numbers = [batch.key.number for batch in batches]
+    assert [0, *(batch.origin.following for batch in batches)] == [*numbers, None]
+    assert numbers == [batch.key.number for batch in batches_of(path, batch_bytes, 1)]
+
+
+def test_one_large_file_is_shared_among_the_workers(tmp_path):
+    rows = [{"text": text} for text in sentences(3000)]
+    for name in ("large.jsonl.zst", "large.jsonl"):
+        folder = tmp_path / name.replace(".", "-")
+        write_jsonl(folder / name, rows)
+        for number in range(5):
+            write_jsonl(folder / f"small-{number}.jsonl", rows[:5])
+        units = plan_units(find_files([str(folder)]), ReadRules(8192), source=0)
+        sizes = [sum(map(len, read_task(task))) for task in plan_tasks(units, workers=4)]
+        assert sum(sizes) == 3025
+        assert max(sizes) < 3025 / 3
+
+
+@pytest.mark.parametrize("kept", [0.6, -1])
+def test_a_truncated_archive_is_an_error(tmp_path, kept):
+    path = write_jsonl(tmp_path / "in.jsonl.zst", [{"text": text} for text in sentences(1000)])
+    data = path.read_bytes()
+    path.write_bytes(data[: kept if kept < 0 else int(len(data) * kept)])
+    with pytest.raises(TokenmillError, match=r"in\.jsonl\.zst: the archive is truncated"):
+        build(tmp_path / "out", path)
+    assert not (tmp_path / "out/index.json").exists()
+
+
+def test_joined_frames_and_a_long_window_are_read(tmp_path):
+    texts = sentences(15)
+    parts = ["".join(json.dumps({"text": t}) + "\n" for t in texts[n : n + 5]) for n in (0, 5, 10)]
+    long_window = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True)
+    stream = zstandard.ZstdCompressor(compression_params=long_window).compressobj()
+    skippable = b"\x50\x2a\x4d\x18\x02\0\0\0hi"
+    frames = [skippable, *(zstandard.compress(part.encode()) for part in parts[:2])]
+    frames += [stream.compress(parts[2].encode()), stream.flush()]
+    (tmp_path / "in.jsonl.zst").write_bytes(b"".join(frames))
+    assert documents(build(tmp_path / "out", tmp_path / "in.jsonl.zst")) == stored(texts)
+
+
+def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 4 << 20)
+    bomb = (
+        zstandard.compress(b'{"text": "a"}\n{"text": "') + zstandard.compress(b"a" * 2**20) * 10**5
+    )
+    (tmp_path / "in.jsonl.zst").write_bytes(bomb)
+    with pytest.raises(TokenmillError, match="line 2: the line passes the limit of 4 MiB"):
+        build(tmp_path / "out", tmp_path / "in.jsonl.zst")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"text": "a"} {"text": "b"}', "not valid JSON"),
+        (b'["text"]', "not a JSON object"),
+        (b"null", "not a JSON object"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_row_fails_or_is_counted(tmp_path, line, cause):
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
+    with pytest.raises(TokenmillError, match=rf"in\.jsonl, line 3: .*{cause}.* max_bad_rows"):
+        build(tmp_path / "out", path)
+    assert documents(build(tmp_path / "out", path, max_bad_rows=1)) == stored("ab")
+    counts = ledger(tmp_path / "out")
+    assert (counts["rows_read"], counts["dropped"]) == (3, {"bad_row": 1})
+
+
+def test_the_limit_on_bad_rows_holds_across_files(tmp_path):
+    for name in "ab":
+        rows = [{"text": text} for text in sentences(600)]
+        path = write_jsonl(tmp_path / f"in/{name}.jsonl", rows)
+        path.write_text(path.read_text() + "oops\n")
+    with pytest.raises(TokenmillError, match=r"b\.jsonl, row 601: .* more than 1 bad rows"):
+        build(tmp_path / "out", tmp_path / "in", max_bad_rows=1, chunk_tokens=10_000)
+
+
+def test_oddities_outside_the_used_fields_do_no_harm(tmp_path):
+    odd = [b"NaN", b"-Infinity", b'"\\udc00"', b'"\xff"', b"1e999", b"9" * 5000, b'"a\tb"']
+    rows = [b'\xef\xbb\xbf{"other": %s, "text": "a"}\r\n' % value for value in odd]
+    (tmp_path / "in.jsonl").write_bytes(b"".join(rows))
+    assert documents(build(tmp_path / "out", tmp_path / "in.jsonl")) == stored("a" * len(odd))
+    assert ledger(tmp_path / "out")["changes"] == {}

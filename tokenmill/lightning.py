@@ -1,0 +1,5 @@
+"""Train with Lightning. Kept apart, since importing this imports Lightning."""
+
+from tokenmill.reader.lightning import TokenDataModule
+
+__all__ = ["TokenDataModule"]
