@@ -21,10 +21,10 @@ def place_of(location: str, options: Options = None) -> Place:
         return LocalPlace()
     if scheme not in _SCHEMES:
         raise UsageError(f"Unknown kind of storage {scheme!r}. The kinds are {listing(_SCHEMES)}.")
-    scheme = "https" if scheme == "http" else scheme
     options = dict(options or {})
     shared = {name: value for name, value in options.items() if name not in _SCHEMES}
-    return _remote_place(scheme, location, shared | dict(options.get(scheme) or {}))
+    own = options.get(scheme, options.get("https") if scheme == "http" else None)
+    return _remote_place(scheme, location, shared | dict(own or {}))
 
 
 def open_folder(location: str | os.PathLike[str], options: Options = None) -> Folder:

@@ -1,5 +1,6 @@
 """What a kind of storage must offer, and a folder in any of them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -8,6 +9,12 @@ from typing import BinaryIO, ClassVar, NamedTuple
 
 WORK_FOLDER = ".tokenmill"
 Bytes = bytes | memoryview
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s@]+@|\?[^\s'\"]*=[^\s'\"]*")
+
+
+def without_secrets(text: str) -> str:
+    """The text without the login and the query of any URL in it."""
+    return _URL_SECRETS.sub("", text)
 
 
 class FileInfo(NamedTuple):

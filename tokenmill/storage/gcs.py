@@ -60,7 +60,8 @@ class GcsPlace(RemotePlace):
 
     def _as_request_error(self, error: Exception) -> RequestError | None:
         if isinstance(error, exceptions.GoogleAPICallError):
-            return RequestError(error.code, f"the server answered {error.code}")
+            wait = getattr(error.response, "headers", {}).get("Retry-After")
+            return RequestError(error.code, f"the server answered {error.code}", wait)
         if isinstance(error, OSError | HTTPError | DataCorruption | auth_exceptions.TransportError):
             return RequestError(None, str(error))
         if isinstance(error, auth_exceptions.GoogleAuthError):

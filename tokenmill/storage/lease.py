@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.base import Place
@@ -23,17 +23,13 @@ def leased(place: Place, path: str, wait: bool) -> Iterator[bool]:
     own = f"{path}.{uuid.uuid4().hex}"
     first_seen: dict[tuple[str, str], float] = {}
     try:
-        while not (held := _claim(place, path, own, first_seen)) and wait:
+        while not (held := _claim(place, path, own, first_seen)):
             place.delete([own])
-            time.sleep(random.Random().uniform(0, _RENEW_SECONDS))
-        stop = threading.Event()
-        renewing = threading.Thread(target=_renew, args=[place, own, stop], daemon=True)
-        renewing.start()
-        try:
+            if not wait:
+                break
+            time.sleep(random.SystemRandom().uniform(0, _RENEW_SECONDS))
+        with _renewed(place, own) if held else nullcontext():
             yield held
-        finally:
-            stop.set()
-            renewing.join()
     finally:
         with suppress(TokenmillError):  # it expires by itself
             place.delete([own])
@@ -47,6 +43,18 @@ def _claim(place: Place, path: str, own: str, first_seen: dict[tuple[str, str], 
     dead = [rival[0] for rival in rivals if now - first_seen.setdefault(rival, now) > patience]
     place.delete(dead)
     return len(dead) == len(rivals)
+
+
+@contextmanager
+def _renewed(place: Place, own: str) -> Iterator[None]:
+    stop = threading.Event()
+    renewing = threading.Thread(target=_renew, args=[place, own, stop], daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        renewing.join()
 
 
 def _renew(place: Place, own: str, stop: threading.Event) -> None:

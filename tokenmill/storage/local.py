@@ -101,9 +101,13 @@ class LocalPlace(Place):
         with _explained("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        holder = os.getpid()
         try:
             yield _flock(descriptor, wait)
         finally:
+            if os.getpid() == holder:
+                with suppress(OSError):  # closing alone would leave it with a child forked since
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import random
-import re
 import threading
 import time
 from abc import abstractmethod
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO, Self, TypeVar
 import msgspec
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.base import Bytes, FileInfo, Place
+from tokenmill.storage.base import Bytes, FileInfo, Place, without_secrets
 from tokenmill.storage.lease import leased
 from tokenmill.storage.ranges import RangeReader
 from tokenmill.wording import listing, suggestion
@@ -26,10 +25,11 @@ CONNECTIONS = 32
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)
 _LONGEST_WAIT_SECONDS = 600
 _DENIALS = 3  # each is followed by a new look for credentials, in case they were renewed
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s@]+@|\?[^\s'\"]*=[^\s'\"]*")
 
 _T = TypeVar("_T")
-_JITTER = random.Random()  # the shared generator belongs to the user's training run
+_JITTER = (
+    random.SystemRandom()
+)  # leaves the user's seeded generator alone, and differs after a fork
 _clients: dict[tuple[int, "RemotePlace"], Any] = {}
 _creating: dict[int, threading.Lock] = {}
 
@@ -108,6 +108,8 @@ class RemotePlace(Place):
         return {info.path.rpartition("/")[2]: info.size for info in self.walk(folder, depth=1)}
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        if stop is not None and stop <= start:  # HTTP has no empty range, and would send it all
+            return self.info(path) and b""
         return self._request("read", path, lambda client: self._get(client, path, start, stop))
 
     @contextmanager
@@ -159,8 +161,9 @@ class RemotePlace(Place):
             time.sleep(max(failure.wait, pause * _JITTER.uniform(0.75, 1.25)))
 
     def _explained(self, action: str, path: str, failure: RequestError) -> TokenmillError:
-        reason = _URL_SECRETS.sub("", str(failure)).rstrip(".")
-        for secret in filter(None, self._secrets()):
+        reason = without_secrets(str(failure)).rstrip(".")
+        # Stripped, since a stray newline makes a client quote the whole header, escaped.
+        for secret in filter(None, ((secret or "").strip() for secret in self._secrets())):
             reason = reason.replace(secret, "***")
         if failure.status in (401, 403):
             remedy = "Check the credentials, and that they may do this."

@@ -65,7 +65,9 @@ class HttpPlace(RemotePlace):
 
     def _as_request_error(self, error: Exception) -> RequestError | None:
         if isinstance(error, requests.RequestException | HTTPError):
-            is_wrong = isinstance(error, ValueError | requests.exceptions.SSLError)
+            # Other TLS errors, such as a connection cut during the handshake, may pass.
+            is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+            is_wrong = is_untrusted or isinstance(error, ValueError | requests.TooManyRedirects)
             return RequestError(400 if is_wrong else None, str(error))
         return None
 
