@@ -7,11 +7,9 @@ ranges are there, so no bookkeeping can go stale, whatever is killed when.
 import logging
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -28,22 +26,11 @@ _PAGE_BYTES = 4096
 _KEPT_SHARE = 0.8  # evicting more than is needed makes scans rare
 
 
-def open_cached(
-    path: str, options: Mapping[str, Any] | None, folder: str | os.PathLike[str] | None, limit: int
-) -> Shards:
-    shards = Shards(open_folder(path, options))
-    # Without checksums, as in litdata's own datasets, a cached range could not be trusted.
-    if shards.folder.place.is_local or limit == 0 or shards.index.tokenmill is None:
-        return shards
-    needed = max(chunk.chunk_bytes for chunk in shards.index.chunks)
-    if limit < needed:
-        raise UsageError(
-            f"cache_bytes={limit} cannot hold the largest chunk of {shards.folder}. "
-            f"Set it to {needed} or more, or to 0 for no cache."
-        )
+def cache_in(folder: str | os.PathLike[str] | None, limit: int) -> "Cache":
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache_ = Cache(open_folder(folder or os.path.join(home, "tokenmill")), limit)
-    return Shards(shards.folder, shards.index, cache_.open)
+    if "://" in os.fspath(folder or ""):
+        raise UsageError("cache_dir must be a folder on this machine, not a URL.")
+    return Cache(open_folder(folder or os.path.join(home, "tokenmill")), limit)
 
 
 @dataclass(frozen=True)
@@ -54,7 +41,21 @@ class Cache:
     def open(self, folder: Folder, name: str) -> ChunkFile:
         origin = open_chunk_file(folder, name)
         entry = f"{name}.cached"
-        return _CachedFile(self, entry, origin) if _ENTRY.fullmatch(entry) else origin
+        # litdata's own chunks have other names, and no checksums to vouch for a cached range.
+        is_kept = self._serves(folder) and _ENTRY.fullmatch(entry)
+        return _CachedFile(self, entry, origin) if is_kept else origin
+
+    def check_room(self, shards: Shards) -> None:
+        if self._serves(shards.folder) and shards.index.tokenmill:
+            needed = max((chunk.chunk_bytes for chunk in shards.index.chunks), default=0)
+            if self.limit < needed:
+                raise UsageError(
+                    f"cache_bytes={self.limit} cannot hold the largest chunk of {shards.folder}. "
+                    f"Set it to {needed} or more, or to 0 for no cache."
+                )
+
+    def _serves(self, folder: Folder) -> bool:
+        return self.limit > 0 and not folder.place.is_local
 
     def get(self, entry: str, start: int, stop: int) -> bytes | None:
         with suppress(OSError), open(self.folder.file(entry), "rb", buffering=0) as file:

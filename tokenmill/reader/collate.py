@@ -1,5 +1,6 @@
 """From samples to a batch of NumPy arrays, in the form that transformers' models take."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,11 +52,13 @@ class Collator:
         """True where a row, a document or the filler begins."""
         starts = np.zeros((self.batch_size, self.width), bool)
         starts[:, 0] = True
+        inside: list[int] = []
         for row, (stretch, at) in enumerate(samples):
-            assert stretch.document_starts is not None
-            first, end = stretch.bounds[at : at + 2]
-            low, high = stretch.document_starts.searchsorted([first, end])
-            starts[row, stretch.document_starts[low:high] - first] = True
+            found, first = stretch.document_starts or (), stretch.bounds[at]
+            low = bisect_left(found, first)
+            high = bisect_left(found, stretch.bounds[at + 1], low)
+            inside += [start - first + row * self.width for start in found[low:high]]
+        starts.put(inside, True)
         if lengths is not None:
             short = np.flatnonzero(lengths < self.width)
             starts[short, lengths[short]] = True
@@ -65,7 +68,9 @@ class Collator:
 def _boundaries(starts: Any, varlen: bool) -> NumpyBatch:
     firsts = np.flatnonzero(starts)
     lengths = np.diff(firsts, append=starts.size)
-    positions = np.arange(starts.size) - np.repeat(firsts, lengths)
+    positions = np.ones(starts.size, np.int64)
+    positions[0], positions[firsts[1:]] = 0, 1 - lengths[:-1]
+    positions.cumsum(out=positions)
     batch: NumpyBatch = {"position_ids": positions.reshape(starts.shape)}
     if varlen:
         bounds, longest = np.append(firsts, starts.size).astype(np.int32), int(lengths.max())

@@ -1,21 +1,62 @@
 """A data module for Lightning."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
+from tokenmill.errors import UsageError
 from tokenmill.reader.loader import TokenLoader
+from tokenmill.reader.tensors import TorchBatch
 
 
 class TokenDataModule(LightningDataModule):
-    """Lightning saves and restores the training loader's state with each checkpoint."""
+    """Each checkpoint holds the training loader's state, and `fit(ckpt_path=...)` restores it."""
 
     def __init__(self, train: TokenLoader, validation: TokenLoader | None = None) -> None:
         super().__init__()
-        self._train, self._validation = train, validation
+        if validation is not None and not validation._stream.settings.evaluate:
+            raise UsageError("Give the validation loader evaluate=True, so that each run is alike.")
+        self.train, self.validation = train, validation
 
     def train_dataloader(self) -> Any:
-        return self._train
+        return _Steps(self)
 
     def val_dataloader(self) -> Any:
-        return [] if self._validation is None else self._validation
+        return [] if self.validation is None else self.validation
+
+    # Lightning restores a loader's own state only within an epoch, but this one always.
+    def state_dict(self) -> dict[str, Any]:
+        return self.train.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.train.load_state_dict(state_dict)
+
+
+class _Steps:
+    """The loader's steps in one line, which Lightning cuts into epochs of a fixed length.
+
+    Lightning asks for the length once, while ours varies by a step. Given no length, it would take
+    a batch ahead, and every resume would skip that batch.
+    """
+
+    def __init__(self, module: TokenDataModule) -> None:
+        self._module, self._loader = module, module.train
+
+    def __len__(self) -> int:
+        stream = self._loader._stream
+        samples = min(stream.epochs.length or stream.epochs.end, stream.epochs.end)
+        return samples // stream.step_size(self._loader._rank())
+
+    def __iter__(self) -> Iterator[TorchBatch]:
+        while self._loader._stream.step_starts(self._loader._rank()):
+            yield from self._loader
+        if self._module.trainer:  # the data is exhausted, and all later epochs would be empty
+            self._module.trainer.should_stop = True
+
+    # Without these two, Lightning warns that it cannot resume within an epoch.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The module has restored the loader, and a seek made since then must stand."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from tokenmill.errors import UsageError
-from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, open_cached
+from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
 from tokenmill.reader.sources import Path, Weights, by_name, open_sources
@@ -55,24 +55,23 @@ class TokenLoader:
         if on_exhausted not in ("restart", "stop"):
             raise UsageError(f"on_exhausted must be 'restart' or 'stop', not {on_exhausted!r}.")
         order = _checked_order(
-            seq_len=None if seq_len is None else _positive("seq_len", seq_len),
-            seed=operator.index(seed),
+            seq_len=None if seq_len is None else _whole("seq_len", seq_len),
+            seed=operator.index(seed) if hasattr(seed, "__index__") else seed,
             shuffle=bool(shuffle and not evaluate),
-            shuffle_width=shuffle_width,
+            shuffle_width=_whole("shuffle_width", shuffle_width),
             shift_labels=bool(shift_labels),
             evaluate=bool(evaluate),
         )
         options = Options(
-            _positive("batch_size", batch_size),
+            _whole("batch_size", batch_size),
             position_ids,
             varlen,
-            None if epoch_samples is None else _positive("epoch_samples", epoch_samples),
+            None if epoch_samples is None else _whole("epoch_samples", epoch_samples),
             stop_when_exhausted=on_exhausted == "stop",
         )
         weights = by_name(data)
-        sources = open_sources(
-            weights, lambda path: open_cached(path, storage_options, cache_dir, cache_bytes)
-        )
+        cache = cache_in(cache_dir, _whole("cache_bytes", cache_bytes, least=0))
+        sources = open_sources(weights, storage_options, cache)
         periods = {0: weights} | {at: by_name(later) for at, later in (schedule or {}).items()}
         self._stream = Stream(sources, make_timeline(list(sources), periods), order, options)
         self._given_rank = explicit_rank(rank, world_size)
@@ -141,9 +140,9 @@ class TokenLoader:
     def seek(self, step: int) -> None:
         """Go to a step, counting those in between at today's world size and batch size."""
         stream = self._stream
-        step = operator.index(step)
+        step = _whole("step", step, least=0)
         position = stream.position + (step - stream.step) * stream.step_size(self._rank())
-        if step < 0 or not 0 <= position < LAST_POSITION:
+        if not 0 <= position < LAST_POSITION or step >= LAST_POSITION:
             raise UsageError(f"Step {step} is outside the run.")
         stream.position, stream.step, self._is_placed = position, step, True
 
@@ -170,9 +169,9 @@ class TokenLoader:
         return vars(self) | {"_inherited_rank": process_group_rank() or self._inherited_rank}
 
 
-def _positive(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
     return operator.index(value)
 
 

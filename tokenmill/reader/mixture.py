@@ -5,14 +5,13 @@ binary tree of the sources, by cumulative quota. Lanes start their quotas at eve
 so their rounding errors cancel.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
 from tokenmill.reader.permute import Integers, hashed
 from tokenmill.reader.shuffle import LANES
 
@@ -22,8 +21,8 @@ Timeline = list[tuple[int, list[int]]]  # from each position on, the sources' in
 
 _ALL_LANES = np.arange(LANES)
 _PHASE_STEPS = (27, 19, 11, 41, 35, 7, 47, 29)  # by depth: odd, and unlike one another
-# Lanes run a few draws ahead of one another, so this many turns at a pass's end go in one line.
-_SHARED_TURNS = 16
+_FEWEST_SAMPLES_FOR_LANES = 17 * LANES  # in a smaller source, too many would leave their lanes
+_PROBES = 16
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,13 @@ class _Split:
 
 
 class Mixture:
-    def __init__(self, sizes: Sequence[int], timeline: Timeline, seed: int) -> None:
-        self._sizes, self._seed = sizes, seed
+    def __init__(self, sizes: Sequence[int], timeline: Timeline, seed: int, by_lanes: bool) -> None:
+        """Without `by_lanes`, a source's draws simply count up."""
+        self._sizes, self._seed, self._by_lanes = sizes, seed, by_lanes
         self._starts = np.array([start for start, _ in timeline])
         self._weights = [weights for _, weights in timeline]
         self._root = self._split(0, len(sizes), _turns_before(self._starts), depth=0)
-        self._pass_starts: dict[tuple[int, int], Integers] = {}
+        self._latest_pass: dict[int, tuple[int, Integers]] = {}
 
     def draw(self, positions: Integers) -> tuple[Integers, Integers, Integers]:
         """Each position's source, its draw of that source, and whether that has left its lane.
@@ -63,7 +63,7 @@ class Mixture:
 
     def drawn(self, source: int, position: int) -> int:
         """How many samples a source gives before a position."""
-        return int(self._lane_counts(source, np.array([position])).sum())
+        return int(self._counts_at(source, position).sum())
 
     def first_repeat(self) -> int:
         """The first position at which any source would start its second pass."""
@@ -116,33 +116,60 @@ class Mixture:
 
     def _reaches(self, source: int, draws: int) -> int:
         """The first position before which the source has given this many."""
-        return bisect_left(range(LAST_POSITION), draws, key=lambda at: self.drawn(source, at))
+        return self._first(source, lambda counts: counts.sum(axis=1) >= draws)
+
+    def _first(self, source: int, is_reached: Callable[[Integers], Any]) -> int:
+        """The first position whose lane counts pass a test that all later ones pass too."""
+        low, high = 0, LAST_POSITION
+        while low < high:
+            probes = low + (high - low) * np.arange(_PROBES) // _PROBES
+            failed = _PROBES - int(is_reached(self._lane_counts(source, probes)).sum())
+            low = int(probes[failed - 1]) + 1 if failed else low
+            high = int(probes[failed]) if failed < _PROBES else high
+        return low
+
+    def _counts_at(self, source: int, position: int) -> Integers:
+        counts: Integers = self._lane_counts(source, np.array([position]))[0]
+        return counts
 
     def _pass_start(self, source: int, number: int) -> Integers:
-        if (source, number) not in self._pass_starts:
-            position = self._reaches(source, number * self._sizes[source]) if number else 0
-            self._pass_starts[source, number] = self._lane_counts(source, np.array([position]))[0]
-        return self._pass_starts[source, number]
+        if self._latest_pass.get(source, (None,))[0] != number:
+            position = self._reaches(source, number * self._sizes[source])
+            self._latest_pass[source] = number, self._counts_at(source, position)
+        return self._latest_pass[source][1]
 
     def _draws(self, source: int, positions: Integers) -> tuple[Integers, Integers]:
         size, counts = self._sizes[source], self._lane_counts(source, positions)
-        ordinals = counts.sum(axis=1)
-        own_turns = size // LANES - _SHARED_TURNS
-        if own_turns <= 0:
-            return ordinals, np.zeros_like(ordinals)
-        passes = ordinals // size
-        numbers, which = np.unique(passes, return_inverse=True)
-        counts -= np.array([self._pass_start(source, int(n)) for n in numbers])[which]
-        lanes = positions % LANES
-        turns = counts[np.arange(len(lanes)), lanes]
-        index, strays = turns * LANES + lanes, turns >= own_turns
-        index[strays] = own_turns * LANES + (counts[strays] - own_turns).clip(0).sum(axis=1)
-        if (index >= size).any():
-            raise TokenmillError(
-                "The weights changed too often within one pass to keep every sample in it. "
-                "Use a schedule with fewer changes."
-            )
-        return passes * size + index, strays.astype(np.int64)
+        draws, strays = counts.sum(axis=1), np.zeros_like(positions)
+        if not self._by_lanes or size < _FEWEST_SAMPLES_FOR_LANES:
+            return draws, strays
+        passes = draws // size
+        for number in np.unique(passes).tolist():
+            own = passes == number
+            index, strays[own] = self._in_pass(source, number, counts[own], positions[own] % LANES)
+            draws[own] = number * size + index
+        return draws, strays
+
+    def _in_pass(
+        self, source: int, number: int, counts: Integers, lanes: Integers
+    ) -> tuple[Integers, Any]:
+        """Lanes draw their own samples until one runs out. What is left then goes to any lane.
+
+        That moment depends only on earlier positions, so later weights cannot change the past.
+        """
+        start = self._pass_start(source, number)
+        end = start + _turns_before(np.array([self._sizes[source]]))[0]
+
+        def has_run_out(counts: Integers) -> Any:
+            return (counts >= end).any(axis=1)
+
+        turns, strays = counts[np.arange(len(lanes)), lanes] - start[lanes], has_run_out(counts)
+        if strays.any():
+            then = self._counts_at(source, self._first(source, has_run_out))
+            left_over, since = np.cumsum(end - then), (counts[strays] - then).sum(axis=1)
+            lanes[strays] = lender = np.searchsorted(left_over, since, side="right")
+            turns[strays] = (end - start)[lender] - (left_over[lender] - since)
+        return turns * LANES + lanes, strays
 
 
 def _turns_before(positions: Integers) -> Integers:

@@ -25,7 +25,7 @@ class Order:
             Shuffle(*size, (seed, number) if shuffle else None, width // LANES)
             for number, size in enumerate(sizes)
         ]
-        self.mixture = Mixture([size.samples for size in sizes], timeline, seed)
+        self.mixture = Mixture([size.samples for size in sizes], timeline, seed, shuffle)
 
     def pick(self, positions: Integers) -> tuple[Integers, Picks]:
         if len(self._shuffles) == 1:

@@ -24,7 +24,8 @@ def hashed(*parts: Any) -> Keys:
 def permuted(index: Integers, size: Integers | int, key: Keys) -> Integers:
     """Where each index goes, in the permutation of `range(size)` that its key selects."""
     size, key = np.broadcast_to(size, index.shape), np.broadcast_to(key, index.shape)
-    side = np.ceil(np.sqrt(size)).astype(np.uint64)
+    # Even, since rounds on an odd side can only give even permutations.
+    side = 2 * np.ceil(np.sqrt(size) / 2).astype(np.uint64)
     result = _feistel(index, side, key)
     # The square is a little larger than the range, so what lands outside goes round again.
     outside = np.flatnonzero(result >= size)

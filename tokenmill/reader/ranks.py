@@ -2,6 +2,7 @@
 
 import os
 import sys
+from numbers import Integral
 from typing import NamedTuple
 
 from tokenmill.errors import UsageError
@@ -15,12 +16,13 @@ class Rank(NamedTuple):
 def explicit_rank(rank: int | None, world_size: int | None) -> Rank | None:
     if rank is None and world_size is None:
         return None
-    if rank is None or world_size is None or not 0 <= rank < world_size:
+    are_whole = isinstance(rank, Integral) and isinstance(world_size, Integral)
+    if rank is None or world_size is None or not are_whole or not 0 <= rank < world_size:
         raise UsageError(
-            f"Give rank and world_size together, with 0 <= rank < world_size, or neither. "
+            "Give rank and world_size together, with 0 <= rank < world_size, or neither. "
             f"Got rank={rank} and world_size={world_size}."
         )
-    return Rank(rank, world_size)
+    return Rank(int(rank), int(world_size))
 
 
 def process_group_rank() -> Rank | None:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tokenmill.reader.order import Size
-from tokenmill.reader.permute import Integers
 from tokenmill.shards.dataset import Shards, overlaps
 from tokenmill.shards.layout import Array
 
@@ -18,7 +17,7 @@ class Stretch:
 
     tokens: memoryview
     bounds: Sequence[int]  # each sample's first token, then the end of the last
-    document_starts: Integers | None
+    document_starts: Sequence[int] | None  # a list, as rows search it one at a time
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,11 @@ class Windows:
             chunk = self.shards.chunk(number)
             tokens.append(chunk.read("tokens", low, high))
             if self.with_documents:
-                inside = slice(*np.searchsorted(chunk.bounds, [low, high]))
-                starts.append(chunk.bounds[inside] + (offset - low))
+                starts.append(chunk.document_starts(low, high) + (offset - low))
             offset += high - low
         bounds = [*range(0, offset, self.length), offset]
         view = joined(tokens).astype(self.dtype, copy=False).data
-        return Stretch(view, bounds, joined(starts) if starts else None)
+        return Stretch(view, bounds, joined(starts).tolist() if starts else None)
 
 
 def joined(arrays: list[Array]) -> Array:

@@ -1,28 +1,39 @@
 """Open the datasets of a loader, and check that they belong together."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.shards.dataset import Shards
+from tokenmill.reader.cache import Cache
+from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
 from tokenmill.shards.index import TokenizerInfo
+from tokenmill.storage import Options, open_folder
 
 Path = str | os.PathLike[str]
 Weights = Mapping[Any, float]  # by path
+_OPEN_CHUNKS_IN_ALL = 8192  # Linux allows a process about 65,000 mappings
 
 
 def by_name(data: Path | Weights) -> dict[str, float]:
     if isinstance(data, str | os.PathLike):
         return {os.fspath(data): 1.0}
-    if not isinstance(data, Mapping) or not data:
+    paths = list(data) if isinstance(data, Mapping) else []
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise UsageError("Give the path of a dataset, or a dict of paths and their weights.")
     return {os.fspath(path): weight for path, weight in data.items()}
 
 
-def open_sources(names: Iterable[str], open_one: Callable[[str], Shards]) -> dict[str, Shards]:
+def open_sources(names: Collection[str], options: Options, cache: Cache) -> dict[str, Shards]:
     """Ordered by content, so that the order of samples ignores where they lie or are listed."""
+    open_chunks = min(OPEN_CHUNKS, _OPEN_CHUNKS_IN_ALL // len(names) + 1)
+
+    def open_one(name: str) -> Shards:
+        shards = Shards(open_folder(name, options), None, cache.open, open_chunks)
+        cache.check_room(shards)
+        return shards
+
     opened = {name: open_one(name) for name in names}
     for first, second in combinations(opened.values(), 2):
         if first.identity == second.identity:

@@ -27,7 +27,7 @@ class OrderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class State(msgspec.Struct, frozen=True):
-    order_version: int
+    order_version: _Positive
     settings: OrderSettings
     data: list[str]  # digests, in the order of the weights
     paths: list[str]  # only to name the data: it may move
@@ -49,7 +49,7 @@ def decode_state(saved: Any) -> State:
         )
     try:
         state = msgspec.convert(saved, State)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise _not_a_state(str(error)) from None
     starts = [start for start, _ in state.weights]
     if starts[:1] != [0] or any(a >= b or b > state.position for a, b in pairwise(starts)):

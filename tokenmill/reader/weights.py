@@ -1,6 +1,6 @@
 """Weights as users give them, to the integer timeline that the order runs on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from math import isfinite
 from numbers import Integral, Real
@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenmill.errors import UsageError
 from tokenmill.reader.mixture import LAST_POSITION, QUOTA_BITS, Timeline
+from tokenmill.storage.base import without_secrets
 from tokenmill.wording import listing
 
 
@@ -27,15 +28,21 @@ def continued(past: Timeline, position: int, planned: Timeline) -> Timeline:
     return timeline + [(start, weights) for start, weights in planned if start > position]
 
 
+def _shown(names: Iterable[str]) -> str:
+    return listing(map(without_secrets, names))
+
+
 def _integers(names: Sequence[str], weights: Mapping[str, Any]) -> list[int]:
     if set(weights) != set(names):
         raise UsageError(
-            f"The schedule gives weights to {listing(weights)}, but the data is {listing(names)}. "
+            f"The schedule gives weights to {_shown(weights)}, but the data is {_shown(names)}. "
             "Give every source a weight, which may be 0."
         )
     for name, weight in weights.items():
         if not isinstance(weight, Real) or not isfinite(weight) or weight < 0:
-            raise UsageError(f"The weight of {name} must be a number from 0 up, not {weight!r}.")
+            raise UsageError(
+                f"The weight of {_shown([name])} must be a number from 0 up, not {weight!r}."
+            )
     exact = [Fraction(float(weights[name])) for name in names]
     if not any(exact):
         raise UsageError("At least one source needs a weight above 0.")

@@ -22,7 +22,8 @@ from tokenmill.shards.layout import (
 from tokenmill.storage import Folder
 from tokenmill.storage.mapping import map_file
 
-_FETCHES = 4
+FETCHES = 4
+_OFFSETS_A_BLOCK = BLOCK_BYTES // 4
 _PAGE_BYTES = 4096
 
 ByteArray = NDArray[np.uint8]
@@ -66,7 +67,7 @@ class _RemoteFile(NamedTuple):
     name: str
 
     def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
-        for _ in range(_FETCHES - 1):
+        for _ in range(FETCHES - 1):
             with suppress(DamageError):  # it may have been damaged on the way
                 return self._fetch(start, stop, check)
         return self._fetch(start, stop, check)
@@ -93,6 +94,7 @@ class Chunk:
         self._files: dict[str, ChunkFile] = {}
         self._head = None if ours else litdata_head(entry, dtype)
         self._bounds: NDArray[np.int64] | None = None
+        self._offsets: dict[int, Array] = {}  # the header's blocks, by number
         self._lock = threading.RLock()  # threads that share a chunk fetch its tables once
 
     @property
@@ -122,6 +124,45 @@ class Chunk:
         data = self._file(spec.file).read(base + begin, base + end, check)
         return data[first - begin : last - begin].view(spec.dtype)
 
+    def document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The `bounds` from `start` to before `stop`, found without reading all of them.
+
+        With short documents, the whole header would outweigh the tokens that a rank wants.
+        """
+        if self.head.checksums is None:
+            near = self.bounds
+        else:
+            base, width = self.head.arrays["tokens"].offset, self._dtype.itemsize
+            offsets = self._offsets_around(base + start * width, base + stop * width)
+            near = (offsets.astype(np.int64) - base) // width
+        return near[slice(*near.searchsorted([start, stop]))]
+
+    def _offsets_around(self, first: int, end: int) -> Array:
+        last_block = (self.entry.chunk_size + 1) // _OFFSETS_A_BLOCK
+        low, high = 0, last_block
+        low_byte, high_byte = self.head.arrays["tokens"].offset, self.entry.chunk_bytes
+        while low < high:  # by interpolation, which mostly hits at once
+            ahead = (first - low_byte) * (high - low + 1) // max(high_byte - low_byte, 1)
+            block = self._offset_block(guess := min(max(low + ahead, low), high))
+            if block[-1] < first:
+                low, low_byte = guess + 1, int(block[-1])
+            elif block[0] > first:
+                high, high_byte = guess - 1, int(block[0])
+            else:
+                low = high = guess
+        blocks = [self._offset_block(min(low, last_block))]
+        while blocks[-1][-1] < end and low + len(blocks) <= last_block:
+            blocks.append(self._offset_block(low + len(blocks)))
+        return np.concatenate(blocks)
+
+    def _offset_block(self, number: int) -> Array:
+        with self._lock:
+            if number not in self._offsets:
+                start = max(number * _OFFSETS_A_BLOCK, 1)  # the header opens with a count
+                stop = min((number + 1) * _OFFSETS_A_BLOCK, self.entry.chunk_size + 2)
+                self._offsets[number] = self.read("header", start, stop)
+            return self._offsets[number]
+
     def _read_bounds(self) -> NDArray[np.int64]:
         header = self.read("header").astype(np.int64)
         bounds = (header[1:] - self.head.arrays["tokens"].offset) // self._dtype.itemsize
@@ -139,7 +180,9 @@ class Chunk:
         def decode(data: ByteArray) -> Head:
             return decode_head(data.tobytes(), self.entry, self._dtype, self._paths["side"])
 
-        return decode(self._file("side").read(0, self.entry.head_bytes, decode))
+        # Not kept open: a process may hold only so many mappings, and plain text needs no more.
+        side = self._opener(self._folder, self._names["side"])
+        return decode(side.read(0, self.entry.head_bytes, decode))
 
     def _checker(self, kind: str, first_block: int, offset: int) -> Check | None:
         checksums = self.head.checksums

@@ -12,32 +12,44 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
-from tokenmill.shards.chunk import Chunk, Opener, open_chunk_file
-from tokenmill.shards.index import INDEX, Index, read_index, token_dtype
+from tokenmill.shards.chunk import FETCHES, Chunk, Opener, open_chunk_file
+from tokenmill.shards.index import (
+    INDEX,
+    DamageError,
+    Index,
+    damaged,
+    index_digest,
+    read_index,
+    token_dtype,
+)
 from tokenmill.shards.layout import Array
 from tokenmill.storage import Folder, open_folder
 from tokenmill.storage.base import WORK_FOLDER
 
-_OPEN_CHUNKS = 1024
+OPEN_CHUNKS = 1024
 
 
 class Shards:
     """The chunks of one dataset, and where each lies in its run of documents and of tokens."""
 
     def __init__(
-        self, folder: Folder, index: Index | None = None, opener: Opener = open_chunk_file
+        self,
+        folder: Folder,
+        index: Index | None = None,
+        opener: Opener = open_chunk_file,
+        open_chunks: int = OPEN_CHUNKS,
     ) -> None:
-        self.folder, self._opener = folder, opener
-        self.index = index or read_index(folder) or _no_index(folder)
+        self.folder, self._opener, self._open_chunks = folder, opener, open_chunks
+        self.index = index or _fetch_index(folder) or _no_index(folder)
         self.dtype = token_dtype(self.index, folder.file(INDEX))
         self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
         self.token_bounds = _running([chunk.dim or 0 for chunk in self.index.chunks])
         self.documents = int(self.document_bounds[-1])
         self.tokens = int(self.token_bounds[-1])
-        self._chunks = lru_cache(_OPEN_CHUNKS)(self._chunk_of_process)
+        self._chunks = lru_cache(open_chunks)(self._chunk_of_process)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.folder, self.index, self._opener)
+        return Shards, (self.folder, self.index, self._opener, self._open_chunks)
 
     def chunk(self, number: int) -> Chunk:
         return self._chunks(number, os.getpid())
@@ -117,6 +129,23 @@ def open_dataset(
 
 def _running(counts: list[int]) -> NDArray[np.int64]:
     return np.cumsum([0, *counts], dtype=np.int64)
+
+
+def _fetch_index(folder: Folder) -> Index | None:
+    """A remote index counts once it matches its own digest, or two fetches agree."""
+    if folder.place.is_local:
+        return read_index(folder)
+    earlier, failure = None, damaged(folder.file(INDEX), "each fetch gives other bytes")
+    for _ in range(FETCHES):
+        try:
+            index = read_index(folder)
+        except DamageError as error:
+            failure = error
+            continue
+        if index is None or index == earlier or index.updated_at == index_digest(index):
+            return index
+        earlier = index
+    raise failure
 
 
 def _no_index(folder: Folder) -> Index:
