@@ -1,9 +1,11 @@
 """One template and one tokenizer, ready to encode conversations."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from tokenmill.encoding.chat import marks
 from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.frames import Frames
 from tokenmill.encoding.chat.grammar import Grammar
 from tokenmill.encoding.chat.messages import REPLY, Message, Tools
 from tokenmill.encoding.chat.renderer import Renderer
@@ -15,19 +17,20 @@ from tokenmill.encoding.tokenizer import Tokenizer
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, source: str, variables: Mapping[str, str]) -> None:
-        added = {
-            token["content"]: token["id"]
-            for token in added_tokens(tokenizer.parsed())
-            if token["content"].strip()
-        }
+        added = _added_tokens(tokenizer)
         ids = added | dict(tokenizer.controls)
         self._renderer = Renderer(source, variables)
+        self._frames = Frames(self._renderer)
         self._grammar = Grammar(self._renderer, tokenizer.controls, added)
-        self._tokens = SpanEncoder(tokenizer, {t: ids[t] for t in self._grammar.controls})
+        self._tokens = _span_encoder(
+            tokenizer, frozenset((t, ids[t]) for t in self._grammar.controls)
+        )
 
     def encode(self, messages: list[Message], tools: Tools, only_last: bool) -> Encoded:
-        escaped = self._tokens.controls.escaped
-        messages, tools = escaped(messages), escaped(tools)
+        # Parsing arguments can reveal a token, so it comes before escaping.
+        messages = [self._renderer.with_arguments(message) for message in messages]
+        controls = self._tokens.controls
+        messages, tools = controls.escaped_messages(messages), controls.escaped(tools)
         text = self._renderer.render(messages, tools) if messages else ""
         replies = [index for index, message in enumerate(messages) if message["role"] == REPLY]
         trained = [i for i in replies[-1 if only_last else 0 :] if messages[i].get("weight", 1)]
@@ -35,8 +38,25 @@ class ChatEncoder:
         return self._tokens.encode(text, [spans[index] for index in trained])
 
     def _spans(self, messages: list[Message], tools: Tools, text: str) -> dict[int, Span]:
+        places = None if tools else self._frames.places(messages, text)
+        places = places or self._marked_places(messages, tools, text)
+        return Rendering(self._grammar, messages, tools, text, places).replies()
+
+    def _marked_places(self, messages: list[Message], tools: Tools, text: str) -> marks.Places:
         with_marks = self._renderer.render(marks.marked(messages), tools)
         without_marks, places = marks.unmarked(with_marks, messages)
         if without_marks != text:
             raise ChatError("the chat template rewrites message text in a way that hides the turns")
-        return Rendering(self._grammar, messages, tools, text, places).replies()
+        return places
+
+
+@lru_cache(maxsize=2)
+def _added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    tokens = added_tokens(tokenizer.parsed())
+    return {token["content"]: token["id"] for token in tokens if token["content"].strip()}
+
+
+@lru_cache(maxsize=2)
+def _span_encoder(tokenizer: Tokenizer, controls: frozenset[tuple[str, int]]) -> SpanEncoder:
+    """Templates with the same control tokens share one, since it takes a second to compile."""
+    return SpanEncoder(tokenizer, dict(controls))

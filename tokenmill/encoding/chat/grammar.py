@@ -1,10 +1,10 @@
 """What a template writes before a reply and after it, learned from probe conversations."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
 
 from tokenmill.encoding.chat import probes
@@ -12,6 +12,10 @@ from tokenmill.encoding.chat.controls import any_of
 from tokenmill.encoding.chat.errors import ChatError
 from tokenmill.encoding.chat.messages import REPLY, Tools
 from tokenmill.encoding.chat.renderer import Renderer
+
+Kinds = tuple[str, ...]  # of the messages of a probe
+
+_PREFILL = re.compile(r"[\s<\[]")
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,25 @@ class Closers:
 class Grammar:
     def __init__(self, renderer: Renderer, controls: Collection[str], added: Collection[str]):
         self._renderer = renderer
-        self._headers: dict[str | None, list[str]] = {}
+        self._headers: dict[Kinds, list[str]] = {}
         self._word = re.compile(rf"{any_of({*controls, *added})}|<[^<>\s]+>|\w+|.", re.DOTALL)
         # Some tokenizers do not flag the tokens that separate turns as special.
         self.controls = {*controls, *self._turn_tokens(added)}
 
-    def headers(self, after: str | None, tools: Tools) -> list[str]:
-        """Each text, longest first, that can lie between a message of this role and a reply."""
-        if tools and after not in ("user", "tool", REPLY):
-            return self._learn_headers(after, tools)  # the tools may be listed in between
-        if after not in self._headers:
-            self._headers[after] = self._learn_headers(after, None)
-        return self._headers[after]
+    def headers(self, before: Kinds, tools: Tools) -> list[str]:
+        """Each text, longest first, that can lie between the last of such messages and a reply."""
+        if tools and "user" not in before:
+            return self._learn_headers(before, tools)  # the tools may be listed in between
+        if before not in self._headers:
+            self._headers[before] = self._learn_headers(before, None)
+        return self._headers[before]
+
+    @cached_property
+    def header_tokens(self) -> tuple[str, ...]:
+        """The control tokens that only a header starts with, never a reply."""
+        words = self._words(self.headers(("user",), None)[-1])
+        ending = self._words(self.closers.inner) + self._words(self.closers.final)
+        return tuple(word for word in words if word in self.controls and word not in ending)
 
     @cached_property
     def closers(self) -> Closers:
@@ -77,33 +88,46 @@ class Grammar:
             return Closers(opener, "")
         raise ChatError("the chat template writes no token that ends a tool call")
 
-    def _learn_headers(self, after: str | None, tools: Tools) -> list[str]:
-        before = probes.leading_to(after)
+    def _learn_headers(self, before: Kinds, tools: Tools) -> list[str]:
         at = len(before) - 1
         final = self._between((*before, REPLY), at, tools)
         written = [final]
         for rest in ((REPLY, "user", REPLY), (probes.THOUGHT,)):
             with suppress(ChatError):
                 written.append(self._between((*before, *rest), at, tools))
-        prompt = idle = ""
-        with suppress(ChatError):
-            prompt, idle = (self._between(before, at, tools, prompt=p) for p in (True, False))
-        # A model writes all that follows the generation prompt. Where a reply does not continue
-        # the prompt, or the template has none, all before the reply's own text is header.
-        headers = {
-            prompt if prompt != idle and text.startswith(prompt) else text.rstrip(" ")
-            for text in written
-        }
-        least = min(len(self._shared(a, b)) for a in headers for b in headers)
-        if prompt != idle and any(prompt.startswith(header) for header in headers):
+        prompt, idle = self._endings(before, tools)
+        if idle.startswith(prompt):
+            return [self._header_without_prompt(written)]
+        # A model writes all that follows the prompt. Where a reply does not continue the prompt,
+        # all before the reply's own text is header.
+        headers = {text.rstrip(" ") for text in written if not text.startswith(prompt)}
+        least = len(reduce(self._shared, written, prompt))
+        if any(text.startswith(prompt) for text in written):
+            headers.add(prompt)
+        if least > len(self._shared(prompt, idle)) and _PREFILL.match(prompt, least):
             # The prompt may begin the reply, as with `<think>`. That much is never a target.
             ends = accumulate(map(len, self._words(prompt)))
             headers |= {prompt[:end] for end in ends if end >= least}
         return sorted({h.lstrip() for h in headers}, key=lambda header: (-len(header), header))
 
-    def _between(
-        self, kinds: Sequence[str], index: int, tools: Tools = None, prompt: bool = False
-    ) -> str:
+    def _header_without_prompt(self, written: list[str]) -> str:
+        """What all kinds of reply begin with, as far as the prompt after a question reaches."""
+        header = reduce(self._shared, written)
+        prompt, idle = self._endings(("user",), None)
+        cue = prompt[len(self._shared(prompt, idle)) :]
+        if cue.strip() and cue in header:
+            return header[: header.rindex(cue) + len(cue)].lstrip()
+        return header.rstrip(" ").lstrip()
+
+    def _endings(self, kinds: Kinds, tools: Tools) -> tuple[str, str]:
+        """What follows the last message with the generation prompt, and without it."""
+        try:
+            last = len(kinds) - 1
+            return self._between(kinds, last, tools, True), self._between(kinds, last, tools)
+        except ChatError:
+            return "", ""
+
+    def _between(self, kinds: Kinds, index: int, tools: Tools = None, prompt: bool = False) -> str:
         """The text from a probe message's content to the next one's, or to the end."""
         messages = probes.conversation(*kinds)
         try:
@@ -131,9 +155,9 @@ class Grammar:
             opening, closing = (self._words(self._between(kinds, at)) for at in (0, 1))
         except ChatError:
             return []
+        tags = {token for token in added if token.startswith(("<", "["))}
         # Later tokens of the opening, like `<think>`, are ones that a reply may hold.
-        first = [word for word in opening if word in added][:1]
-        return [*first, *(word for word in closing if word in added)]
+        return [word for word in opening if word in tags][:1] + [w for w in closing if w in tags]
 
     def _words(self, text: str) -> list[str]:
         return self._word.findall(text)

@@ -19,7 +19,7 @@ _ROLES = {role: role for role in ("system", "developer", "user", REPLY, "tool")}
     "function": "tool",
     "ipython": "tool",
 }
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_SHAREGPT_KEYS: dict[Any, Any] = {"from": "role", "value": "content"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -42,7 +42,12 @@ def read_tools(cell: object) -> Tools:
     """Definitions in OpenAI's form; a bare function, as ShareGPT data has them, is put in it."""
     if cell is None or cell == "":
         return None
-    entries = _decoded(cell, "the list of tools")
+    try:
+        entries = (
+            _parsed(cell, "holds text that") if isinstance(cell, str) else _without_nulls(cell)
+        )
+    except ChatError as error:
+        raise ChatError(f"the list of tools {error}") from None
     if isinstance(entries, list):
         entries = [_parsed(e, "a tool") if isinstance(e, str) else e for e in entries]
         if all(isinstance(entry, dict) for entry in entries):
@@ -50,6 +55,11 @@ def read_tools(cell: object) -> Tools:
     elif entries is None:
         return None
     raise ChatError(f"the tools are {excerpt(entries, 40)}, not a list of objects")
+
+
+def is_plain(message: Message) -> bool:
+    """Whether it has only a role and a text."""
+    return len(message) == 2 and type(message.get("content")) is str
 
 
 def _message(entry: object, keep_nulls: bool) -> Message:
@@ -60,7 +70,7 @@ def _message(entry: object, keep_nulls: bool) -> Message:
         content = entry.get("value") if content is None else content
         if type(content) is type(role) is str and role in _ROLES and role != "function_call":
             return {"role": _ROLES[role], "content": content}
-    message = {_SHAREGPT_KEYS.get(k, k): v for k, v in entry.items() if v is not None}
+    message: Message = {_SHAREGPT_KEYS.get(k, k): v for k, v in entry.items() if v is not None}
     message = message if keep_nulls else _without_nulls(message)
     role = message.get("role")
     if role is None:
@@ -99,19 +109,19 @@ def _reply(message: Message) -> Message:
 def _content(content: object, role: str) -> str | list[str]:
     if isinstance(content, str):
         return content
-    if isinstance(content, list):
+    if isinstance(content, list) and (content or role != "tool"):
         texts = [_text_of(part) for part in content]
         if None not in texts:
             parts = [text for text in texts if text]
             return parts if len(parts) > 1 else "".join(parts)
         content = content if role == "tool" else content[texts.index(None)]
     if role == "tool":
-        return json.dumps(_without_nulls(content), ensure_ascii=False)
+        return json.dumps(content, ensure_ascii=False)
     raise ChatError(f"has {excerpt(content, 40)} as content, which is not text")
 
 
 def _text_of(part: object) -> str | None:
-    if isinstance(part, dict) and part.get("type", "text") in ("text", "input_text", "output_text"):
+    if isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text"):
         text = part.get("text")
         return text if isinstance(text, str) else None
     return None
@@ -130,8 +140,8 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ChatError("has a tool call without a name")
     arguments = function.get("arguments") or {}
-    text = isinstance(arguments, str)
-    if not isinstance(_parsed(arguments, "has a tool call that") if text else arguments, dict):
+    parsed = _parsed(arguments, "has a tool call that") if isinstance(arguments, str) else arguments
+    if not isinstance(parsed, dict):
         raise ChatError(f"has the tool arguments {excerpt(arguments, 40)}, not an object")
     completed: dict[str, Any] = call | {"function": function | {"arguments": arguments}}
     completed.setdefault("type", "function")
@@ -140,10 +150,6 @@ def _call(call: Any) -> dict[str, Any]:
 
 def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
-
-
-def _decoded(cell: object, subject: str) -> Any:
-    return _parsed(cell, subject) if isinstance(cell, str) else _without_nulls(cell)
 
 
 def _parsed(text: str, subject: str) -> Any:

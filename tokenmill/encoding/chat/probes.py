@@ -17,16 +17,16 @@ def conversation(*kinds: str) -> list[Message]:
     return [_message(kind, f"27182818284{index}") for index, kind in enumerate(kinds)]
 
 
-def leading_to(role: str | None) -> tuple[str, ...]:
-    """The shortest conversation that ends with the role."""
-    if role is None:
-        return ()
-    return {"tool": ("user", CALL, role), REPLY: ("user", role)}.get(role, (role,))
+def leading_to(role: str, after_question: bool = True) -> tuple[str, ...]:
+    """The shortest conversation that ends with the role. A system message may come first or not."""
+    if role == "tool":
+        return ("user", CALL, role)
+    return ("user", role) if role == REPLY or (after_question and role != "user") else (role,)
 
 
 def around(role: str) -> list[Message]:
     following = {"user": (REPLY,), "tool": (REPLY,), REPLY: ()}.get(role, ("user", REPLY))
-    return conversation(*leading_to(role), *following)
+    return conversation(*leading_to(role, after_question=False), *following)
 
 
 def shows(text: str, messages: list[Message]) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from tokenmill.encoding.chat import probes
@@ -12,7 +13,9 @@ from tokenmill.encoding.chat.sandbox import compile_template, render
 
 
 class _CallForm(NamedTuple):
-    no_content: Message  # how to say that a reply only calls tools
+    # How to say that a reply only calls tools, if its content is absent and if it is empty.
+    absent: Message
+    empty: Message
     takes_objects: bool  # as arguments
     takes_strings: bool
 
@@ -25,12 +28,17 @@ class Renderer:
         exchange = probes.conversation("user", REPLY)
         self._needs_parts = False
         if not probes.shows(self._tried(exchange), exchange):
-            as_parts = [_with_parts(message) for message in exchange]
-            self._needs_parts = probes.shows(self._tried(as_parts), exchange)
+            text = self._tried([_with_parts(message) for message in exchange])
+            # Any template shows parts, if only as Python prints them.
+            self._needs_parts = probes.shows(text, exchange) and "'text'" not in text
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """With `prompt`, the text ends in what a model is given to make it reply."""
         return self._render([self._adapted(message) for message in messages], tools, prompt)
+
+    def with_arguments(self, message: Message) -> Message:
+        """The message with the arguments of its calls as the template takes them."""
+        return _with_arguments(message, self._call_form) if "tool_calls" in message else message
 
     def _render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -65,18 +73,21 @@ class Renderer:
     @cached_property
     def _call_form(self) -> _CallForm:
         question, call = probes.conversation("user", probes.CALL)
-        absences: list[Message] = [{}, {"content": ""}, {"content": None}]
-        for absence in absences:
-            objects, strings = (
-                self._tried([question, _with_calls(call, _CallForm(absence, form, not form))])
-                for form in (True, False)
-            )
-            if probes.ARGUMENT in objects:
-                # Many templates would put a string in quotes a second time.
-                return _CallForm(absence, True, strings == objects)
-            if probes.ARGUMENT in strings:
-                return _CallForm(absence, False, True)
-        return _CallForm({"content": ""}, True, False)
+
+        def tried(blank: Message, objects: bool) -> str:
+            form = _CallForm(blank, blank, objects, not objects)
+            return self._tried([question, _with_calls(call, form)])
+
+        blanks: list[Message] = [{"content": ""}, {}, {"content": None}]
+        for empty, objects in product(blanks, (True, False)):
+            text = tried(empty, objects)
+            if probes.ARGUMENT in text:
+                # Without content, some templates leave out the call or the end of the turn.
+                calls = text[text.index(probes.ARGUMENT) :]
+                absent = {} if tried({}, objects).endswith(calls) else empty
+                # Many would put arguments that are a string in quotes a second time.
+                return _CallForm(absent, empty, objects, tried(empty, False) == text)
+        return _CallForm(blanks[0], blanks[0], True, False)
 
 
 def _with_parts(message: Message) -> Message:
@@ -86,16 +97,19 @@ def _with_parts(message: Message) -> Message:
 
 
 def _with_calls(message: Message, form: _CallForm) -> Message:
-    calls = [
-        call | {"function": _with_arguments(call["function"], form)}
-        for call in message["tool_calls"]
-    ]
-    only_null = form.no_content == {"content": None} and not message.get("content")
-    absence = form.no_content if only_null or "content" not in message else {}
-    return message | absence | {"tool_calls": calls}
+    message = _with_arguments(message, form)
+    if message.get("content"):
+        return message
+    rest = {key: value for key, value in message.items() if key != "content"}
+    return rest | (form.empty if "content" in message else form.absent)
 
 
-def _with_arguments(function: dict[str, Any], form: _CallForm) -> dict[str, Any]:
+def _with_arguments(message: Message, form: _CallForm) -> Message:
+    calls = [c | {"function": _converted(c["function"], form)} for c in message["tool_calls"]]
+    return message | {"tool_calls": calls}
+
+
+def _converted(function: dict[str, Any], form: _CallForm) -> dict[str, Any]:
     arguments = function["arguments"]
     if isinstance(arguments, str):
         return function if form.takes_strings else function | {"arguments": json.loads(arguments)}

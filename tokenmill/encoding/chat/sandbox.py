@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cache, lru_cache
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -24,7 +25,6 @@ _HARMLESS: dict[type, frozenset[str]] = {
     str: frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip"}),
     dict: frozenset({"get", "items"}),
 }
-_METHOD = type("".strip)
 
 
 @lru_cache(maxsize=8)
@@ -51,10 +51,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is _PublicNamespace and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if type(function) is _METHOD and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
             owner = type(function.__self__)
             if function.__name__ in _HARMLESS.get(owner, ()):
                 return function(*args)

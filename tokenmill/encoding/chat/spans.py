@@ -6,9 +6,9 @@ from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
 
-from tokenmill.encoding.chat import marks
+from tokenmill.encoding.chat import marks, probes
 from tokenmill.encoding.chat.errors import ChatError
-from tokenmill.encoding.chat.grammar import Grammar
+from tokenmill.encoding.chat.grammar import Grammar, Kinds
 from tokenmill.encoding.chat.messages import REPLY, Message, Tools
 
 Span = tuple[int, int]
@@ -41,7 +41,7 @@ class Rendering:
     def _start(self, index: int, floor: int) -> int:
         """After the header that follows the message before. `floor` is the last reply's end."""
         if index == 0 or self.messages[index - 1]["role"] == REPLY:
-            start = self._past_header(REPLY if index else None, floor)
+            start = self._past_header(probes.leading_to(REPLY) if index else (), floor)
             if start is not None:
                 return start
         # Templates move system messages, so the one before in the text may be an earlier one.
@@ -51,7 +51,8 @@ class Rendering:
                 break
             position = self.places.ends.get(before, -1)
             if position >= floor:
-                start = self._past_header(message["role"], self._past_tail(message, position))
+                kinds = probes.leading_to(message["role"], after_question=before > 0)
+                start = self._past_header(kinds, self._past_tail(message, position))
                 if start is not None:
                     return start
         raise ChatError(f"cannot tell where the chat template starts message {index + 1}")
@@ -63,18 +64,20 @@ class Rendering:
                     return position + len(form)
         return position
 
-    def _past_header(self, after: str | None, position: int) -> int | None:
+    def _past_header(self, before: Kinds, position: int) -> int | None:
         try:
-            headers = self.grammar.headers(after, self.tools)
+            headers = self.grammar.headers(before, self.tools)
         except ChatError:
             return None
-        if after == REPLY:
+        if before[-1:] == (REPLY,):
             closer = self.grammar.closers.inner.strip()
             headers = [h.removeprefix(closer).lstrip() for h in headers if h.startswith(closer)]
         position = self._past_space(position)
         for header in headers:
             if self.text.startswith(header, position):
-                return position + len(header)
+                start = position + len(header)
+                unfinished = self.text.startswith(self.grammar.header_tokens, start)
+                return None if unfinished else start
         return None
 
     def _end(self, index: int, start: int) -> int:
@@ -106,7 +109,10 @@ class Rendering:
         if closers is None:
             raise ChatError(f"the chat template cannot write the tool calls of message {index + 1}")
         end = self._only_closer(closers.options(index == len(self.messages) - 1), start, limit)
-        return end if end is not None and shown_before(end) else None
+        if end is None or not shown_before(end):
+            return None
+        usual = self.grammar.closers.inner.strip()
+        return None if usual and usual in self.text[end:limit] else end
 
     def _adjacent_closer(self, closers: list[str], content_end: int) -> int | None:
         position = self._past_space(content_end)

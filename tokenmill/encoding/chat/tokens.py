@@ -34,11 +34,10 @@ class SpanEncoder:
             t: name for t, name in names.items() if self._engine.token_id(name) is not None
         }
         self.controls = Controls(self._hidden)
-        # Text produces the unknown token too, so it is no landmark.
-        unknown = unknown_id(tokenizer.parsed())
-        self._unknown = next((t for t in self._hidden if controls[t] == unknown), None)
-        self._is_landmark = np.zeros(tokenizer.info.vocab_size, np.bool_)
-        self._is_landmark[[controls[t] for t in self._hidden if t != self._unknown]] = True
+        self._is_control = np.zeros(tokenizer.info.vocab_size, np.bool_)
+        self._is_control[[controls[token] for token in self._hidden]] = True
+        self._unknown_id = unknown_id(tokenizer.parsed())
+        self._unknown = next((t for t in self._hidden if controls[t] == self._unknown_id), None)
         self._kept_ids = lru_cache(maxsize=256)(self._ids)
 
     def encode(self, text: str, spans: Iterable[Span]) -> Encoded:
@@ -48,11 +47,7 @@ class SpanEncoder:
         tokens, starts, ends = pieces[1::2], bounds[:-1:2], bounds[1::2]
         pieces[1::2] = [self._hidden[token] for token in tokens]
         ids = self._ids("".join(pieces)).astype(np.int64)
-        landmarks = self._is_landmark.take(ids).nonzero()[0].tolist()
-        if len(landmarks) != len(tokens) or self._unknown in tokens:
-            raise ChatError(
-                "the tokenizer does not find the control tokens that the template wrote"
-            )
+        landmarks = self._landmarks(ids, tokens)
 
         def locate(position: int) -> tuple[int, bool]:
             last = bisect_right(starts, position - 1) - 1
@@ -68,6 +63,16 @@ class SpanEncoder:
         for start, end in spans:
             mask[locate(start)[0] : sum(locate(end))] = True
         return ids, mask
+
+    def _landmarks(self, ids: NDArray[np.int64], tokens: list[str]) -> list[int]:
+        """The index among the ids of each control token that the template wrote."""
+        found = self._is_control.take(ids).nonzero()[0]
+        if len(found) != len(tokens) and self._unknown not in tokens:
+            found = found[ids[found] != self._unknown_id]  # text produces this one too
+        if len(found) != len(tokens):
+            raise ChatError("the tokenizer finds other control tokens than the template wrote")
+        indexes: list[int] = found.tolist()
+        return indexes
 
     def _boundary(self, lead: str, ids: NDArray[np.int64]) -> tuple[int, bool]:
         alone = self._kept_ids(lead) if len(lead) <= _LONGEST_KEPT else self._ids(lead)
