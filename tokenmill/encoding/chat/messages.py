@@ -19,7 +19,7 @@ _ROLES = {role: role for role in ("system", "developer", "user", REPLY, "tool")}
     "function": "tool",
     "ipython": "tool",
 }
-_SHAREGPT_KEYS: dict[Any, Any] = {"from": "role", "value": "content"}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -70,7 +70,7 @@ def _message(entry: object, keep_nulls: bool) -> Message:
         content = entry.get("value") if content is None else content
         if type(content) is type(role) is str and role in _ROLES and role != "function_call":
             return {"role": _ROLES[role], "content": content}
-    message: Message = {_SHAREGPT_KEYS.get(k, k): v for k, v in entry.items() if v is not None}
+    message = {_SHAREGPT_KEYS.get(k, str(k)): v for k, v in entry.items() if v is not None}
     message = message if keep_nulls else _without_nulls(message)
     role = message.get("role")
     if role is None:
