@@ -13,6 +13,9 @@ from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
 
 ROW = "__row__"  # each row's number among the rows of the batch's spans, from 0
+SPLIT = "__split__"  # an index into the batch's `splits`
+PACK = "__pack__"  # equal for the rows of one pack, which are neighbours
+KEPT = "keep."  # starts the name of a column that is stored beside the tokens
 
 
 class BatchKey(NamedTuple):
@@ -31,6 +34,7 @@ class Span(NamedTuple):
     rows: int
     columns: frozenset[str] | None  # those seen, if the span opens its file
     locate: Callable[[int], str]  # a row of the span, from 0, to its place in words
+    damage: str | None = None  # why the file ends early here
 
 
 @dataclass(frozen=True)
@@ -57,14 +61,15 @@ class Origin:
 class Batch:
     """Many megabytes of rows under a stable key.
 
-    A step maps a batch to one batch, and keeps the column `__row__`. Fields other than `key` and
-    `rows` are tokenmill's own bookkeeping.
+    A step maps a batch to one batch, and keeps the columns named like `__row__`. Fields other
+    than `key` and `rows` are tokenmill's own bookkeeping.
     """
 
     key: BatchKey
     rows: pa.RecordBatch
     origin: Origin = field(repr=False)
     ledger: Ledger = field(repr=False)
+    splits: tuple[str, ...] = field(default=("",), repr=False)
     content: Content | None = field(default=None, repr=False)  # set by Tokenize
     tokenizer: bytes = field(default=b"", repr=False)  # compressed, unless already in the output
 
@@ -95,7 +100,14 @@ class Batch:
 
 
 def with_only(batch: Batch, columns: Mapping[str, pa.Array]) -> Batch:
-    return replace(batch, rows=pa.record_batch({ROW: batch.rows[ROW], **columns}))
+    """These columns, and those that every step passes on."""
+    row_numbers(batch)
+    names = [n for n in batch.rows.schema.names if n in (ROW, SPLIT) or n.startswith(KEPT)]
+    return replace(batch, rows=pa.record_batch({n: batch.rows[n] for n in names} | dict(columns)))
+
+
+def with_counts(batch: Batch, changes: dict[str, int], rows_added: int = 0) -> Batch:
+    return replace(batch, ledger=batch.ledger + Ledger(rows_added=rows_added, changes=changes))
 
 
 def row_numbers(batch: Batch) -> np.ndarray[Any, np.dtype[np.uint32]]:

@@ -7,6 +7,7 @@ others, and either would change the text. A column that has no exact Arrow type 
 import json
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import chain
 from typing import Any
 
@@ -26,7 +27,7 @@ def to_column(values: Sequence[Any]) -> pa.Array:
             return pa.array(values, exact)
         except (OverflowError, pa.ArrowInvalid):
             pass  # an integer beyond 64 bits
-    return _json_column(values)
+    return to_json_column(values)
 
 
 def to_values(column: pa.Array) -> list[Any]:
@@ -39,7 +40,7 @@ def to_values(column: pa.Array) -> list[Any]:
 def join_columns(columns: Sequence[pa.Array]) -> pa.Array:
     types = {column.type for column in columns if column.null_count < len(column)}
     if len(types) > 1:
-        return pa.concat_arrays([_json_column(to_values(column)) for column in columns])
+        return pa.concat_arrays([to_json_column(to_values(column)) for column in columns])
     common = types.pop() if types else pa.null()
     alike = [c if c.type == common else pa.nulls(len(c), common) for c in columns]
     return alike[0] if len(alike) == 1 else pa.concat_arrays(alike)
@@ -62,7 +63,7 @@ def _exact_type(values: Sequence[Any]) -> pa.DataType | None:
     return _EXACT.get(kinds.pop()) if len(kinds) == 1 else None
 
 
-def _json_column(values: Sequence[Any]) -> pa.Array:
+def to_json_column(values: Sequence[Any]) -> pa.Array:
     texts = [None if value is None else to_json(value) for value in values]
     return pa.ExtensionArray.from_storage(JSON, pa.array(texts, TEXT))
 
@@ -74,6 +75,10 @@ def to_json(value: Any) -> str:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         return value.tolist()
-    if hasattr(value, "isoformat"):
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "isoformat") or isinstance(value, Decimal):
         return str(value)
-    raise TypeError(f"a cell holds a value of type {type(value).__name__}")
+    raise TypeError(f"it holds a value of type {type(value).__name__}")

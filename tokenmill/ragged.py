@@ -30,22 +30,16 @@ class Ragged(NamedTuple):
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.bounds)
 
-    def rows_of(self, positions: NDArray[Any]) -> NDArray[np.int64]:
-        return np.searchsorted(self.bounds, positions, side="right") - 1
+    def sums(self) -> NDArray[np.int64]:
+        """Of lists that are not empty."""
+        return np.add.reduceat(self.values, self.bounds[:-1], dtype=np.int64)
 
-    def between(self, first: int | None, last: int | None) -> "Ragged":
-        """With `first` before each list and `last` after it."""
-        ends = [(at, id_) for at, id_ in [(0, first), (1, last)] if id_ is not None]
-        if not ends:
-            return self
-        wider = Ragged.of_lengths(self.values, self.lengths + len(ends))
-        values = np.empty(wider.bounds[-1], self.values.dtype)
-        is_old = np.ones(len(values), bool)
-        for at_end, id_ in ends:
-            places = wider.bounds[1:] - 1 if at_end else wider.bounds[:-1]
-            values[places], is_old[places] = id_, False
-        values[is_old] = self.values
-        return Ragged(values, wider.bounds)
+    def first_in_each(self, is_marked: NDArray[Any]) -> dict[int, int]:
+        """For each list with a marked value, the position of the first among all values."""
+        positions = np.flatnonzero(is_marked)
+        lists = np.searchsorted(self.bounds, positions, side="right") - 1
+        found, firsts = np.unique(lists, return_index=True)
+        return dict(zip(found.tolist(), positions[firsts].tolist(), strict=True))
 
     def to_column(self) -> pa.Array:
         return pa.LargeListArray.from_arrays(self.bounds, self.values)

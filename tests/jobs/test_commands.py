@@ -45,7 +45,8 @@ def test_a_script_needs_no_main_guard_and_keeps_its_logging(folder):
     script = f"""
 import logging, tokenmill
 sources = [{{"path": "raw/b.jsonl"}}]
-recipe = tokenmill.Recipe(tokenizer={str(SMALL_TOKENIZER)!r}, datasets={{"d": {{"sources": sources}}}})
+datasets = {{"d": {{"sources": sources}}}}
+recipe = tokenmill.Recipe(tokenizer={str(SMALL_TOKENIZER)!r}, datasets=datasets)
 print(len(tokenmill.run(recipe, output="a folder", quiet=True)["d"]), logging.getLogger().handlers)
 """
     (folder / "script.py").write_text(script)

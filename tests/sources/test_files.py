@@ -4,7 +4,7 @@ from tests.support.datasets import build, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.sources.files import find_files
 from tokenmill.sources.read import read_task
-from tokenmill.sources.segment import ReadRules
+from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.units import plan_tasks, plan_units
 
 NAMES = ["b.jsonl", "a.jsonl.zst", "sub/c.jsonl", "sub/deep/d.jsonl", "odd [1]/e.jsonl"]

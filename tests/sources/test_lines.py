@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from tests.support.datasets import build, documents, ledger, write_jsonl
 from tests.support.texts import sentences, stored
 from tokenmill import TokenmillError
-from tokenmill.sources import compression, lines
+from tokenmill.sources import compression
 from tokenmill.sources.files import find_files
+from tokenmill.sources.formats import characters
 from tokenmill.sources.read import read_task
-from tokenmill.sources.segment import ReadRules
+from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.units import plan_tasks, plan_units
 
 
@@ -83,7 +84,7 @@ def test_joined_frames_and_a_long_window_are_read(tmp_path):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 4 << 20)
+    monkeypatch.setattr(characters, "MAX_RECORD_BYTES", 4 << 20)
     bomb = (
         zstandard.compress(b'{"text": "a"}\n{"text": "') + zstandard.compress(b"a" * 2**20) * 10**5
     )

@@ -11,13 +11,16 @@ import msgspec
 import zstandard
 
 from tokenmill import Recipe, open_dataset
+from tokenmill.encoding.packing import pack_rows
 from tokenmill.pipelines.plan import plan_recipe
+from tokenmill.pipelines.recipe import located
 from tokenmill.pipelines.resume import prepare_work
 from tokenmill.shards.commit import commit, plan_merges
 from tokenmill.shards.guard import check_may_write
 from tokenmill.shards.workspace import Receipt
 from tokenmill.shards.write import write_batch, write_merge
 from tokenmill.sources.read import read_task
+from tokenmill.storage import open_folder
 
 GPT2 = "openai-community/gpt2"
 SMALL_TOKENIZER = Path(__file__).parents[2] / "tokenmill/cli/sample"  # 400 ids, EOS 0, no BOS
@@ -33,26 +36,46 @@ def write_jsonl(path, rows):
 
 def run_without_beam(recipe, *, output=None, overwrite=False, workers=1):
     """The steps of `run`, called in turn in this process: milliseconds instead of a second."""
-    for plan in plan_recipe(recipe, output, overwrite):
-        check_may_write(plan.workspace, plan.splits, plan.goal.build, overwrite)
-        work = prepare_work(plan, workers)
-        earlier = plan.workspace.root.read(work.earlier_file) if work.earlier_file else b""
-        receipts = msgspec.json.Decoder(Receipt).decode_lines(earlier)
-        for task in work.tasks:
-            for batch in read_task(task):
-                encoded = plan.encoder.encode(plan.rules[batch.key.source].apply(batch))
-                receipts.append(write_batch(encoded, plan.workspace, plan.goal.chunk_tokens))
-        merges = plan_merges(plan.goal, receipts)
-        commit(plan.goal, receipts, dict(write_merge(m, plan.workspace) for m in merges))
+    root = open_folder(output or located(recipe, recipe.output), recipe.storage)
+    with tempfile.TemporaryDirectory() as scratch:
+        for plan in plan_recipe(recipe, Path(scratch)):
+            _build_plan(plan, plan.goal(root, overwrite), workers)
 
 
-def build(output, *sources, tokenizer=SMALL_TOKENIZER, storage=None, overwrite=False, **settings):
+def _build_plan(plan, goal, workers):
+    workspace = goal.workspace
+    check_may_write(workspace, plan.splits, goal.build, goal.overwrite)
+    work = prepare_work(plan, goal, workers)
+    earlier = workspace.root.read(work.earlier_file) if work.earlier_file else b""
+    receipts = msgspec.json.Decoder(Receipt).decode_lines(earlier)
+    for task in work.tasks:
+        for batch in read_task(task):
+            for step in plan.steps().values():
+                batch = step(batch)
+            receipts.append(write_batch(batch, workspace, goal.chunk_tokens))
+    merges = plan_merges(goal, receipts)
+    commit(goal, receipts, dict(write_merge(merge, workspace, pack_rows) for merge in merges))
+
+
+def build(
+    output,
+    *sources,
+    tokenizer=SMALL_TOKENIZER,
+    storage=None,
+    overwrite=False,
+    seed=0,
+    workers=1,
+    **settings,
+):
     """One dataset at `output`. A source is a path, or a dict of a source's keys."""
     listed = [source if isinstance(source, dict) else {"path": source} for source in sources]
     recipe = Recipe(
-        tokenizer=tokenizer, storage=storage, datasets={".": {"sources": listed, **settings}}
+        tokenizer=tokenizer,
+        storage=storage,
+        seed=seed,
+        datasets={".": {"sources": listed, **settings}},
     )
-    run_without_beam(recipe, output=output, overwrite=overwrite)
+    run_without_beam(recipe, output=output, overwrite=overwrite, workers=workers)
     return output
 
 

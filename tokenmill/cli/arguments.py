@@ -7,6 +7,7 @@ from typing import Any
 from tokenmill import __version__
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_FORMATS = ["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "pickle"]
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -32,18 +33,38 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--output", metavar="DIR", help="write here instead of the recipe's output")
     _add_job_options(run)
 
+    preview = command("preview", "show what a recipe would build; writes nothing")
+    preview.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+
     inspect = command("inspect", "show what a dataset holds, and what was dropped")
     inspect.add_argument("dataset", metavar="DIR")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
+    for each in (preview, inspect):
+        each.add_argument(
+            "--examples", metavar="N", type=_count, default=2, help="how many to show"
+        )
+
     verify = command("verify", "check every byte of a dataset against its checksums")
     verify.add_argument("dataset", metavar="DIR")
+
+    export = command("export", "write datasets in the format of Megatron or NeMo")
+    export.add_argument("datasets", nargs="+", metavar="DIR")
+    export.add_argument("--format", required=True, choices=["megatron", "nemo-npy", "nemo-parquet"])
+    export.add_argument(
+        "--output",
+        metavar="PATH",
+        required=True,
+        help="a folder; for one dataset, also a file or Megatron's prefix",
+    )
+    export.add_argument("--unshifted-mask", action="store_true", help="for NeMo 2.1 and older")
+    export.add_argument("--overwrite", action="store_true", help="write even what is up to date")
     return parser
 
 
 def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob")
+    add("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or URL")
     add("--tokenizer", metavar="T", help="a hub id, a folder or a tokenizer.json")
     add("--output", metavar="DIR", required=True, help="the dataset's folder")
     add(
@@ -52,6 +73,10 @@ def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
         type=_unescaped,
         help=r"such as '{title}\n{body}'; default '{text}'",
     )
+    add("--format", choices=_FORMATS, help="default: told by each file's name and content")
+    add("--text-by", choices=["file", "line", "paragraph"], help="for plain text; default: file")
+    add("--encoding", help="such as cp1252; default: UTF-8, or UTF-16 or 32 where that shows")
+    add("--trusted", action="store_true", help="let pickles load any object, and so run code")
     add("--input-ids", metavar="COLUMN", help="store the ready ids of this column instead of text")
     delimiter: dict[str, Any] = {"metavar": "true|false|TOKEN", "type": _switch_or_token}
     add("--bos", **delimiter, help="start each document with it; default: as the tokenizer does")
@@ -59,6 +84,7 @@ def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["uint16", "int32"], help="default: the smallest that fits")
     add("--chunk-tokens", metavar="N", type=int, help="the most tokens in a chunk")
     add("--max-bad-rows", metavar="N", type=int, help="skip and count this many; default 0")
+    add("--damaged-files", choices=["fail", "skip"], help="skip keeps the rows before the damage")
     add("--invalid-text", choices=["replace", "fail"], help="for half a surrogate pair")
 
 
@@ -74,6 +100,12 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
 def _unescaped(text: str) -> str:
     """Shells pass a typed backslash and n as they are."""
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("must be a whole number")
+    return int(text)
 
 
 def _switch_or_token(text: str) -> bool | str:

@@ -1,6 +1,8 @@
 """One function for each command. Each imports only what it needs."""
 
 import json
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -11,7 +13,16 @@ from tokenmill.wording import counted, printable
 if TYPE_CHECKING:
     from tokenmill.pipelines.recipe import Recipe
 
-_DATASET_OPTIONS = ("bos", "eos", "dtype", "chunk_tokens", "max_bad_rows", "invalid_text")
+_DATASET_OPTIONS = (
+    "bos",
+    "eos",
+    "dtype",
+    "chunk_tokens",
+    "max_bad_rows",
+    "invalid_text",
+    "damaged_files",
+)
+_SOURCE_OPTIONS = ("text", "input_ids", "format", "text_by", "encoding", "trusted")
 
 
 def demo(arguments: Namespace) -> None:
@@ -28,7 +39,7 @@ def _recipe_of_options(arguments: Namespace) -> "Recipe":
     from tokenmill.pipelines.recipe import Recipe
 
     given = vars(arguments)
-    source = {"path": arguments.inputs, "text": arguments.text, "input_ids": arguments.input_ids}
+    source = {"path": arguments.inputs} | {name: given[name] for name in _SOURCE_OPTIONS}
     settings = {name: given[name] for name in _DATASET_OPTIONS if given[name] is not None}
     try:
         datasets = {".": {"sources": [source], **settings}}
@@ -48,13 +59,52 @@ def _recipe_of_file(arguments: Namespace) -> "Recipe":
     return Recipe.load(arguments.recipe)
 
 
+def preview(arguments: Namespace) -> None:
+    from tokenmill.pipelines import preview
+
+    for line in preview.preview(_recipe_of_file(arguments), arguments.examples, _wants_colour()):
+        print(line, flush=True)
+
+
+def export(arguments: Namespace) -> None:
+    from tokenmill.shards import export
+    from tokenmill.shards.dataset import Shards
+    from tokenmill.storage import open_folder
+
+    opened = [Shards(open_folder(path)) for path in arguments.datasets]
+    folder, names = arguments.output, [shards.folder.path.rpartition("/")[2] for shards in opened]
+    suffix = export.SUFFIXES[arguments.format]
+    is_prefix = arguments.format == "megatron" and not (
+        folder.endswith("/") or os.path.isdir(folder)
+    )
+    if len(opened) == 1 and (is_prefix or folder.endswith(suffix)):
+        folder, name = os.path.split(folder)
+        names = [name.removesuffix(suffix)]
+    if len(set(names)) < len(names):
+        raise UsageError(
+            "Two of the datasets have the same name. Export them to different folders."
+        )
+    datasets, options = (
+        dict(zip(names, opened, strict=True)),
+        (arguments.unshifted_mask, arguments.overwrite),
+    )
+    for path in export.export(datasets, arguments.format, folder, *options):
+        print(printable(str(path)))
+
+
 def inspect(arguments: Namespace) -> None:
+    from tokenmill.cli.examples import first_examples
     from tokenmill.shards.dataset import Shards
     from tokenmill.shards.summary import report, summarize
     from tokenmill.storage import open_folder
 
-    summary = summarize(Shards(open_folder(arguments.dataset)))
-    print(json.dumps(summary, indent=2) if arguments.json else printable(report(summary)))
+    shards = Shards(open_folder(arguments.dataset))
+    if arguments.json:
+        print(json.dumps(summarize(shards), indent=2))
+    else:
+        print(printable(report(summarize(shards))), flush=True)
+        for line in first_examples(shards, arguments.examples, _wants_colour()):
+            print(line)
 
 
 def verify(arguments: Namespace) -> None:
@@ -68,6 +118,10 @@ def verify(arguments: Namespace) -> None:
     checked = "checksums match" if shards.index.tokenmill else "sizes match; it has no checksums"
     amounts = f"{counted(shards.tokens, 'token')} in {counted(len(shards.index.chunks), 'chunk')}"
     print(printable(f"{shards.folder} is whole: {amounts}, {checked}."))
+
+
+def _wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
 def _build(load: Callable[[Namespace], "Recipe"], arguments: Namespace) -> None:

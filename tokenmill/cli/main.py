@@ -1,5 +1,6 @@
 """Run a command, and turn its failures into a message and an exit code."""
 
+import io
 import logging
 import os
 import signal
@@ -11,7 +12,16 @@ from tokenmill.cli.arguments import build_parser
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.wording import printable
 
-_PIPELINE_PACKAGES = {"apache_beam", "pyarrow", "tokenizers", "tqdm", "yaml", "zstandard"}
+_PIPELINE_PACKAGES = {
+    "apache_beam",
+    "cloudpickle",
+    "jinja2",
+    "pyarrow",
+    "tokenizers",
+    "tqdm",
+    "yaml",
+    "zstandard",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(printable(f"unrecognized arguments: {' '.join(others)}"))
     arguments.beam_options = others
     _show_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # examples may be in any script
     try:
         getattr(commands, arguments.command)(arguments)
         sys.stdout.flush()

@@ -1,72 +1,138 @@
 """Pick each row's example out of its columns, under the names that tokenizing expects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tokenmill.batch import Batch, reject, with_only
-from tokenmill.cells import to_column
+from tokenmill.batch import KEPT, Batch, reject, with_only
+from tokenmill.cells import TEXT, to_json, to_json_column
+from tokenmill.encoding.ready_ids import ready_columns
 from tokenmill.encoding.template import Field, Template
 from tokenmill.errors import UsageError
+from tokenmill.shards.columns import common_type, type_of
+from tokenmill.shards.index import ColumnType
 from tokenmill.wording import excerpt
 
+Shape = Literal["text", "completion", "chat", "ids", "masked_ids", "pair", "encoder", "columns"]
+
+_SHAPES: dict[frozenset[str], Shape] = {
+    frozenset(keys.split()): shape  # type: ignore[misc]
+    for keys, shape in {
+        "text": "text",
+        "prompt completion": "completion",
+        "messages": "chat",
+        "messages tools": "chat",
+        "input_ids": "ids",
+        "input_ids labels": "masked_ids",
+        "input_ids loss_mask": "masked_ids",
+        "encoder_text decoder_text": "pair",
+        "encoder_text": "encoder",
+        "": "columns",
+    }.items()
+}
+TEMPLATE_KEYS = ("text", "prompt", "completion", "encoder_text", "decoder_text")
+COLUMN_KEYS = ("messages", "tools", "input_ids", "labels", "loss_mask")
+_BATCH_KEYS = {"input_ids", "labels", "position_ids", "attention_mask", "decoder_input_ids"}
+
 
 @dataclass(frozen=True)
-class TextRule:
-    text: Template
+class Rule:
+    shape: Shape
+    templates: dict[str, Template]
+    fields: dict[str, Field]
+    keep: tuple[Field, ...]
+    train_on: Literal["all", "last"]
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.text.columns
-
-    def apply(self, batch: Batch) -> Batch:
-        text, filled = self.text.render(batch)
-        return with_only(batch, {"text": text}).filter(filled, "empty")
-
-
-@dataclass(frozen=True)
-class IdsRule:
-    input_ids: Field
+        parts: list[Template | Field] = [
+            *self.templates.values(),
+            *self.fields.values(),
+            *self.keep,
+        ]
+        return tuple(dict.fromkeys(name for part in parts for name in part.columns))
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        return self.input_ids.columns
+    def is_text(self) -> bool:
+        """Text gets BOS and EOS by default. Chats and ready ids bring their own."""
+        return bool(self.templates)
 
     def apply(self, batch: Batch) -> Batch:
-        ids, causes = integer_lists(self.input_ids, batch)
-        return reject(with_only(batch, {"input_ids": ids}), causes)
+        columns, causes = _kept_columns(batch, self.keep)
+        needed = []
+        for name, template in self.templates.items():
+            columns[name], filled = template.render(batch)
+            needed += [filled] if name != "prompt" else []
+        if "input_ids" in self.fields:
+            ready, wrong = ready_columns(batch, **self.fields)
+            columns, causes = columns | ready, causes | wrong
+        elif self.shape == "chat":
+            columns |= {name: _json_text(field, batch) for name, field in self.fields.items()}
+            columns["train_on"] = pa.repeat(self.train_on, len(batch))
+            needed.append(
+                pc.invert(pc.is_in(columns["messages"], pa.array(["", "[]", None], TEXT)))
+            )
+        batch = reject(with_only(batch, columns), causes)
+        if not needed:
+            return batch
+        is_filled = np.logical_and.reduce([each.to_numpy(zero_copy_only=False) for each in needed])
+        return batch.filter(np.delete(is_filled, list(causes)), "empty")
 
 
-Rule = TextRule | IdsRule
+def make_rule(
+    keep: Sequence[str] = (),
+    train_on: Literal["all", "last"] | None = None,
+    **keys: str | Literal[False] | None,
+) -> Rule:
+    """With no key, the example is `{text}`. With `text=False` there is none: only kept columns."""
+    given = {name: value for name, value in keys.items() if isinstance(value, str)}
+    if not given and keys.get("text") is not False:
+        given = {"text": "{text}"}
+    shape = _SHAPES.get(frozenset(given))
+    if shape is None:
+        raise UsageError(
+            "Give one kind of example: text; prompt and completion; messages; input_ids, with "
+            f"labels or loss_mask if it has them; or encoder_text and decoder_text. Got "
+            f"{' and '.join(given)}."
+        )
+    if train_on not in ((None, "all", "last") if shape == "chat" else (None,)):
+        raise UsageError("train_on is 'all' or 'last', and goes with messages.")
+    kept = tuple(map(Field.parse, keep))
+    if shape != "columns" and (taken := _BATCH_KEYS & {field.name for field in kept}):
+        raise UsageError(
+            f"A batch has its own {min(taken)!r}. Keep that column under another name."
+        )
+    return Rule(
+        shape,
+        templates={n: Template.parse(v) for n, v in given.items() if n in TEMPLATE_KEYS},
+        fields={n: Field.parse(v.strip("{}")) for n, v in given.items() if n in COLUMN_KEYS},
+        keep=kept,
+        train_on=train_on or "all",
+    )
 
 
-def make_rule(text: str | None = None, input_ids: str | None = None) -> Rule:
-    if text is not None and input_ids is not None:
-        raise UsageError("Give either text or input_ids, not both.")
-    if input_ids is not None:
-        return IdsRule(Field.parse(input_ids))
-    return TextRule(Template.parse("{text}" if text is None else text))
-
-
-def integer_lists(field: Field, batch: Batch) -> tuple[pa.Array, dict[int, str]]:
-    """The field as lists of integers, and why each row that is something else is bad."""
+def _json_text(field: Field, batch: Batch) -> pa.Array:
     field.check_present(batch)
-    column = field.column(batch)
-    if column is not None and _holds_integer_lists(column):
-        return column, {}
-    values = field.values(batch)
-    causes = {
-        row: f"{field.name} must be a list of integers, but is {excerpt(value)}"
-        for row, value in enumerate(values)
-        if value is not None and not _is_integer_list(value)
-    }
-    return to_column([[] if at in causes else v or [] for at, v in enumerate(values)]), causes
+    cells = field.values(batch)
+    return pa.array([c if c is None or isinstance(c, str) else to_json(c) for c in cells], TEXT)
 
 
-def _holds_integer_lists(column: pa.Array) -> bool:
-    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-    return is_list and pa.types.is_integer(column.type.value_type) and not column.values.null_count
-
-
-def _is_integer_list(value: object) -> bool:
-    return isinstance(value, list) and all(type(n) is int and abs(n) < 2**63 for n in value)
+def _kept_columns(
+    batch: Batch, keep: Sequence[Field]
+) -> tuple[dict[str, pa.Array], dict[int, str]]:
+    columns, causes = {}, {}
+    for field in keep:
+        field.check_present(batch)
+        values, so_far = field.values(batch), ColumnType("none", 0)
+        for row, value in enumerate(values):
+            try:
+                so_far = common_type(so_far, type_of(value))
+            except ValueError as error:
+                causes[row] = f"{field.name} is {excerpt(value)}, but {error}"
+                values[row] = None
+        columns[KEPT + field.name] = to_json_column(values)
+    return columns, causes

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.batch import ROW, Batch, opening_spans
+from tokenmill.batch import ROW, Batch, opening_spans, row_numbers
 from tokenmill.cells import TEXT, to_json
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.wording import listing, suggestion
@@ -127,6 +127,8 @@ def cell_text(value: Any) -> str:
         return ""
     if isinstance(value, list):
         return ", ".join(cell_text(item) for item in value if item is not None)
+    if isinstance(value, bytes):
+        return value.decode()
     return to_json(value) if isinstance(value, dict) else str(value)
 
 
@@ -136,7 +138,17 @@ def _texts(field: Field, batch: Batch) -> pa.Array:
     if column is not None and column.type in (TEXT, pa.string()):
         column = column.cast(TEXT)
         return column.fill_null("") if column.null_count else column
-    return pa.array([cell_text(value) for value in field.values(batch)], TEXT)
+    texts = []
+    for row, value in enumerate(field.values(batch)):
+        try:
+            texts.append(cell_text(value))
+        except (ValueError, TypeError):
+            place = batch.origin.locate(int(row_numbers(batch)[row]))
+            raise TokenmillError(
+                f"{place}: {field.name} holds bytes that are not UTF-8 text. "
+                "Decode them with a map function."
+            ) from None
+    return pa.array(texts, TEXT)
 
 
 def _follow(value: Any, steps: list[str | int]) -> Any:

@@ -7,8 +7,7 @@ import apache_beam as beam
 from tokenmill.pipelines.resume import Work
 from tokenmill.shards.index import read_named_by_digest
 from tokenmill.storage import Folder
-from tokenmill.transforms.encode import format_by_source
-from tokenmill.transforms.plumbing import batch_step
+from tokenmill.transforms.plumbing import BatchSteps
 from tokenmill.transforms.read import ReadTasks
 from tokenmill.transforms.write import WriteGoal
 
@@ -24,18 +23,15 @@ class _BuildDataset(beam.PTransform):
         self._work = work
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
-        work, plan = self._work, self._work.plan
+        work = self._work
         earlier = []
         if work.earlier_file:
-            load = beam.FlatMap(_lines, plan.workspace.root, work.earlier_file)
+            load = beam.FlatMap(_lines, work.goal.workspace.root, work.earlier_file)
             earlier.append(start | beam.Impulse() | "EarlierReceipts" >> load)
-        return (
-            start
-            | "Read" >> ReadTasks(work.tasks)
-            | "Format" >> format_by_source(plan.rules)
-            | "Tokenize" >> batch_step(plan.encoder.encode)
-            | "WriteChunks" >> WriteGoal(plan.goal, earlier)
-        )
+        batches = start | "Read" >> ReadTasks(work.tasks)
+        for name, step in work.plan.steps().items():
+            batches |= name >> BatchSteps(step)
+        return batches | "WriteChunks" >> WriteGoal(work.goal, earlier)
 
 
 def _lines(_: bytes, folder: Folder, name: str) -> list[bytes]:

@@ -1,106 +1,177 @@
-"""Pin a recipe's tokenizer and files, and find every mistake that needs no work. Writes nothing."""
+"""Pin a recipe's tokenizer and files, and find every mistake that needs no work."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
-from tokenmill.encoding.encoder import Encoder
-from tokenmill.encoding.examples import Rule, TextRule
+from tokenmill.batch import Batch
+from tokenmill.encoding.chat import load_chat_format
+from tokenmill.encoding.encoder import Encoder, decoder_start_of
+from tokenmill.encoding.examples import Rule, Shape
+from tokenmill.encoding.lengths import SPLIT_NEEDS_TEXT, Limits
+from tokenmill.encoding.packing import pack_batch
+from tokenmill.encoding.splits import Splitter
 from tokenmill.encoding.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe
+from tokenmill.pipelines.inputs import Pinned, pin_source
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, located
 from tokenmill.shards.commit import Goal
-from tokenmill.shards.index import FORMAT_VERSION
+from tokenmill.shards.index import FORMAT_VERSION, Kind
 from tokenmill.shards.workspace import Build, Workspace
-from tokenmill.shards.write import batch_bytes_for
-from tokenmill.sources.files import find_files
-from tokenmill.sources.segment import ReadRules
+from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.units import Unit, plan_units
-from tokenmill.storage import Folder, open_folder
+from tokenmill.storage import Folder
 
 # Raise this whenever the same input and settings would give other bytes, so receipts expire.
 _WRITER_REVISION = 1
+_OWN_KINDS: dict[Shape, Kind] = {"pair": "pairs", "encoder": "encoder_inputs", "columns": "columns"}
 
 
 @dataclass(frozen=True)
 class DatasetPlan:
+    """A dataset's work, wherever it is to be written."""
+
     name: str
-    units: list[Unit]
-    rules: dict[int, Rule]  # by source
+    settings: DatasetSettings
+    sources: dict[int, Pinned]
+    rules: dict[int, Rule]
+    splitter: Splitter | None
     encoder: Encoder
-    splits: list[str]
-    goal: Goal
+    limits: Limits | None
+    units: list[Unit]
+    build: Build
 
     @property
-    def workspace(self) -> Workspace:
-        return self.goal.workspace
+    def splits(self) -> tuple[str, ...]:
+        return self.splitter.names if self.splitter else ("",)
+
+    def steps(self) -> dict[str, Callable[[Batch], Batch]]:
+        """What lies between reading and writing. All sources share it, and so share the workers."""
+        pack = self.settings.pack
+        steps = {
+            "Format": partial(_apply_own_rule, self.rules),
+            "Split": self.splitter and self.splitter.apply,
+            "Tokenize": self.encoder.encode,
+            "LimitLength": self.limits and self.limits.apply,
+            "Pack": pack and partial(pack_batch, capacity=pack.length),
+        }
+        return {name: step for name, step in steps.items() if callable(step)}
+
+    def goal(self, root: Folder, overwrite: bool) -> Goal:
+        workspace = Workspace(root if self.name == "." else root / self.name)
+        hubs = {number: source.hub for number, source in self.sources.items() if source.hub}
+        chunk_tokens, max_bad_rows = self.settings.chunk_tokens, self.settings.max_bad_rows
+        return Goal(workspace, chunk_tokens, overwrite, max_bad_rows, self.build, hubs)
 
 
-def plan_recipe(
-    recipe: Recipe, output: str | os.PathLike[str] | None, overwrite: bool
-) -> list[DatasetPlan]:
-    output = output or (recipe.output and _located(recipe, recipe.output))
-    if not output:
-        raise UsageError("There is no output. Set output in the recipe, or pass --output.")
-    root = open_folder(output, recipe.storage)
-    tokenizer = None
-    if recipe.tokenizer is not None:
-        beside = _located(recipe, recipe.tokenizer)
-        tokenizer = load_tokenizer(
-            beside if os.path.exists(beside) else os.fspath(recipe.tokenizer)
-        )
+def plan_recipe(recipe: Recipe, scratch: Path) -> list[DatasetPlan]:
+    """Writes nothing, except datasets that are in memory, to `scratch`."""
+    location, tokenizer = os.fspath(recipe.tokenizer or ""), None
+    if location:
+        location = beside if os.path.exists(beside := located(recipe, location)) else location
+        tokenizer = load_tokenizer(location)
     return [
-        _plan_dataset(
-            recipe, name, settings, tokenizer, root if name == "." else root / name, overwrite
-        )
-        for name, settings in recipe.datasets.items()
+        _plan_dataset(recipe, name, tokenizer, location, scratch / str(number))
+        for number, name in enumerate(recipe.datasets)
     ]
 
 
 def _plan_dataset(
-    recipe: Recipe,
-    name: str,
-    settings: DatasetSettings,
-    tokenizer: Tokenizer | None,
-    output: Folder,
-    overwrite: bool,
+    recipe: Recipe, name: str, tokenizer: Tokenizer | None, location: str, scratch: Path
 ) -> DatasetPlan:
-    encoder = Encoder.create(tokenizer, settings.bos, settings.eos, settings.dtype)
+    settings: DatasetSettings = recipe.datasets[name]
+    enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
+    rules = {n: source.rule(settings.keep, tokenizer is not None) for n, source in enabled.items()}
+    encoder = _encoder(recipe, name, rules, tokenizer, location)
+    delimiters = {n: encoder.delimiters(by_default=rule.is_text) for n, rule in rules.items()}
+    splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
+    length = settings.max_length or (settings.pack.length if settings.pack else None)
+    limits = Limits(length, settings.max_decoder_length, settings.overlong)
     shared = {
         "the tokenizer": tokenizer.fingerprint if tokenizer else "",
         "dtype": encoder.content.dtype,
         "chunk_tokens": str(settings.chunk_tokens),
-        "invalid_text": settings.invalid_text,
+        "the kind of example": fingerprint(encoder.kind, encoder.decoder_start_id),
+        "the splits or their seed": fingerprint(splitter),
+        "pack or the limits on length": fingerprint(settings.pack, limits),
         "the way that tokenmill writes": f"{FORMAT_VERSION}.{_WRITER_REVISION}",
     }
-    recorded, rules, units = dict(shared), {}, []
-    for number, source in enumerate(settings.sources):
-        rule = rules[number] = source.rule()
-        delimiters = encoder.delimiters(by_default=isinstance(rule, TextRule))
+    recorded, sources, units = dict(shared), {}, []
+    for number, source in enabled.items():
+        rule = rules[number]
+        pinned = sources[number] = pin_source(recipe, settings, source, rule, scratch / str(number))
+        chat = encoder.chat.fingerprint if encoder.chat and rule.shape == "chat" else None
         own = {
-            f"the rules of source {number + 1}": fingerprint(rule),
-            f"bos or eos of source {number + 1}": fingerprint(delimiters),
+            f"the rules of source {number + 1}": fingerprint(rule, chat, _effect_of(pinned.rules)),
+            f"bos or eos of source {number + 1}": fingerprint(delimiters[number]),
         }
-        recorded |= own
-        reading = ReadRules(
-            batch_bytes_for(settings.chunk_tokens),
-            rule.columns,
-            settings.max_bad_rows,
-            settings.invalid_text,
-        )
-        files = find_files(
-            [_located(recipe, path) for path in source.paths], source.storage or recipe.storage
-        )
-        units += plan_units(files, reading, number, fingerprint(shared, own, encoder.content))
+        salt = fingerprint(shared, own, encoder.content, settings.damaged_files)
+        units += plan_units(pinned.files, pinned.rules, number, salt, source.repeat)
+        recorded |= own | {
+            f"limit or repeat of source {number + 1}": f"{source.limit} {source.repeat}"
+        }
+    hubs = [source.hub for source in sources.values()]
     build = Build(
         settings=recorded,
-        files=[(unit.source, file.name) for unit in units for file in unit.files],
-        plan=fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows),
+        files=[(number, file.name) for number, source in sources.items() for file in source.files],
+        plan=fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows, hubs),
     )
-    goal = Goal(Workspace(output), settings.chunk_tokens, overwrite, settings.max_bad_rows, build)
-    return DatasetPlan(name, units, rules, encoder, [""], goal)
+    limited = limits if length or settings.max_decoder_length else None
+    return DatasetPlan(name, settings, sources, rules, splitter, encoder, limited, units, build)
 
 
-def _located(recipe: Recipe, path: str | os.PathLike[str]) -> str:
-    path = os.fspath(path)
-    return path if "://" in path else os.path.join(recipe.folder, os.path.expanduser(path))
+def _encoder(
+    recipe: Recipe, name: str, rules: dict[int, Rule], tokenizer: Tokenizer | None, location: str
+) -> Encoder:
+    settings: DatasetSettings = recipe.datasets[name]
+    shapes = {rule.shape for rule in rules.values()}
+    try:
+        kind = _kind(shapes, settings)
+    except UsageError as error:
+        raise UsageError(f"datasets.{name}: {error}") from None
+    encoder = replace(
+        Encoder.create(tokenizer, settings.bos, settings.eos, settings.dtype), kind=kind
+    )
+    if "chat" in shapes:
+        if tokenizer is None:
+            raise UsageError("messages need a tokenizer: a hub id, a folder or a tokenizer.json.")
+        template = settings.chat_template and located(recipe, settings.chat_template)
+        encoder = replace(encoder, chat=load_chat_format(tokenizer, location, template))
+    if tokenizer and kind in ("pairs", "encoder_inputs"):
+        encoder = replace(encoder, decoder_start_id=decoder_start_of(location, tokenizer))
+    return encoder
+
+
+def _kind(shapes: set[Shape], settings: DatasetSettings) -> Kind:
+    kinds = {_OWN_KINDS.get(shape, "examples") for shape in shapes}
+    if len(kinds) > 1:
+        raise UsageError(f"its sources give {' and '.join(sorted(kinds))}, which cannot be mixed.")
+    kind, is_plain = kinds.pop(), shapes <= {"text", "ids"}
+    allowed = {"pack": ["examples"], "max_decoder_length": ["pairs"]}
+    allowed["max_length"] = ["examples", "pairs", "encoder_inputs"]
+    for setting in settings.given(*allowed):
+        if kind not in allowed[setting]:
+            raise UsageError(f"{setting} does not apply to a dataset of {kind}.")
+    if settings.overlong == "split" and not is_plain:
+        raise UsageError(SPLIT_NEEDS_TEXT)
+    if kind == "columns" and not settings.keep:
+        raise UsageError("with text: false, only kept columns are stored, so it needs keep.")
+    if settings.chat_template and "chat" not in shapes:
+        raise UsageError("chat_template goes with a source that has messages.")
+    return (
+        "text" if is_plain and not (settings.keep or settings.given("pack", "max_length")) else kind
+    )
+
+
+def _effect_of(rules: ReadRules) -> object:
+    """The rules, less what cannot change a batch that was read without an error."""
+    neutral = replace(rules, function=None, max_bad_rows=0, trusted=False, damaged_files="fail")
+    seeded = replace(neutral, seed=0), str(rules.seed) if rules.draws_by_row else None
+    return seeded, rules.function and rules.function.fingerprint
+
+
+def _apply_own_rule(rules: dict[int, Rule], batch: Batch) -> Batch:
+    return rules[batch.key.source].apply(batch)

@@ -1,60 +1,144 @@
-"""What to build, checked as soon as it is stated."""
+"""What to build, checked as soon as it is stated. `docs/recipes.md` describes every key."""
 
+import codecs
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
-from tokenmill.encoding.examples import Rule, make_rule
+from tokenmill.encoding.examples import COLUMN_KEYS, TEMPLATE_KEYS, Rule, make_rule
+from tokenmill.encoding.lengths import Overlong
+from tokenmill.encoding.splits import Splitter
 from tokenmill.errors import UsageError
 from tokenmill.pipelines.settings import check_keys, convert, read_yaml
+from tokenmill.shards.export import ExportFormat
 from tokenmill.shards.index import TokenType
 from tokenmill.shards.write import DEFAULT_CHUNK_TOKENS, MOST_CHUNK_TOKENS
+from tokenmill.sources.rules import FormatName, TextBy
+from tokenmill.wording import listing, suggestion
 
-_Text = Annotated[str, msgspec.Meta(min_length=1)]
+_Text = Annotated[str, Meta(min_length=1)]
+_Texts = _Text | Annotated[list[_Text], Meta(min_length=1)]
+_Positive = Annotated[int, Meta(ge=1)]
+_Length = Annotated[int, Meta(ge=1, le=MOST_CHUNK_TOKENS)]
 _Path = str | os.PathLike[str]
 
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    def given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) is not None]
 
 
 class Source(_Settings, frozen=True, kw_only=True):
-    path: _Text | Annotated[list[_Text], msgspec.Meta(min_length=1)]
-    text: str | None = None
-    input_ids: _Text | None = None
+    path: _Texts | None = None
+    hub: _Text | None = None
+    dataset: Any = None
+    config: _Texts | None = None
+    data_dir: _Texts | None = None
+    split: _Texts | None = None
+    revision: _Text | None = None
     storage: dict[str, Any] | None = None
 
+    format: FormatName | None = None
+    text_by: TextBy | None = None
+    delimiter: Annotated[str, Meta(pattern=r'\A[^"\r\n]\Z')] | None = None
+    quoting: bool = True
+    encoding: _Text | None = None
+    trusted: bool = False
+
+    enabled: bool = True
+    limit: _Positive | None = None
+    sample: Annotated[float, Meta(gt=0, le=1)] | None = None
+    repeat: _Positive = 1
+    map: Any = None
+    columns: list[_Text] | None = None
+
+    text: str | bool | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    messages: _Text | None = None
+    tools: _Text | None = None
+    train_on: Literal["all", "last"] | None = None
+    input_ids: _Text | None = None
+    labels: _Text | None = None
+    loss_mask: _Text | None = None
+    encoder_text: str | None = None
+    decoder_text: str | None = None
+
     def __post_init__(self) -> None:
+        if len(self.given("path", "hub", "dataset")) != 1:
+            raise UsageError("A source needs exactly one of path, hub and dataset.")
+        if self.hub is None and (stray := self.given("config", "data_dir", "split", "revision")):
+            raise UsageError(f"{stray[0]} goes with hub.")
+        if self.map is None and self.columns is not None:
+            raise UsageError("columns names what map is given, so it goes with map.")
+        if self.text is True:
+            raise UsageError("text is a template, or false for kept columns alone.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"{self.encoding!r} is not an encoding that Python knows.") from None
         self.rule()
 
-    @property
-    def paths(self) -> list[str]:
-        return [self.path] if isinstance(self.path, str) else self.path
+    def rule(self, keep: Sequence[str] = (), has_tokenizer: bool = True) -> Rule:
+        keys = {name: getattr(self, name) for name in self.given(*TEMPLATE_KEYS, *COLUMN_KEYS)}
+        if not keys and keep and not has_tokenizer:
+            keys["text"] = False
+        return make_rule(keep, self.train_on, **keys)
 
-    def rule(self) -> Rule:
-        return make_rule(self.text, self.input_ids)
+
+class Packing(_Settings, frozen=True, kw_only=True):
+    length: _Length
 
 
 class DatasetSettings(_Settings, frozen=True, kw_only=True):
-    sources: Annotated[list[Source], msgspec.Meta(min_length=1)]
+    sources: Annotated[list[Source], Meta(min_length=1)]
     bos: bool | _Text | None = None
     eos: bool | _Text | None = None
     dtype: TokenType | None = None
-    chunk_tokens: Annotated[int, msgspec.Meta(ge=1, le=MOST_CHUNK_TOKENS)] = DEFAULT_CHUNK_TOKENS
-    max_bad_rows: Annotated[int, msgspec.Meta(ge=0)] = 0
+    chunk_tokens: _Length = DEFAULT_CHUNK_TOKENS
+    split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
+
+    max_bad_rows: Annotated[int, Meta(ge=0)] = 0
     invalid_text: Literal["replace", "fail"] = "replace"
+    damaged_files: Literal["fail", "skip"] = "fail"
+
+    keep: list[_Text] = []
+    chat_template: _Text | None = None
+    pack: Packing | None = None
+    max_length: _Length | None = None
+    max_decoder_length: _Length | None = None
+    overlong: Overlong | None = None
+
+    def __post_init__(self) -> None:
+        if self.split_into:
+            Splitter.create(self.split_into, seed=0)
+        if not any(source.enabled for source in self.sources):
+            raise UsageError("Every source is switched off.")
+        if self.pack and self.max_length and self.max_length > self.pack.length:
+            raise UsageError("max_length cannot be more than the length of a pack.")
+        if self.overlong and not self.given("pack", "max_length", "max_decoder_length"):
+            raise UsageError("overlong needs a limit: pack or max_length.")
+
+
+class Export(_Settings, frozen=True, kw_only=True):
+    format: ExportFormat
+    output: _Text
+    datasets: list[_Text] | dict[str, _Text] | None = None  # a dict names the files
+    unshifted_mask: bool = False
 
 
 class _TopLevel(_Settings, frozen=True, kw_only=True):
-    datasets: Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
+    datasets: Annotated[dict[str, Any], Meta(min_length=1)]
     tokenizer: _Text | None = None
     output: _Text | None = None
     seed: int = 0
     storage: dict[str, Any] | None = None
+    export: Export | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,19 +150,20 @@ class Recipe:
     output: _Path | None = None
     seed: int = 0
     storage: Mapping[str, Any] | None = field(default=None, repr=False)
+    export: Any = None
     folder: _Path = "."
 
     def __post_init__(self) -> None:
         given = {each.name: getattr(self, each.name) for each in fields(self)}
         del given["folder"]
         checked = convert(given, _TopLevel, "")
-        for name in checked.datasets:
-            _check_name(name)
         datasets = {
             name: convert(settings, DatasetSettings, f"datasets.{name}")
             for name, settings in checked.datasets.items()
         }
+        _check_names(datasets, checked.export)
         object.__setattr__(self, "datasets", datasets)
+        object.__setattr__(self, "export", checked.export)
 
     @classmethod
     def load(cls, path: _Path) -> "Recipe":
@@ -91,10 +176,34 @@ class Recipe:
             raise UsageError(f"{os.fspath(path)}: {error}") from None
 
 
-def _check_name(name: str) -> None:
-    parts = name.split("/")
-    if name != "." and not all(part and part[0] != "." and part.isprintable() for part in parts):
-        raise UsageError(
-            f"The dataset name {name!r} is not a plain path inside the output. "
-            "Use a name such as web or web/train, or . for the output itself."
-        )
+def located(recipe: Recipe, path: _Path) -> str:
+    path = os.fspath(path)
+    return path if "://" in path else os.path.join(recipe.folder, os.path.expanduser(path))
+
+
+def output_name(dataset: str, split: str) -> str:
+    return f"{dataset}/{split}".removeprefix("./") if split else dataset
+
+
+def _check_names(datasets: Mapping[str, DatasetSettings], export: Export | None) -> None:
+    outputs = []
+    for name, settings in datasets.items():
+        parts = name.split("/")
+        if name != "." and not all(
+            part and part[0] != "." and part.isprintable() for part in parts
+        ):
+            raise UsageError(
+                f"The dataset name {name!r} is not a plain path inside the output. "
+                "Use a name such as web or web/train, or . for the output itself."
+            )
+        for split in settings.split_into or [""]:
+            outputs.append(output := output_name(name, split))
+            if split and output in datasets:
+                raise UsageError(f"{output} is both a dataset and a split. Rename one of them.")
+    wanted = export.datasets or [] if export else []
+    for name in wanted.values() if isinstance(wanted, dict) else wanted:
+        if name not in outputs:
+            raise UsageError(
+                f"export: the recipe builds no {name!r}.{suggestion(name, outputs)} "
+                f"It builds {listing(outputs)}."
+            )

@@ -6,9 +6,10 @@ import msgspec
 
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.plan import DatasetPlan
-from tokenmill.shards.commit import DATASET_FILE, files_of
+from tokenmill.shards.commit import Goal, files_of
 from tokenmill.shards.guard import existing_index
 from tokenmill.shards.index import index_digest
+from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.shards.workspace import OVERWRITING, Receipt, Stock, whole_units
 from tokenmill.sources.units import Task, plan_tasks
 
@@ -16,6 +17,7 @@ from tokenmill.sources.units import Task, plan_tasks
 @dataclass(frozen=True)
 class Work:
     plan: DatasetPlan
+    goal: Goal
     tasks: list[Task]
     total_bytes: int
     earlier_bytes: int
@@ -23,10 +25,10 @@ class Work:
     earlier_file: str | None  # in the workspace: the receipts that still hold, one on each line
 
 
-def is_up_to_date(plan: DatasetPlan) -> bool:
-    workspace = plan.workspace
+def is_up_to_date(plan: DatasetPlan, goal: Goal) -> bool:
+    workspace = goal.workspace
     earlier = workspace.read_build()
-    if earlier is None or earlier.plan != plan.goal.build.plan or earlier.retired:
+    if earlier is None or earlier.plan != goal.build.plan or earlier.retired:
         return False
     for split in plan.splits:
         index, sizes = existing_index(workspace, split), (workspace.output / split).sizes()
@@ -39,14 +41,14 @@ def is_up_to_date(plan: DatasetPlan) -> bool:
     return True
 
 
-def prepare_work(plan: DatasetPlan, workers: int) -> Work:
+def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
     """The caller holds the run lock."""
-    workspace = plan.workspace
-    if plan.goal.overwrite:
-        _forget_once(plan)
+    workspace = goal.workspace
+    if goal.overwrite:
+        _forget_once(goal)
     if tokenizer := plan.encoder.tokenizer:
         plan = replace(plan, encoder=replace(plan.encoder, tokenizer=tokenizer.kept_in(workspace)))
-    receipts = _receipts_that_hold(plan)
+    receipts = _receipts_that_hold(plan, goal)
     whole = whole_units(receipts)
     done: dict[str, list[int]] = {}
     for receipt in receipts:
@@ -54,6 +56,7 @@ def prepare_work(plan: DatasetPlan, workers: int) -> Work:
     left = [unit for unit in plan.units if not whole.get(unit.key)]
     return Work(
         plan,
+        goal,
         plan_tasks(left, workers, done),
         total_bytes=sum(unit.stored_bytes for unit in plan.units),
         earlier_bytes=sum(receipt.stored_bytes for receipt in receipts),
@@ -62,16 +65,16 @@ def prepare_work(plan: DatasetPlan, workers: int) -> Work:
     )
 
 
-def _forget_once(plan: DatasetPlan) -> None:
+def _forget_once(goal: Goal) -> None:
     """A forced rebuild starts from nothing, but resumes like any job if it is interrupted."""
-    workspace, mark = plan.workspace, fingerprint(plan.goal.build.settings).encode()
+    workspace, mark = goal.workspace, fingerprint(goal.build.settings).encode()
     if workspace.root.read(OVERWRITING) != mark:
         workspace.receipts.delete(workspace.receipt_names())
         workspace.root.write(OVERWRITING, mark)
 
 
-def _receipts_that_hold(plan: DatasetPlan) -> list[Receipt]:
-    workspace, stock = plan.workspace, Stock(plan.workspace)
+def _receipts_that_hold(plan: DatasetPlan, goal: Goal) -> list[Receipt]:
+    workspace, stock = goal.workspace, Stock(goal.workspace)
     units = {unit.fingerprint: unit for unit in plan.units}
     names = workspace.receipt_names()
     holding = [

@@ -42,7 +42,7 @@ def convert(settings: Any, model: type[_T], where: str) -> _T:
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
         place = f"{where}{path.removesuffix('`')}".lstrip(".")
-        hint = _BRACES_HINT if re.match(r"Expected `str.*got `object`", problem) else ""
+        hint = _BRACES_HINT if re.match(r"Expected `.*str.*got `object`", problem) else ""
         raise UsageError(f"{place}: {problem.rstrip('.')}.{hint}".removeprefix(": ")) from None
 
 

@@ -1,12 +1,14 @@
 """Work out a dataset from the receipts of its batches. Nothing here touches a file."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 
 from tokenmill.batch import too_many_bad_rows
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
+from tokenmill.shards.columns import common_type
+from tokenmill.shards.index import ColumnType
 from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
 from tokenmill.shards.ledger import total
 from tokenmill.shards.workspace import Part, Receipt, Written, whole_units
@@ -26,9 +28,9 @@ def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> Non
                 f"Two batches of {first.key[2]} have the same key. A step must give one batch for "
                 "each that it gets, and each Read needs a `source` number of its own."
             )
-        if first.content != second.content:
+        if (first.content, *first.splits) != (second.content, *second.splits):
             raise TokenmillError(
-                f"{first.key[2]} and {second.key[2]} were tokenized in different ways, so they "
+                f"{first.key[2]} and {second.key[2]} were prepared in different ways, so they "
                 "cannot share a dataset."
             )
     units = whole_units(receipts)
@@ -39,6 +41,7 @@ def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> Non
             "empty one; remove rows with Batch.filter."
         )
     _check_rows(receipts, max_bad_rows)
+    column_types(receipts)
 
 
 def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
@@ -47,13 +50,34 @@ def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
         raise too_many_bad_rows(f"{problem.path}, row {problem.row}", problem.cause, max_bad_rows)
     for _, group in groupby(receipts, lambda receipt: receipt.key[0]):
         own = list(group)
-        ledger = total(output.ledger for receipt in own for output in receipt.splits.values())
-        if not ledger.documents:
+        if not any(output.ledger.documents for r in own for output in r.splits.values()):
+            ledger = total(next(iter(receipt.splits.values())).ledger for receipt in own)
             reasons = ", ".join(f"{count:,} {why}" for why, count in ledger.dropped.items())
             raise TokenmillError(
                 f"The source that starts with {own[0].key[2]} gave no documents (rows read: "
                 f"{ledger.rows_read:,}; dropped: {reasons or 'none'}). Check its files and rules."
             )
+    for split in split_names(receipts):
+        if not any(receipt.splits[split].ledger.documents for receipt in receipts):
+            raise TokenmillError(
+                f"No document fell into the split {split!r}. Give it a larger share, or more data."
+            )
+
+
+def column_types(receipts: Sequence[Receipt]) -> dict[str, ColumnType]:
+    types: dict[str, ColumnType] = {}
+    for receipt in receipts:
+        for name, found in (
+            item for out in receipt.splits.values() for item in out.columns.items()
+        ):
+            try:
+                types[name] = common_type(types.get(name, found), found)
+            except ValueError as error:
+                raise TokenmillError(
+                    f"{receipt.key[2]}: in the kept column {name!r}, {error} from earlier rows. "
+                    "Give it one type, with a map function if need be."
+                ) from None
+    return types
 
 
 def split_names(receipts: Sequence[Receipt]) -> list[str]:
@@ -65,17 +89,17 @@ def chunks_of(
 ) -> list[tuple[int, Written | Merge]]:
     """A split's chunks in order, each with the number that its `rows` count from."""
     chunks: list[tuple[int, Written | Merge]] = []
-    room = 0
+    room, pack_length = 0, receipts[0].content.pack_length
     for first_row, key, file in _files(receipts, split):
         if not isinstance(file, Part):
             chunks.append((first_row, file))
             continue
         start, merge = chunks[-1] if chunks else (0, None)
-        if not isinstance(merge, Merge) or file.tokens > room:
-            start, merge, room = first_row, Merge(key, split, []), chunk_tokens
+        if not isinstance(merge, Merge) or file.weight > room:
+            start, merge, room = first_row, Merge(key, split, pack_length, []), chunk_tokens
             chunks.append((start, merge))
         merge.parts.append((file, first_row - start))
-        room -= file.tokens
+        room -= file.weight
     return chunks
 
 
@@ -84,12 +108,16 @@ def _files(receipts: Sequence[Receipt], split: str) -> Iterator[tuple[int, str, 
     for receipt in receipts:
         for ordinal, file in enumerate(receipt.splits[split].files):
             yield first_row, fingerprint(receipt.key, split, ordinal), file
-        first_row += sum(rows for _, rows in receipt.spans)
+        first_row += sum(rows for _, rows, _ in receipt.spans)
 
 
-def inputs_of(receipts: Sequence[Receipt], split: str, first_rows: list[int]) -> Inputs:
+def inputs_of(
+    receipts: Sequence[Receipt], split: str, first_rows: list[int], hubs: Mapping[int, str]
+) -> Inputs:
     sources = [
-        SourceRecord(source, total(receipt.splits[split].ledger for receipt in group))
+        SourceRecord(
+            source, total(receipt.splits[split].ledger for receipt in group), hubs.get(source)
+        )
         for source, group in groupby(receipts, lambda receipt: receipt.key[0])
     ]
     files, problems = _files_and_problems(receipts)
@@ -97,19 +125,19 @@ def inputs_of(receipts: Sequence[Receipt], split: str, first_rows: list[int]) ->
 
 
 def _files_and_problems(receipts: Sequence[Receipt]) -> tuple[list[InputRecord], list[Problem]]:
-    rows_so_far: dict[tuple[int, int, str], int] = {}
+    files: dict[tuple[int, int, str], InputRecord] = {}
     problems = []
     for receipt in receipts:
         source, repeat = receipt.key[:2]
         start = 0
-        for name, rows in receipt.spans:
-            before = rows_so_far.get((source, repeat, name), 0)
+        for name, rows, damage in receipt.spans:
+            key = source, repeat, name
+            before = files[key].rows if key in files else 0
             problems += [
                 Problem(source, name, before + row - start + 1, cause)
                 for row, cause in receipt.problems
                 if start <= row < start + rows
             ]
-            rows_so_far[source, repeat, name] = before + rows
+            files[key] = InputRecord(source, name, before + rows, damage)
             start += rows
-    files = [InputRecord(source, name, rows) for (source, _, name), rows in rows_so_far.items()]
-    return files, problems
+    return list(files.values()), problems

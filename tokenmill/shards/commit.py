@@ -11,8 +11,8 @@ from tokenmill.hashing import digest
 from tokenmill.shards import assembly
 from tokenmill.shards.guard import check_may_write, existing_index
 from tokenmill.shards.index import FORMAT_VERSION, INDEX, Index, Metadata, make_index
-from tokenmill.shards.layout import side_name
-from tokenmill.shards.ledger import total
+from tokenmill.shards.layout import DATASET_FILE, side_name
+from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.workspace import (
     OVERWRITING,
     PART_FILE,
@@ -28,8 +28,6 @@ from tokenmill.shards.write import Merge
 from tokenmill.storage import Folder
 from tokenmill.storage.local import UNFINISHED
 
-# Only files with these names are ever deleted.
-DATASET_FILE = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)|(inputs|tokenizer)-[0-9a-f]{32}\.json")
 _WORK_FILE = re.compile(rf"tokenizer-[0-9a-f]{{32}}\.json\.zst|{OVERWRITING}")
 
 
@@ -42,6 +40,7 @@ class Goal:
     overwrite: bool
     max_bad_rows: int | None = None
     build: Build = field(default_factory=Build)
+    hubs: Mapping[int, str] = field(default_factory=dict)  # `owner/name@commit`, by source
 
 
 def plan_merges(goal: Goal, receipts: Iterable[Receipt]) -> list[Merge]:
@@ -105,7 +104,7 @@ def _prepare(
                 f"{path} was written, but is now missing or of another size, so no index was "
                 "written. Make sure that no other job uses this output, and run the command again."
             )
-    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in planned])
+    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in planned], goal.hubs)
     encoded = msgspec.json.encode(inputs)
     inputs_name = f"inputs-{digest(encoded)}.json"
     _write_if_changed(folder, inputs_name, encoded)
@@ -113,7 +112,12 @@ def _prepare(
         name = content.tokenizer.file
         _write_if_changed(folder, name, goal.workspace.kept_tokenizer(name))
     ledger = total(source.ledger for source in inputs.sources)
-    metadata = Metadata(FORMAT_VERSION, content, ledger, inputs_name)
+    if content.pack_length:
+        room = content.pack_length * sum(chunk.entry.packs for chunk in chunks)
+        ledger += Ledger(changes={"padding_tokens": room - ledger.tokens})
+    metadata = Metadata(
+        FORMAT_VERSION, content, ledger, inputs_name, assembly.column_types(receipts)
+    )
     return make_index([chunk.entry for chunk in chunks], metadata)
 
 

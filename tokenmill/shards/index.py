@@ -14,6 +14,9 @@ from tokenmill.wording import excerpt
 FORMAT_VERSION = 1
 INDEX = "index.json"
 TokenType = Literal["uint16", "int32"]
+Kind = Literal["text", "examples", "pairs", "encoder_inputs", "columns"]
+Leaf = Literal["none", "bool", "int", "float", "text"]
+MOST_COLUMN_DEPTH = 8
 
 _WRITTEN_FORMATS = {"uint16": "no_header_numpy:5", "int32": "no_header_tensor:16"}
 _NUMPY_CODES = dict(enumerate(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]))
@@ -46,7 +49,15 @@ class Content(msgspec.Struct, frozen=True):
 
     dtype: TokenType
     tokenizer: TokenizerInfo | None
-    kind: Literal["text"] = "text"
+    kind: Kind = "text"
+    pack_length: Annotated[int, msgspec.Meta(ge=1, le=2**28)] | None = None
+    decoder_start_id: Count | None = None
+
+
+class ColumnType(msgspec.Struct, frozen=True):
+    leaf: Leaf
+    depth: Annotated[int, msgspec.Meta(ge=0, le=MOST_COLUMN_DEPTH)]  # of lists around the leaves
+    null_depth: int = -1  # the deepest level that holds a null
 
 
 class ChunkEntry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -55,6 +66,7 @@ class ChunkEntry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     dim: _Size | None  # tokens
     chunk_bytes: _Size
     head_bytes: _Size = 0  # 0 in litdata's own datasets, which have no side files
+    packs: _Size = 0
 
 
 class Metadata(msgspec.Struct, frozen=True):
@@ -62,6 +74,7 @@ class Metadata(msgspec.Struct, frozen=True):
     content: Content
     ledger: Ledger
     inputs: Annotated[str, msgspec.Meta(pattern=r"\Ainputs-[0-9a-f]{32}\.json\Z")]
+    columns: dict[str, ColumnType] = {}
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -69,6 +82,10 @@ class Index(msgspec.Struct, frozen=True):
     config: dict[str, Any]
     tokenmill: Metadata | None = None
     updated_at: str | None = None
+
+    @property
+    def content(self) -> Content | None:
+        return self.tokenmill.content if self.tokenmill else None
 
 
 class _Version(msgspec.Struct):
@@ -87,7 +104,10 @@ def make_index(chunks: list[ChunkEntry], metadata: Metadata) -> Index:
         "data_format": [_WRITTEN_FORMATS[metadata.content.dtype]],
         "data_spec": _DATA_SPEC,
         "encryption": None,
-        "item_loader": "TokensLoader",
+        # litdata would ignore masks and packs, so it must refuse anything but plain text.
+        "item_loader": "TokensLoader"
+        if metadata.content.kind == "text"
+        else "tokenmill.TokenLoader",
     }
     index = Index(chunks, config, metadata)
     return msgspec.structs.replace(index, updated_at=index_digest(index))

@@ -11,10 +11,11 @@ from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.storage import Folder
 
 
-class InputRecord(msgspec.Struct, frozen=True, gc=False):
+class InputRecord(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     source: Count
     path: str  # relative to the source
     rows: Count  # lines, in a text format: blank ones count
+    damage: str | None = None  # why the rest of the file was skipped
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -27,6 +28,7 @@ class Problem(msgspec.Struct, frozen=True):
 class SourceRecord(msgspec.Struct, frozen=True):
     source: Count  # its place in the recipe, from 0
     ledger: Ledger
+    hub: str | None = None  # `owner/name@commit`
 
 
 class Inputs(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ The name holds the digest of the side file's head, and the head holds a checksum
 every array. So a name vouches for all of its bytes, and a range can be checked without the rest.
 """
 
+import re
 import struct
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -19,6 +20,8 @@ from tokenmill.shards.index import ChunkEntry, damaged, decode_json
 from tokenmill.shards.ledger import Count
 
 BLOCK_BYTES = 8192
+# Beside the index, only files with these names are ours to delete.
+DATASET_FILE = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)|(inputs|tokenizer)-[0-9a-f]{32}\.json")
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 8
 
@@ -98,7 +101,8 @@ def encode_chunk(key: str, tokens: Array, bounds: Array, side: Mapping[str, Arra
     description = msgspec.json.encode(_Description(key, specs))
     description += b" " * (-len(description) % _ALIGNMENT)
     head = _LENGTH.pack(len(description)) + description + np.array(checksums, "<u8").tobytes()
-    entry = ChunkEntry(f"chunk-{digest(head)}.bin", documents, len(tokens), size, len(head))
+    packs = len(side["packs"]) - 1 if "packs" in side else 0
+    entry = ChunkEntry(f"chunk-{digest(head)}.bin", documents, len(tokens), size, len(head), packs)
     return EncodedChunk(entry, bin_parts, [memoryview(head), *side_parts])
 
 

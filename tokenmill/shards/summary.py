@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.shards.columns import describe
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.inputs import Inputs, read_inputs
 from tokenmill.shards.ledger import Ledger
@@ -20,23 +21,37 @@ def summarize(shards: Shards) -> dict[str, Any]:
         rows_read=shards.documents, documents=shards.documents, tokens=shards.tokens
     )
     inputs = read_inputs(shards.folder, metadata) if metadata else Inputs([], [], [], [])
+    kind = shards.index.content.kind if shards.index.content else "text"
+    packs, pack_length = (
+        sum(c.packs for c in chunks),
+        shards.index.content and shards.index.content.pack_length,
+    )
+    left_out = sum((chunk.dim or 0) % _LITDATA_BLOCK for chunk in chunks)
     return {
         "format_version": metadata and metadata.format_version,
-        "kind": metadata.content.kind if metadata else "text",
+        "kind": kind,
         **msgspec.to_builtins(metadata.ledger if metadata else unaccounted),
         "dtype": shards.dtype.name,
         "chunks": len(chunks),
         "bytes": sum(chunk.chunk_bytes for chunk in chunks),
         "tokenizer": msgspec.to_builtins(metadata and metadata.content.tokenizer),
+        "packs": packs,
+        "pack_length": pack_length,
+        "pack_fill": shards.tokens / (packs * pack_length) if packs and pack_length else None,
+        "columns": {n: describe(c) for n, c in (metadata.columns if metadata else {}).items()},
+        "damaged_files": [
+            {"source": f.source + 1, "path": f.path, "rows_kept": f.rows, "cause": f.damage}
+            for f in inputs.files
+            if f.damage
+        ],
         "sources": _sources(inputs),
         "bad_rows": [
             {"source": p.source + 1, "path": p.path, "row": p.row, "cause": p.cause}
             for p in inputs.problems
         ],
-        "litdata": {
-            "block_size": _LITDATA_BLOCK,
-            "tokens_left_out": sum((chunk.dim or 0) % _LITDATA_BLOCK for chunk in chunks),
-        },
+        "litdata": {"block_size": _LITDATA_BLOCK, "tokens_left_out": left_out}
+        if kind == "text"
+        else None,
     }
 
 
@@ -47,6 +62,7 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
     return [
         {
             "source": record.source + 1,
+            "hub": record.hub,
             "files": len(paths[record.source]),
             "first_file": next(iter(paths[record.source]), None),
             **msgspec.to_builtins(record.ledger),
@@ -58,15 +74,25 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
 def report(summary: dict[str, Any]) -> str:
     """The result of `tokenmill inspect`."""
     rows = [
+        ("kind", summary["kind"].replace("_", " ")),
         ("documents", f"{summary['documents']:,}"),
         ("tokens", f"{summary['tokens']:,} ({summary['dtype']})"),
         ("chunks", f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})"),
+        *([("packs", _packs_text(summary))] if summary["packs"] else []),
+        *(("column", f"{name}: {kind}") for name, kind in summary["columns"].items()),
         ("rows read", f"{summary['rows_read']:,}"),
         *([("rows added", f"{summary['rows_added']:,}")] if summary["rows_added"] else []),
         ("dropped", _by_reason(summary["dropped"]) or "none"),
         *([("changes", _by_reason(summary["changes"]))] if summary["changes"] else []),
         ("tokenizer", _tokenizer_text(summary["tokenizer"])),
         *((f"source {each['source']}", _source_text(each)) for each in summary["sources"]),
+        *(
+            (
+                "damaged",
+                f"{each['path']}, after {counted(each['rows_kept'], 'row')}: {each['cause']}",
+            )
+            for each in summary["damaged_files"]
+        ),
         *(
             ("bad row", f"{each['path']}, row {each['row']}: {each['cause']}")
             for each in summary["bad_rows"][:_MOST_PROBLEMS_SHOWN]
@@ -90,6 +116,10 @@ def one_line(shards: Shards) -> str:
     ) + "".join(f"; {name}: {text}" for name, text in notes.items() if text)
 
 
+def _packs_text(summary: dict[str, Any]) -> str:
+    return "{packs:,} of {pack_length:,} tokens, {pack_fill:.2%} full".format(**summary)
+
+
 def _by_reason(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
@@ -108,4 +138,5 @@ def _tokenizer_text(info: dict[str, Any] | None) -> str:
 def _source_text(source: dict[str, Any]) -> str:
     more = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
     amounts = f"{counted(source['documents'], 'document')}, {counted(source['tokens'], 'token')}"
-    return f"{source['first_file']}{more}: {amounts}"
+    hub = f"{source['hub']}, " if source["hub"] else ""
+    return f"{hub}{source['first_file']}{more}: {amounts}"

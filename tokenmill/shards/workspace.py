@@ -15,7 +15,7 @@ import msgspec
 import zstandard
 
 from tokenmill.hashing import digest, fingerprint
-from tokenmill.shards.index import ChunkEntry, Content, damaged
+from tokenmill.shards.index import ChunkEntry, ColumnType, Content, damaged
 from tokenmill.shards.layout import side_name
 from tokenmill.shards.ledger import Ledger
 from tokenmill.storage import Folder
@@ -36,8 +36,7 @@ class Part(msgspec.Struct, frozen=True, tag=True):
     """Too few documents for a chunk of their own, kept to be merged with their neighbours."""
 
     filename: str
-    documents: int
-    tokens: int
+    weight: int  # what it counts for against `chunk_tokens`
     size: int
 
 
@@ -51,6 +50,7 @@ class Output(msgspec.Struct, frozen=True):
 
     ledger: Ledger
     files: list[Written | Part]
+    columns: dict[str, ColumnType]
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -59,7 +59,7 @@ class Receipt(msgspec.Struct, frozen=True):
     following: int | None
     units_in_source: int
     stored_bytes: int
-    spans: list[tuple[str, int]]  # a file's name, and how many of its rows
+    spans: list[tuple[str, int, str | None]]  # a file's name, how many of its rows, and any damage
     problems: list[tuple[int, str]]
     content: Content
     splits: dict[str, Output]  # under "" if the dataset is not split

@@ -1,17 +1,21 @@
 """Write a batch as chunks. Writing it twice, even at once, leaves the same bytes."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from tokenmill.batch import ROW, Batch, row_numbers
+from tokenmill.batch import KEPT, PACK, ROW, SPLIT, Batch, row_numbers
+from tokenmill.cells import to_json_column, to_values
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest, fingerprint
 from tokenmill.ragged import Ragged, runs
+from tokenmill.shards.columns import column_type, encode_column
 from tokenmill.shards.index import Content, read_named_by_digest
-from tokenmill.shards.layout import encode_chunk, side_name
+from tokenmill.shards.layout import Array, encode_chunk, side_name
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.workspace import Output, Part, Receipt, Workspace, Written
 from tokenmill.storage import Folder
@@ -19,6 +23,7 @@ from tokenmill.storage import Folder
 DEFAULT_CHUNK_TOKENS = 2**23
 MOST_CHUNK_TOKENS = 2**28  # keeps a chunk under the format's 4 GiB
 _SMALLEST_SHARE = 32  # of `chunk_tokens`; less becomes a part
+_COLUMN_BYTES_A_TOKEN = 4  # kept columns count towards a chunk's size too
 
 
 class Merge(NamedTuple):
@@ -26,6 +31,7 @@ class Merge(NamedTuple):
 
     key: str
     split: str
+    pack_length: int | None
     parts: list[tuple[Part, int]]  # each with its batch's first row, counted from the first's
 
 
@@ -39,17 +45,23 @@ def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receip
         raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
     if batch.tokenizer and (info := batch.content.tokenizer):
         workspace.keep_tokenizer(info.file, batch.tokenizer)
-    row_numbers(batch)
-    files = list(_write_rows(batch, batch.content, workspace, chunk_tokens)) if len(batch) else []
-    tokens = sum(f.tokens if isinstance(f, Part) else f.entry.dim or 0 for f in files)
+    rows = _stored_rows(batch, batch.content)
     # A user's own step may have changed the rows without telling the ledger.
     surplus = len(batch) - batch.ledger.rows_left
     ledger = batch.ledger + Ledger(
-        documents=len(batch),
-        tokens=tokens,
-        rows_added=max(surplus, 0),
-        dropped={"filtered": max(-surplus, 0)},
+        rows_added=max(surplus, 0), dropped={"filtered": max(-surplus, 0)}
     )
+    splits = {}
+    for number, split in enumerate(batch.splits):
+        own = rows.filter(pc.equal(batch.rows[SPLIT], number)) if split else rows
+        counts = Ledger(
+            documents=own.num_rows,
+            tokens=len(own["input_ids"].flatten()),
+            dropped={"other_split": rows.num_rows - own.num_rows},
+        )
+        files = _write_rows(own, workspace, split, fingerprint(batch.key, split), chunk_tokens)
+        types = {name: column_type(values) for name, values in _kept(own).items()}
+        splits[split] = Output(ledger + counts, list(files), types)
     origin = batch.origin
     receipt = Receipt(
         key=(*batch.key,),
@@ -57,42 +69,53 @@ def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receip
         following=origin.following,
         units_in_source=origin.units_in_source,
         stored_bytes=origin.stored_bytes,
-        spans=[(span.name, span.rows) for span in origin.spans],
+        spans=[(span.name, span.rows, span.damage) for span in origin.spans],
         problems=list(origin.problems),
         content=batch.content,
-        splits={"": Output(ledger, files)},
+        splits=splits,
     )
     workspace.write_receipt(receipt)
     return receipt
 
 
-def write_merge(merge: Merge, workspace: Workspace) -> tuple[str, Written]:
+def write_merge(
+    merge: Merge, workspace: Workspace, pack: Callable[[pa.RecordBatch, int], pa.RecordBatch]
+) -> tuple[str, Written]:
+    """Parts are packed again together, which fills the packs that each would leave half empty."""
     tables = []
     for part, first_row in merge.parts:
         data = read_named_by_digest(workspace.parts, part.filename)
         rows = pa.ipc.open_stream(data).read_next_batch()
         numbers = rows[ROW].to_numpy().astype(np.uint64) + np.uint64(first_row)
         tables.append(rows.set_column(rows.schema.get_field_index(ROW), ROW, pa.array(numbers)))
-    folder = workspace.output / merge.split
-    return merge.key, _write_chunk(folder, merge.key, pa.concat_batches(tables))
+    rows = pa.concat_batches(tables)
+    if merge.pack_length:
+        rows = pack(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
+    return merge.key, _write_chunk(workspace.output / merge.split, merge.key, rows)
 
 
-def _write_rows(
-    batch: Batch, content: Content, workspace: Workspace, chunk_tokens: int
-) -> Iterator[Written | Part]:
-    ids = _checked_ids(batch, content)
-    rows = pa.record_batch({ROW: row_numbers(batch), "input_ids": ids.to_column()})
-    for ordinal, (start, stop) in enumerate(runs(ids.bounds, chunk_tokens)):
-        tokens = int(ids.bounds[stop] - ids.bounds[start])
-        if tokens >= chunk_tokens // _SMALLEST_SHARE:
-            yield _write_chunk(workspace.output, fingerprint(batch.key, ordinal), rows[start:stop])
-        else:
-            yield _write_part(workspace, rows[start:stop], tokens)
+def _stored_rows(batch: Batch, content: Content) -> pa.RecordBatch:
+    """The same columns and types for every batch of a dataset, whatever steps came before."""
+    names, ids = batch.rows.schema.names, _checked_ids(batch, content)
+    columns = {ROW: row_numbers(batch), "input_ids": ids.to_column()}
+    if content.kind in ("examples", "pairs"):
+        mask = Ragged(np.ones(len(ids.values), bool), ids.bounds)
+        mask = Ragged.of_column(batch.rows["mask"]) if "mask" in names else mask
+        if not np.array_equal(mask.bounds, ids.bounds):
+            raise TokenmillError("A step changed the length of input_ids, but not that of mask.")
+        columns["mask"] = Ragged(mask.values.astype(bool, copy=False), ids.bounds).to_column()
+    if content.pack_length:
+        columns[PACK] = batch.rows[PACK]
+    for name in sorted(name for name in names if name.startswith(KEPT)):
+        columns[name] = to_json_column(batch.values(name))
+    return pa.record_batch(columns)
 
 
 def _checked_ids(batch: Batch, content: Content) -> Ragged:
     """A user's step may have replaced the ids with another type of integer."""
     ids = Ragged.of_column(batch.rows["input_ids"])
+    if content.kind != "columns" and not ids.lengths.all():
+        raise TokenmillError("A step after Tokenize emptied a row. Remove it with Batch.filter.")
     if ids.values.dtype == content.dtype:
         return ids
     limit = content.tokenizer.vocab_size if content.tokenizer else np.iinfo(content.dtype).max + 1
@@ -101,21 +124,61 @@ def _checked_ids(batch: Batch, content: Content) -> Ragged:
     return Ragged(ids.values.astype(content.dtype), ids.bounds)
 
 
-def _write_part(workspace: Workspace, rows: pa.RecordBatch, tokens: int) -> Part:
+def _write_rows(
+    rows: pa.RecordBatch, workspace: Workspace, split: str, key: str, chunk_tokens: int
+) -> Iterator[Written | Part]:
+    cuts, weights = _pack_bounds(rows), _running_weights(rows)
+    for ordinal, (first, last) in enumerate(runs(weights[cuts], chunk_tokens)):
+        start, stop = int(cuts[first]), int(cuts[last])
+        weight = int(weights[stop] - weights[start])
+        if weight >= chunk_tokens // _SMALLEST_SHARE:
+            yield _write_chunk(workspace.output / split, f"{key}-{ordinal}", rows[start:stop])
+        else:
+            yield _write_part(workspace, rows[start:stop], weight)
+
+
+def _pack_bounds(rows: pa.RecordBatch) -> NDArray[np.int64]:
+    """The rows at which a chunk may start, then the number of rows."""
+    if PACK not in rows.schema.names:
+        return np.arange(rows.num_rows + 1)
+    return np.append(np.flatnonzero(np.diff(rows[PACK].to_numpy(), prepend=-1)), rows.num_rows)
+
+
+def _running_weights(rows: pa.RecordBatch) -> NDArray[np.int64]:
+    ids = Ragged.of_column(rows["input_ids"])
+    weights = ids.lengths
+    for name in rows.schema.names:
+        if name.startswith(KEPT):
+            sizes = pc.binary_length(rows[name].storage).fill_null(0).to_numpy()
+            weights = weights + sizes // _COLUMN_BYTES_A_TOKEN
+    return Ragged.of_lengths(ids.values, np.maximum(weights, 1)).bounds
+
+
+def _kept(rows: pa.RecordBatch) -> dict[str, list[Any]]:
+    kept = (name for name in rows.schema.names if name.startswith(KEPT))
+    return {name.removeprefix(KEPT): to_values(rows[name]) for name in kept}
+
+
+def _write_part(workspace: Workspace, rows: pa.RecordBatch, weight: int) -> Part:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_batch(rows)
     data = sink.getvalue().to_pybytes()
-    part = Part(f"part-{digest(data)}.arrow", rows.num_rows, tokens, len(data))
+    part = Part(f"part-{digest(data)}.arrow", weight, len(data))
     workspace.parts.write(part.filename, data)
     return part
 
 
 def _write_chunk(folder: Folder, key: str, rows: pa.RecordBatch) -> Written:
-    ids = Ragged.of_column(rows["input_ids"])
-    numbers = rows[ROW].to_numpy()
-    narrowest = np.uint32 if numbers.max() < 2**32 else np.uint64
-    chunk = encode_chunk(key, ids.values, ids.bounds, {"rows": numbers.astype(narrowest)})
+    ids, numbers = Ragged.of_column(rows["input_ids"]), rows[ROW].to_numpy()
+    side: dict[str, Array] = {"rows": numbers.astype("<u4" if numbers.max() < 2**32 else "<u8")}
+    if "mask" in rows.schema.names:
+        side["mask"] = np.packbits(Ragged.of_column(rows["mask"]).values, bitorder="little")
+    if PACK in rows.schema.names:
+        side["packs"] = _pack_bounds(rows).astype("<u4")
+    for name, values in _kept(rows).items():
+        side |= encode_column(name, values)
+    chunk = encode_chunk(key, ids.values, ids.bounds, side)
     folder.write(side_name(chunk.entry.filename), *chunk.side_parts)
     folder.write(chunk.entry.filename, *chunk.bin_parts)
     return Written(chunk.entry, sum(map(len, chunk.side_parts)))

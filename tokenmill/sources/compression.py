@@ -1,48 +1,80 @@
 """Decompress a stream in bounded memory, and never mistake a cut-off file for a whole one."""
 
+import bz2
+import gzip
+import lzma
 import re
-from collections.abc import Iterator
-from typing import BinaryIO
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO
 
 import zstandard
 
 from tokenmill.errors import TokenmillError
 
 PIECE_BYTES = 1 << 20
-COMPRESSED_NAME = re.compile(r"\.(zstd?)\Z", re.IGNORECASE)
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
+COMPRESSED_NAME = re.compile(r"\.(zstd?|gz|gzip|bz2|xz)\Z", re.IGNORECASE)
 # zstandard cannot cap what one call returns; this much input expands to 64 MiB at most.
 _ZSTD_FEED_BYTES = 2048
 
+_Decompress = Callable[[BinaryIO], Iterator[bytes]]
+
 
 class DamagedFileError(TokenmillError):
-    def __init__(self, path: str, cause: str = "") -> None:
-        super().__init__(f"{path}: {cause}. Download or copy the file again." if cause else path)
-        self.cause = cause
+    cause = ""
+
+
+def damaged_file(path: str, cause: str) -> DamagedFileError:
+    error = DamagedFileError(
+        f"{path}: {cause}. Download or copy the file again, or set damaged_files to skip, "
+        "which keeps the rows before the damage."
+    )
+    error.cause = cause
+    return error
 
 
 def is_compressed(stream: BinaryIO) -> bool:
-    """Told by content, since names mislead."""
-    stream.seek(0)
-    head = stream.read(8)
-    stream.seek(0)
-    return bool(_ZSTD.match(head))
+    return _decompressor(stream) is not None
 
 
 def plain_pieces(stream: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: stream.read(PIECE_BYTES), b"")
 
 
-def decompressed_pieces(stream: BinaryIO, path: str) -> Iterator[bytes]:
-    if not is_compressed(stream):
-        yield from plain_pieces(stream)
+def decompressed_pieces(stream: BinaryIO, path: str, size: int | None = None) -> Iterator[bytes]:
+    """From the start of the stream, in pieces of `size` or somewhat more."""
+    size, decompress = size or PIECE_BYTES, _decompressor(stream)
+    if decompress is None:
+        yield from iter(lambda: stream.read(size), b"")
         return
+    pending: list[bytes] = []
+    pending_bytes, cause = 0, None
     try:
-        yield from _gathered(_zstd_pieces(stream))
+        for piece in decompress(stream):
+            pending.append(piece)
+            pending_bytes += len(piece)
+            if pending_bytes >= size:
+                yield b"".join(pending)
+                pending, pending_bytes = [], 0
     except EOFError:
-        raise DamagedFileError(path, "the archive is truncated") from None
-    except zstandard.ZstdError as error:
-        raise DamagedFileError(path, f"the archive is corrupt ({error})") from None
+        cause = "the archive is truncated"
+    except (zstandard.ZstdError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise  # the disk's fault, where gzip and bz2 blame the data without a number
+        cause = f"the archive is corrupt ({error})"
+    if pending_bytes:
+        yield b"".join(pending)
+    if cause:
+        raise damaged_file(path, cause)
+
+
+def _decompressor(stream: BinaryIO) -> _Decompress | None:
+    """Told by content, since names mislead."""
+    stream.seek(0)
+    head = stream.read(10)
+    stream.seek(0)
+    return next((way for magic, way in _BY_MAGIC.items() if re.match(magic, head)), None)
 
 
 def _zstd_pieces(stream: BinaryIO) -> Iterator[bytes]:
@@ -58,14 +90,28 @@ def _zstd_pieces(stream: BinaryIO) -> Iterator[bytes]:
         raise EOFError
 
 
-def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    pending: list[bytes] = []
-    size = 0
-    for piece in pieces:
-        pending.append(piece)
-        size += len(piece)
-        if size >= PIECE_BYTES:
-            yield b"".join(pending)
-            pending, size = [], 0
-    if size:
-        yield b"".join(pending)
+def _gzip_pieces(stream: BinaryIO) -> Iterator[bytes]:
+    with gzip.open(stream) as file:
+        yield from iter(lambda: file.read1(PIECE_BYTES), b"")
+
+
+def _stream_pieces(start: Callable[[], Any], stream: BinaryIO) -> Iterator[bytes]:
+    # Python's own bz2 and xz readers silently ignore a later stream whose start is damaged.
+    current = None
+    for data in iter(lambda: stream.read(1 << 16), b""):
+        while data := data if current else data.lstrip(b"\0"):
+            current = current or start()
+            yield current.decompress(data, PIECE_BYTES)
+            while not current.eof and not current.needs_input:
+                yield current.decompress(b"", PIECE_BYTES)
+            data, current = (current.unused_data, None) if current.eof else (b"", current)
+    if current is not None:
+        raise EOFError
+
+
+_BY_MAGIC: dict[bytes, _Decompress] = {
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_pieces,  # a frame, or a skippable one
+    rb"\x1f\x8b": _gzip_pieces,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": partial(_stream_pieces, bz2.BZ2Decompressor),
+    rb"\xfd7zXZ\0": partial(_stream_pieces, lzma.LZMADecompressor),
+}

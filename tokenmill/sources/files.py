@@ -8,26 +8,35 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tokenmill.errors import UsageError
+from tokenmill.shards.index import INDEX
+from tokenmill.shards.layout import DATASET_FILE
+from tokenmill.sources.formats.names import format_of_name
+from tokenmill.sources.rules import FormatName
 from tokenmill.storage import FileInfo, Options, Place, place_of
 from tokenmill.wording import listing
 
 _LOG = logging.getLogger("tokenmill")
 _WILDCARD = re.compile(r"[*?\[]")
-_DATA_FILE = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.zstd?)?\Z|\.json\.zstd?\Z", re.IGNORECASE)
+_SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names them
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e).*|dataset_infos?\.json")
 
 
 class InputFile(NamedTuple):
     name: str  # relative to the source, so that output does not depend on where the input lies
     info: FileInfo
     place: Place
+    stop_row: int | None = None  # where `limit` ends it
+    content: str | None = None  # a digest, for a file whose version says nothing of its content
 
 
-def find_files(patterns: Sequence[str], options: Options = None) -> list[InputFile]:
+def find_files(
+    patterns: Sequence[str], options: Options = None, wanted: FormatName | None = None
+) -> list[InputFile]:
     """Every file that these files, folders and globs name: once each, sorted by name."""
     roots, found = [], {}
     for pattern in patterns:
         place = place_of(pattern, options)
-        root, infos = _match(place, place.normalize(pattern))
+        root, infos = _match(place, place.normalize(pattern), wanted)
         roots.append(root.rstrip("/").split("/"))
         found.update({info.path: (info, place) for info in infos})
     shared = len(posixpath.commonprefix(roots))
@@ -42,12 +51,12 @@ def _relative(path: str, shared_parts: int) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _match(place: Place, pattern: str) -> tuple[str, list[FileInfo]]:
+def _match(place: Place, pattern: str, format_: FormatName | None) -> tuple[str, list[FileInfo]]:
     """The folder that names are relative to, and the files."""
     if info := place.info(pattern):
         return posixpath.dirname(pattern), [info]
     if place.is_folder(pattern):
-        return pattern, _data_files(pattern, place.walk(pattern))
+        return pattern, _data_files(pattern, place.walk(pattern), format_)
     parts = pattern.split("/")
     fixed = _fixed_parts(place, parts)
     root, wanted = "/".join(parts[:fixed]) or "/", parts[fixed:]
@@ -80,15 +89,41 @@ def _fits(found: list[str], wanted: list[str]) -> bool:
     return fnmatchcase(found[0], wanted[0]) and _fits(found[1:], wanted[1:])
 
 
-def _data_files(folder: str, infos: list[FileInfo]) -> list[FileInfo]:
-    visible = [info for info in infos if not posixpath.basename(info.path).startswith(".")]
-    data = [info for info in visible if _DATA_FILE.search(info.path)]
-    others = {posixpath.basename(i.path) for i in visible if not _DATA_FILE.search(i.path)}
+def _data_files(folder: str, infos: list[FileInfo], wanted: FormatName | None) -> list[FileInfo]:
+    """A folder's files of one format. A dataset that we wrote inside it is not input."""
+    names = {info.path: posixpath.basename(info.path) for info in infos}
+    if f"{folder}/dataset_dict.json" in names:
+        raise UsageError(f"{folder} holds several splits. Name the folder of one of them.")
+    if {f"{folder}/state.json", f"{folder}/dataset_info.json"} <= names.keys():
+        return [info for info in infos if _SAVED_SHARD.fullmatch(info.path[len(folder) + 1 :])]
+    ours = {posixpath.dirname(path) for path, name in names.items() if DATASET_FILE.fullmatch(name)}
+    by_format: dict[FormatName | None, list[FileInfo]] = {}
+    for info in infos:
+        name = names[info.path]
+        is_ours = DATASET_FILE.fullmatch(name) or (
+            name == INDEX and posixpath.dirname(info.path) in ours
+        )
+        if not is_ours and not name.startswith((".", "_SUCCESS")):
+            found = None if _ABOUT_THE_DATA.fullmatch(name) else _family(format_of_name(name))
+            by_format.setdefault(found, []).append(info)
+    formats = [_family(wanted)] if wanted else list(filter(None, by_format))
+    if len(formats) > 1:
+        examples = listing(names[by_format[each][0].path] for each in formats)
+        raise UsageError(
+            f"{folder} holds files of several formats, such as {examples}. "
+            "Name the ones to read with a glob, or set format."
+        )
+    data = by_format.pop(formats[0], []) if formats else []
+    others = {names[info.path] for group in by_format.values() for info in group}
     if not data:
         raise UsageError(
-            f"No file in {folder} is named like JSON Lines; it holds {listing(others)}. "
-            "Name the files with a glob."
+            f"No file in {folder} is named like {wanted or 'a known format'}; it holds "
+            f"{listing(others)}. Name the files with a glob, such as {folder}/**/*."
         )
     if others:
         _LOG.warning("Not reading these files in %s: %s.", folder, listing(others))
     return data
+
+
+def _family(name: FormatName | None) -> FormatName | None:
+    return "json" if name == "jsonl" else name

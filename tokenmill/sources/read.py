@@ -1,6 +1,6 @@
 """Turn a task into batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,31 +8,29 @@ import pyarrow as pa
 
 from tokenmill.batch import ROW, Batch, BatchKey, Origin, Span, with_problems
 from tokenmill.cells import join_columns
-from tokenmill.shards.ledger import Ledger
-from tokenmill.sources.jsonl import read_jsonl
-from tokenmill.sources.segment import Segment, Share
+from tokenmill.shards.ledger import Ledger, total
+from tokenmill.sources.formats.choose import read_file
+from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.units import Task, Unit
 
-_Named = tuple[str, Segment]
 
-
-def read_task(task: Task) -> Iterator[Batch]:
+def read_task(task: Task) -> Generator[Batch]:
     unit = task.unit
     if len(unit.files) > 1:
         yield from _read_group(task)
         return
     file = unit.files[0]
-    for segment in read_jsonl(file, unit.rules, task.share):
-        yield _batch(unit, segment.number, segment.following, [(file.name, segment)])
+    for segment in read_file(Reading(file, unit.rules, task.share, unit.repeat)):
+        yield _batch(unit, segment.number, segment.following, [segment])
 
 
 def _read_group(task: Task) -> Iterator[Batch]:
     unit = task.unit
-    pending: list[_Named] = []
+    pending: list[Segment] = []
     size = number = 0
     for file in unit.files:
-        for segment in read_jsonl(file, unit.rules, Share()):
-            pending.append((file.name, segment))
+        for segment in read_file(Reading(file, unit.rules, repeat=unit.repeat)):
+            pending.append(segment)
             size += segment.size
             is_last = file is unit.files[-1] and segment.following is None
             if is_last or segment.following is not None or size >= unit.rules.batch_bytes:
@@ -41,32 +39,32 @@ def _read_group(task: Task) -> Iterator[Batch]:
                 pending, size, number = [], 0, number + 1
 
 
-def _batch(unit: Unit, number: int, following: int | None, named: Sequence[_Named]) -> Batch:
+def _batch(unit: Unit, number: int, following: int | None, segments: Sequence[Segment]) -> Batch:
     origin = Origin(
         spans=(),
         following=following,
         unit=unit.fingerprint,
         units_in_source=unit.units_in_source,
-        stored_bytes=sum(segment.stored_bytes for _, segment in named),
+        stored_bytes=sum(segment.stored_bytes for segment in segments),
         max_bad_rows=unit.rules.max_bad_rows,
     )
-    return assemble(BatchKey(*unit.key, number), origin, named)
+    return assemble(BatchKey(*unit.key, number), origin, segments)
 
 
-def assemble(key: BatchKey, origin: Origin, named: Sequence[_Named]) -> Batch:
-    """One batch from segments and the names of their files. It empties the segments."""
+def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batch:
+    """One batch from segments, which it empties."""
     spans, problems, tables, start = [], [], [], 0
-    for name, segment in named:
+    for segment in segments:
+        name = segment.reading.file.name
         seen = frozenset(segment.seen) if segment.number == 0 else None
-        spans.append(Span(name, segment.length, seen, segment.locate))
+        spans.append(Span(name, segment.length, seen, segment.locate, segment.damage))
         problems += [(start + row, cause) for row, cause in segment.problems]
         tables += [columns | {ROW: pa.array(rows + start)} for rows, columns in segment.tables]
         segment.tables.clear()
         start += segment.length
-    ledger = Ledger() + Ledger(
-        rows_read=sum(segment.rows_read for _, segment in named),
-        dropped={"bad_row": len(problems)},
-        changes={"replaced_characters": sum(segment.replaced for _, segment in named)},
+    ledger = total(
+        Ledger(rows_read=s.rows_read, rows_added=s.rows_added, dropped=s.dropped, changes=s.changes)
+        for s in segments
     )
     origin = with_problems(replace(origin, spans=tuple(spans)), problems)
     return Batch(key, _joined(tables), origin, ledger)

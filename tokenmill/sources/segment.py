@@ -1,74 +1,149 @@
-"""What a format's reader is asked for, and what it gives back."""
+"""What a format's reader is asked for, and what it fills. Per-source rules are applied here."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from tokenmill.batch import too_many_bad_rows
 from tokenmill.cells import repaired, to_column
+from tokenmill.sources.compression import DamagedFileError
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.functions import FunctionError
+from tokenmill.sources.rules import ReadRules, Share
 
 Row = Mapping[str, Any]
+_UNSTORABLE = (TypeError, ValueError, RecursionError)  # a lone surrogate is a ValueError too
 
 
 @dataclass(frozen=True)
-class ReadRules:
-    batch_bytes: int
-    columns: tuple[str, ...] | None = None  # None reads them all
-    max_bad_rows: int = 0
-    invalid_text: Literal["replace", "fail"] = "replace"
+class Reading:
+    file: InputFile
+    rules: ReadRules
+    share: Share = field(default_factory=Share)
+    repeat: int = 0
 
-
-@dataclass(frozen=True)
-class Share:
-    """The batches of a file that one worker makes: every `lanes`-th, less those already done."""
-
-    lane: int = 0
-    lanes: int = 1
-    done: frozenset[int] = frozenset()
-
-    def __contains__(self, number: int) -> bool:
-        return number % self.lanes == self.lane and number not in self.done
+    @property
+    def path(self) -> str:
+        return self.file.info.path
 
 
 @dataclass
 class Segment:
     """The rows of one file that belong to one batch. Rows are numbered from its start."""
 
-    rules: ReadRules
+    reading: Reading
     number: int
+    first_row: int  # in the file, from 0; of a file that is read by seeking it is not known
     locate: Callable[[int], str]
     following: int | None = None  # the number of the file's next segment
     size: int = 0  # decompressed bytes
     stored_bytes: int = 0
     length: int = 0  # rows so far, blank ones included
     rows_read: int = 0
-    replaced: int = 0
+    rows_added: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    changes: Counter[str] = field(default_factory=Counter)
+    damage: str | None = None
     seen: set[str] = field(default_factory=set)
     problems: list[tuple[int, str]] = field(default_factory=list)
     tables: list[tuple[Any, dict[str, pa.Array]]] = field(default_factory=list)
 
+    @property
+    def rules(self) -> ReadRules:
+        return self.reading.rules
+
     def add_rows(self, rows: Sequence[Row], numbers: Sequence[int]) -> None:
-        self.rows_read += len(rows)
+        if (chosen := self._choose(numbers)) is not None:
+            rows, numbers = list(compress(rows, chosen)), list(compress(numbers, chosen))
+        if self.rules.function:
+            rows, numbers = self._mapped(rows, numbers)
         if self.number == 0 or self.rules.columns is None:
-            self.seen.update(*rows)
+            self.seen.update(name for name in set().union(*rows) if isinstance(name, str))
         try:
             columns = self._columns(rows)
-        except UnicodeEncodeError:
+        except _UNSTORABLE:
             rows, numbers = self._repair(rows, numbers)
             columns = self._columns(rows)
         self.tables.append((np.asarray(numbers, np.uint32), columns))
 
+    def add_columns(self, columns: dict[str, pa.Array], numbers: range) -> None:
+        """The quick way, for Arrow's own formats when there is no function to call."""
+        rows = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
+        if (chosen := self._choose(numbers)) is not None:
+            rows = rows[chosen]
+            columns = {name: column.take(rows - numbers.start) for name, column in columns.items()}
+        self.tables.append((rows, columns))
+
     def add_bad_row(self, number: int, cause: str) -> None:
-        self.rows_read += 1
-        self._note_problem(number, cause)
+        if self._within_limit([number]):
+            self.rows_read += 1
+            self._note_problem(number, cause)
+
+    def add_dropped_row(self, number: int, reason: str) -> None:
+        if self._within_limit([number]):
+            self.rows_read += 1
+            self.dropped[reason] += 1
+
+    def end_at_damage(self, error: DamagedFileError) -> None:
+        if self.reaches_limit:
+            return
+        if self.rules.damaged_files == "fail":
+            raise error
+        self.damage, self.changes["damaged_files"] = error.cause, 1
+
+    @property
+    def reaches_limit(self) -> bool:
+        stop = self.reading.file.stop_row
+        return stop is not None and self.first_row + self.length >= stop
+
+    def _within_limit(self, numbers: Sequence[int]) -> int:
+        stop = self.reading.file.stop_row
+        return len(numbers) if stop is None else bisect_left(numbers, stop - self.first_row)
+
+    def _choose(self, numbers: Sequence[int]) -> list[bool] | None:
+        """Count these rows as read, and tell which pass `limit` and `sample`. None means all."""
+        count, share = self._within_limit(numbers), self.rules.sample
+        self.rows_read += count
+        if share is None and count == len(numbers):
+            return None
+        chosen = [share is None or self._draw(n) < share * 2**64 for n in numbers[:count]]
+        self.dropped["not_sampled"] += count - sum(chosen)
+        return chosen + [False] * (len(numbers) - count)
+
+    def _draw(self, number: int, purpose: str = "sample") -> int:
+        key = f"{purpose} {self.rules.seed} {self.first_row + number} {self.reading.file.name}"
+        return xxhash.xxh3_64_intdigest(key.encode())
+
+    def _mapped(self, rows: Sequence[Row], numbers: Sequence[int]) -> tuple[list[Row], list[int]]:
+        function, given = self.rules.function, self.rules.function_columns
+        assert function is not None
+        results: list[Row] = []
+        origins: list[int] = []
+        for row, number in zip(rows, numbers, strict=True):
+            seed = self._draw(number, f"map {self.reading.repeat}") if function.takes_rng else None
+            try:
+                made = function.call(row if given is None else {n: row.get(n) for n in given}, seed)
+            except FunctionError as error:
+                self._note_problem(number, str(error))
+                continue
+            self.dropped["skipped_by_map"] += not made
+            self.rows_added += max(len(made) - 1, 0)
+            results += made
+            origins += [number] * len(made)
+        return results, origins
 
     def _note_problem(self, number: int, cause: str) -> None:
         if len(self.problems) >= self.rules.max_bad_rows:
             raise too_many_bad_rows(self.locate(number), cause, self.rules.max_bad_rows)
-        self.problems.append((number, cause))
+        self.problems.append((number, cause.encode(errors="backslashreplace").decode()))
+        self.dropped["bad_row"] += 1
 
     def _names(self) -> Sequence[str]:
         return sorted(self.seen) if self.rules.columns is None else self.rules.columns
@@ -80,11 +155,15 @@ class Segment:
         kept_rows: list[Row] = []
         kept_numbers, names = [], self._names()
         for row, number in zip(rows, numbers, strict=True):
-            cells, count = repaired([row.get(name) for name in names])
+            try:
+                cells, count = repaired([row.get(name) for name in names])
+            except _UNSTORABLE as error:
+                self._note_problem(number, f"a cell is not text, a number or a list ({error})")
+                continue
             if count and self.rules.invalid_text == "fail":
                 self._note_problem(number, "the text holds half of a surrogate pair")
                 continue
-            self.replaced += count
+            self.changes["replaced_characters"] += count
             kept_rows.append(dict(zip(names, cells, strict=True)))
             kept_numbers.append(number)
         return kept_rows, kept_numbers

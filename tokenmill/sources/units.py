@@ -7,9 +7,12 @@ from math import ceil
 import xxhash
 
 from tokenmill.hashing import fingerprint
-from tokenmill.sources.compression import COMPRESSED_NAME, is_compressed
+from tokenmill.sources.compression import COMPRESSED_NAME
 from tokenmill.sources.files import InputFile
-from tokenmill.sources.segment import ReadRules, Share
+from tokenmill.sources.formats.choose import is_cut_by_seeking
+from tokenmill.sources.formats.names import format_of_name
+from tokenmill.sources.rules import ReadRules, Share
+from tokenmill.sources.segment import Reading
 
 _USUAL_COMPRESSION = 4
 _COST_OF_A_FILE = 16 << 10
@@ -44,11 +47,19 @@ class Task:
 
 
 def plan_units(
-    files: Sequence[InputFile], rules: ReadRules, source: int, settings: str = ""
+    files: Sequence[InputFile], rules: ReadRules, source: int, settings: str = "", repeats: int = 1
 ) -> list[Unit]:
     groups = list(_groups(files, rules.batch_bytes))
     return [
-        Unit(source, 0, group, rules, _fingerprint(group, source, settings), len(groups))
+        Unit(
+            source,
+            repeat,
+            group,
+            rules,
+            _fingerprint(group, settings, source, repeat),
+            len(groups) * repeats,
+        )
+        for repeat in range(repeats)
         for group in groups
     ]
 
@@ -88,19 +99,19 @@ def _groups(files: Sequence[InputFile], batch_bytes: int) -> Iterator[tuple[Inpu
 
 
 def _lanes(unit: Unit, workers: int, total: int) -> int:
-    file, batch_bytes = unit.files[0], unit.rules.batch_bytes
-    if not _is_large(file, batch_bytes):
+    file, rules = unit.files[0], unit.rules
+    named = rules.format or format_of_name(file.name)
+    # Each lane of a pickle would hold all of it in memory.
+    if not _is_large(file, rules.batch_bytes) or file.stop_row is not None or named == "pickle":
         return 1
-    if file.info.size > batch_bytes and _can_seek(file):
-        return ceil(file.info.size / batch_bytes)
-    return min(ceil(2 * workers * _weight(unit) / total), workers, _MOST_SKIPPING_LANES)
-
-
-def _can_seek(file: InputFile) -> bool:
-    if COMPRESSED_NAME.search(file.name):
-        return False
-    with file.place.open(file.info) as stream:
-        return not is_compressed(stream)
+    lanes = min(ceil(2 * workers * _weight(unit) / total), workers)
+    if named == "parquet":
+        return lanes
+    may_seek = file.info.size > rules.batch_bytes and not COMPRESSED_NAME.search(file.name)
+    # Looking costs a request, so it is done only where the file would hold up the job.
+    if may_seek and lanes > 1 and is_cut_by_seeking(Reading(file, rules)):
+        return ceil(file.info.size / rules.batch_bytes)
+    return min(lanes, _MOST_SKIPPING_LANES)
 
 
 def _is_large(file: InputFile, batch_bytes: int) -> bool:
@@ -116,5 +127,6 @@ def _file_weight(file: InputFile) -> int:
     return file.info.size * ratio + _COST_OF_A_FILE
 
 
-def _fingerprint(files: Sequence[InputFile], source: int, settings: str) -> str:
-    return fingerprint(settings, source, [(f.name, f.info.size, f.info.version) for f in files])
+def _fingerprint(files: Sequence[InputFile], *settings: object) -> str:
+    pins = [(f.name, f.info.size, f.content or f.info.version, f.stop_row) for f in files]
+    return fingerprint(settings, pins)

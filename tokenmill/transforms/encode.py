@@ -1,35 +1,72 @@
-"""From rows to examples, and from examples to token ids."""
+"""From rows to examples, and from examples to token ids and packs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
-import apache_beam as beam
-
-from tokenmill.batch import Batch
-from tokenmill.encoding.encoder import Delimiter, Encoder
-from tokenmill.encoding.examples import Rule, make_rule
+from tokenmill.encoding.chat import load_chat_format
+from tokenmill.encoding.encoder import Delimiter, Encoder, decoder_start_of
+from tokenmill.encoding.examples import make_rule
+from tokenmill.encoding.lengths import Limits, Overlong
+from tokenmill.encoding.packing import pack_batch
+from tokenmill.encoding.splits import Splitter
 from tokenmill.encoding.tokenizer import load_tokenizer
+from tokenmill.errors import UsageError
 from tokenmill.shards.index import TokenType
-from tokenmill.transforms.plumbing import batch_step
+from tokenmill.transforms.plumbing import BatchSteps
 
 
-class Format(beam.PTransform):
-    """Reduce each row to the column `text`, from a template, or `input_ids`, from a named column.
+class Format(BatchSteps):
+    """Reduce each row to one example. The arguments are those of a recipe's source.
 
     Empty examples are dropped and counted.
     """
 
-    def __init__(self, text: str | None = None, *, input_ids: str | None = None) -> None:
-        super().__init__()
-        self._rule = make_rule(text, input_ids)
+    def __init__(
+        self,
+        text: str | Literal[False] | None = None,
+        *,
+        prompt: str | None = None,
+        completion: str | None = None,
+        messages: str | None = None,
+        tools: str | None = None,
+        train_on: Literal["all", "last"] | None = None,
+        input_ids: str | None = None,
+        labels: str | None = None,
+        loss_mask: str | None = None,
+        encoder_text: str | None = None,
+        decoder_text: str | None = None,
+        keep: Sequence[str] = (),
+    ) -> None:
+        rule = make_rule(
+            keep,
+            train_on,
+            text=text,
+            prompt=prompt,
+            completion=completion,
+            messages=messages,
+            tools=tools,
+            input_ids=input_ids,
+            labels=labels,
+            loss_mask=loss_mask,
+            encoder_text=encoder_text,
+            decoder_text=decoder_text,
+        )
+        super().__init__(rule.apply)
 
-    def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | batch_step(self._rule.apply)
+
+class Split(BatchSteps):
+    """Assign formatted examples to splits by content. WriteChunks gives each split a folder."""
+
+    def __init__(self, shares: Mapping[str, float], *, seed: int = 0) -> None:
+        super().__init__(Splitter.create(shares, seed).apply)
 
 
-class Tokenize(beam.PTransform):
-    """Turn the column `text` into `input_ids`, or check ready ids. The tokenizer loads at once."""
+class Tokenize(BatchSteps):
+    """Turn examples into `input_ids` and `mask`, or check ready ids. It loads the tokenizer."""
 
     def __init__(
         self,
@@ -38,19 +75,31 @@ class Tokenize(beam.PTransform):
         bos: Delimiter = None,
         eos: Delimiter = None,
         dtype: TokenType | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__()
-        loaded = None if tokenizer is None else load_tokenizer(os.fspath(tokenizer))
-        self._encoder = Encoder.create(loaded, bos, eos, dtype)
+        location = os.fspath(tokenizer or "")
+        loaded = load_tokenizer(location) if location else None
+        encoder = Encoder.create(loaded, bos, eos, dtype)
+        if loaded:
+            encoder = replace(encoder, decoder_start_id=decoder_start_of(location, loaded))
+            # Whether there will be chats is not known yet, so only a given template has to load.
+            with suppress(*[] if chat_template else [UsageError]):
+                template = os.fspath(chat_template) if chat_template else None
+                encoder = replace(encoder, chat=load_chat_format(loaded, location, template))
+        super().__init__(encoder.encode)
 
-    def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        return batches | batch_step(self._encoder.encode)
+
+class LimitLength(BatchSteps):
+    """Drop, truncate or split examples that are too long. They are then read one by one."""
+
+    def __init__(
+        self, length: int, *, decoder_length: int | None = None, overlong: Overlong | None = None
+    ) -> None:
+        super().__init__(Limits(length, decoder_length, overlong).apply)
 
 
-def format_by_source(rules: Mapping[int, Rule]) -> beam.PTransform:
-    """One step for all of a dataset's sources, so that they share one stage and its workers."""
-    return batch_step(partial(_apply_own_rule, rules))
+class Pack(BatchSteps):
+    """Pack whole examples, by best fit, into rows of `length` tokens. It must come last."""
 
-
-def _apply_own_rule(rules: Mapping[int, Rule], batch: Batch) -> Batch:
-    return rules[batch.key.source].apply(batch)
+    def __init__(self, length: int, *, overlong: Overlong | None = None) -> None:
+        super().__init__(Limits(length, None, overlong).apply, partial(pack_batch, capacity=length))

@@ -30,8 +30,17 @@ class _BatchCoder(beam.coders.Coder):
 beam.coders.registry.register_coder(Batch, _BatchCoder)
 
 
-def batch_step(function: Callable[[Batch], Batch]) -> beam.PTransform:
-    return beam.ParDo(_Apply(function)).with_output_types(Batch)
+class BatchSteps(beam.PTransform):
+    """Plain functions from a batch to a batch, applied in turn."""
+
+    def __init__(self, *functions: Callable[[Batch], Batch]) -> None:
+        super().__init__()
+        self._functions = functions
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        for number, function in enumerate(self._functions, 1):
+            batches |= f"Step {number}" >> beam.ParDo(_Apply(function)).with_output_types(Batch)
+        return batches
 
 
 class _Apply(beam.DoFn):

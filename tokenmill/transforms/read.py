@@ -1,7 +1,8 @@
 """Where batches come from: files, or a PCollection of dicts."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import ceil
 from typing import Literal
 
@@ -14,7 +15,7 @@ from tokenmill.shards.write import DEFAULT_CHUNK_TOKENS, batch_bytes_for
 from tokenmill.sources.dicts import batch_of_bucket, bucket_of, encode_row
 from tokenmill.sources.files import find_files
 from tokenmill.sources.read import read_task
-from tokenmill.sources.segment import ReadRules
+from tokenmill.sources.rules import FormatName, ReadRules, TextBy
 from tokenmill.sources.units import Task, plan_tasks, plan_units
 from tokenmill.storage import Options
 from tokenmill.transforms.plumbing import Spread
@@ -34,6 +35,8 @@ class Read(beam.PTransform):
         path: _Path | Sequence[_Path],
         *,
         columns: Sequence[str] | None = None,
+        format: FormatName | None = None,
+        text_by: TextBy = "file",
         source: int = 0,
         batch_bytes: int = _DEFAULT_BATCH_BYTES,
         max_bad_rows: int = 0,
@@ -44,9 +47,18 @@ class Read(beam.PTransform):
         if isinstance(columns, str):
             raise UsageError(f"columns must be a list of names, such as [{columns!r}].")
         wanted = None if columns is None else tuple(columns)
-        rules = ReadRules(batch_bytes, wanted, max_bad_rows, invalid_text)
+        rules = ReadRules(
+            batch_bytes,
+            wanted,
+            format,
+            text_by,
+            max_bad_rows=max_bad_rows,
+            invalid_text=invalid_text,
+        )
         paths = [path] if isinstance(path, str | os.PathLike) else path
-        units = plan_units(find_files([os.fspath(each) for each in paths], storage), rules, source)
+        units = plan_units(
+            find_files([os.fspath(each) for each in paths], storage, format), rules, source
+        )
         self._read = ReadTasks(plan_tasks(units, usable_cores()))
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
@@ -56,10 +68,20 @@ class Read(beam.PTransform):
 class ReadTasks(beam.PTransform):
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__()
-        self._tasks = Spread(tasks)
+        # Rules can hold a large function, so they travel once instead of with every task.
+        self._rules = {task.unit.source: task.unit.rules for task in tasks}
+        self._tasks = Spread([_with_rules(task, ReadRules(0)) for task in tasks])
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
-        return start | self._tasks | beam.FlatMap(read_task).with_output_types(Batch)
+        return start | self._tasks | beam.FlatMap(_read, self._rules).with_output_types(Batch)
+
+
+def _read(task: Task, rules: Mapping[int, ReadRules]) -> Iterator[Batch]:
+    return read_task(_with_rules(task, rules[task.unit.source]))
+
+
+def _with_rules(task: Task, rules: ReadRules) -> Task:
+    return Task(replace(task.unit, rules=rules), task.share)
 
 
 class BatchRows(beam.PTransform):

@@ -8,6 +8,7 @@ import msgspec
 from apache_beam.pvalue import AsIter
 
 from tokenmill.batch import Batch
+from tokenmill.encoding.packing import pack_rows
 from tokenmill.errors import UsageError
 from tokenmill.shards.commit import Goal, commit, plan_merges
 from tokenmill.shards.guard import check_may_write
@@ -73,7 +74,9 @@ def _plan_merges(_: bytes, goal: Goal, *receipts: Iterable[bytes]) -> Iterator[b
 
 
 def _merge(merge: bytes, workspace: Workspace) -> bytes:
-    return msgspec.json.encode(write_merge(msgspec.json.decode(merge, type=Merge), workspace))
+    return msgspec.json.encode(
+        write_merge(msgspec.json.decode(merge, type=Merge), workspace, pack_rows)
+    )
 
 
 def _commit(_: bytes, goal: Goal, merged: Iterable[bytes], *receipts: Iterable[bytes]) -> str:

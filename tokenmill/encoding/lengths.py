@@ -1,0 +1,114 @@
+"""What becomes of an example that is too long."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.batch import Batch, row_numbers, with_counts
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.ragged import Ragged
+
+Overlong = Literal["drop", "truncate", "split", "fail"]
+SPLIT_NEEDS_TEXT = (
+    "overlong: split is for plain text only, since a reply would lose its prompt. "
+    "Use drop, truncate or fail."
+)
+_NO_LIMIT = 2**62
+
+
+@dataclass(frozen=True)
+class Limits:
+    length: int | None  # of a pair, that of its encoder's side
+    decoder_length: int | None = None
+    overlong: Overlong | None = None  # None splits plain text, and drops anything else
+
+    def __post_init__(self) -> None:
+        if self.overlong not in (None, "drop", "truncate", "split", "fail"):
+            raise UsageError(f"overlong is drop, truncate, split or fail, not {self.overlong!r}.")
+        if any(limit is not None and limit < 1 for limit in (self.length, self.decoder_length)):
+            raise UsageError("A length must be at least 1.")
+
+    def apply(self, batch: Batch) -> Batch:
+        if batch.content is None or batch.content.kind == "columns":
+            raise TokenmillError("A limit on length needs token ids. Put Tokenize before it.")
+        if batch.content.kind == "text":
+            batch = replace(batch, content=msgspec.structs.replace(batch.content, kind="examples"))
+        sides, limits = self._sides(batch)
+        is_long = (sides > limits).any(axis=1)
+        if not is_long.any():
+            return batch
+        is_plain = "mask" not in batch.rows.schema.names
+        match self.overlong or ("split" if is_plain else "drop"):
+            case "drop":
+                return batch.filter(~is_long, "too_long")
+            case "truncate":
+                return _truncated(batch, sides, limits)
+            case "split" if is_plain:
+                return _split(batch, int(limits[0]))
+            case "split":
+                raise TokenmillError(SPLIT_NEEDS_TEXT)
+        row, side = np.argwhere(sides > limits)[0]
+        raise TokenmillError(
+            f"{batch.origin.locate(int(row_numbers(batch)[row]))}: it has {sides[row, side]:,} "
+            f"tokens, and the limit is {limits[side]:,}. Raise the limit, or set overlong to drop "
+            "or truncate."
+        )
+
+    def _sides(self, batch: Batch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The length of each example, or of both sides of each pair, and the limits for them."""
+        lengths = Ragged.of_column(batch.rows["input_ids"]).lengths
+        limits = np.array([self.length or _NO_LIMIT, self.decoder_length or _NO_LIMIT])
+        if batch.content and batch.content.kind == "pairs":
+            decoder = Ragged.of_column(batch.rows["mask"]).sums()
+            return np.stack([lengths - decoder, decoder], axis=1), limits
+        return lengths[:, None], limits[:1]
+
+
+def without_untrainable(batch: Batch) -> Batch:
+    """A first token is never a target, as nothing comes before it."""
+    if (
+        "mask" not in batch.rows.schema.names
+        or not batch.content
+        or batch.content.kind != "examples"
+    ):
+        return batch
+    mask = Ragged.of_column(batch.rows["mask"])
+    return batch.filter(mask.sums() > mask.values[mask.bounds[:-1]], "nothing_to_train")
+
+
+def _truncated(batch: Batch, sides: NDArray[np.int64], limits: NDArray[np.int64]) -> Batch:
+    assert batch.content is not None
+    pieces = Ragged.of_lengths(Ragged.of_column(batch.rows["input_ids"]).values, sides.ravel())
+    kept = np.minimum(sides, limits)
+    taken = Ragged.of_lengths(pieces.values, kept.ravel())
+    positions = np.arange(taken.bounds[-1]) + np.repeat(
+        pieces.bounds[:-1] - taken.bounds[:-1], kept.ravel()
+    )
+    eos = batch.content.tokenizer and batch.content.tokenizer.eos_id
+    if batch.content.kind != "examples":  # each side of a pair keeps its EOS, as T5 expects
+        ends = pieces.values[pieces.bounds[1:] - 1] == eos
+        positions[taken.bounds[1:][ends] - 1] = pieces.bounds[1:][ends] - 1
+    for name in {"input_ids", "mask"} & set(batch.rows.schema.names):
+        values = Ragged.of_column(batch.rows[name]).values[positions]
+        batch = batch.with_column(name, Ragged.of_lengths(values, kept.sum(axis=1)).to_column())
+    lost = (sides - kept).sum(axis=1)
+    changes = {
+        "truncated_examples": int(np.count_nonzero(lost)),
+        "truncated_tokens": int(lost.sum()),
+    }
+    return without_untrainable(with_counts(batch, changes))
+
+
+def _split(batch: Batch, limit: int) -> Batch:
+    ids = Ragged.of_column(batch.rows["input_ids"])
+    counts = -(-ids.lengths // limit)
+    rows = np.repeat(np.arange(len(batch)), counts)
+    ordinals = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    bounds = np.append(ids.bounds[rows] + ordinals * limit, ids.bounds[-1])
+    pieces = replace(batch, rows=batch.rows.drop_columns("input_ids").take(rows))
+    pieces = pieces.with_column("input_ids", Ragged(ids.values, bounds).to_column())
+    changes = {"split_documents": int(np.count_nonzero(counts > 1))}
+    return with_counts(pieces, changes, rows_added=len(rows) - len(batch))

@@ -1,0 +1,51 @@
+"""The export that a recipe asks for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from tokenmill.errors import UsageError
+from tokenmill.pipelines.plan import DatasetPlan
+from tokenmill.pipelines.recipe import Export, Recipe, output_name
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.export import check_exportable, export
+from tokenmill.storage import Folder
+
+
+def check_export(recipe: Recipe, plans: Sequence[DatasetPlan], root: Folder) -> None:
+    if recipe.export is None:
+        return
+    if "://" in _folder(recipe.export, root):
+        raise UsageError("An export goes to a local folder. Give export an absolute output.")
+    by_name = {output_name(plan.name, split): plan for plan in plans for split in plan.splits}
+    for name in _names(recipe.export, list(by_name)).values():
+        encoder, pack = by_name[name].encoder, by_name[name].settings.pack
+        length = pack.length if pack else None
+        content = msgspec.structs.replace(encoder.content, kind=encoder.kind, pack_length=length)
+        check_exportable(recipe.export.format, content, name)
+
+
+def run_export(
+    recipe: Recipe, built: Mapping[str, Shards], root: Folder, overwrite: bool
+) -> list[Path]:
+    wanted: Export | None = recipe.export
+    if wanted is None:
+        return []
+    datasets = {file: built[name] for file, name in _names(wanted, list(built)).items()}
+    return export(datasets, wanted.format, _folder(wanted, root), wanted.unshifted_mask, overwrite)
+
+
+def _folder(wanted: Export, root: Folder) -> str:
+    """Relative to the output, so that `--output` moves it too."""
+    return os.path.join(root.path, os.path.expanduser(wanted.output))
+
+
+def _names(wanted: Export, built: list[str]) -> dict[str, str]:
+    """Datasets, by the names of their files."""
+    if isinstance(wanted.datasets, dict):
+        return wanted.datasets
+    chosen = wanted.datasets or built
+    short = {name.rpartition("/")[2].strip(".") or "dataset": name for name in chosen}
+    return short if len(short) == len(chosen) else {n.replace("/", "-"): n for n in chosen}

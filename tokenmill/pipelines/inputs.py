@@ -1,0 +1,63 @@
+"""Turn a recipe's source into pinned files, and the rules for reading them."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenmill.encoding.examples import Rule
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, located
+from tokenmill.shards.write import batch_bytes_for
+from tokenmill.sources.files import InputFile, find_files
+from tokenmill.sources.functions import load_function
+from tokenmill.sources.hub import Selection, find_folder_files, find_hub_files
+from tokenmill.sources.limit import first_rows
+from tokenmill.sources.memory import stage_dataset
+from tokenmill.sources.rules import ReadRules
+
+
+class Pinned(NamedTuple):
+    files: list[InputFile]
+    rules: ReadRules
+    hub: str | None  # `owner/name@commit`
+
+
+def pin_source(
+    recipe: Recipe, settings: DatasetSettings, source: Source, rule: Rule, scratch: Path
+) -> Pinned:
+    rules = ReadRules(
+        batch_bytes_for(settings.chunk_tokens),
+        rule.columns,
+        format=source.format,
+        text_by=source.text_by or ("line" if source.hub else "file"),  # as `datasets` does
+        delimiter=source.delimiter,
+        quoting=source.quoting,
+        encoding=source.encoding,
+        trusted=source.trusted,
+        function=None if source.map is None else load_function(source.map, recipe.folder),
+        function_columns=None if source.columns is None else tuple(source.columns),
+        sample=source.sample,
+        seed=recipe.seed,
+        max_bad_rows=settings.max_bad_rows,
+        invalid_text=settings.invalid_text,
+        damaged_files=settings.damaged_files,
+    )
+    files, hub = _files(recipe, source, scratch)
+    return Pinned(first_rows(files, rules, source.limit) if source.limit else files, rules, hub)
+
+
+def _files(recipe: Recipe, source: Source, scratch: Path) -> tuple[list[InputFile], str | None]:
+    storage = recipe.storage if source.storage is None else source.storage
+    if source.hub:
+        splits = _listed(source.split) or ["train"]
+        selection = Selection(_listed(source.config), _listed(source.data_dir), splits)
+        if os.path.isdir(folder := located(recipe, source.hub)):
+            return find_folder_files(folder, selection), None
+        return find_hub_files(source.hub, source.revision, selection, storage)
+    if source.path:
+        patterns = [located(recipe, path) for path in _listed(source.path)]
+        return find_files(patterns, storage, source.format), None
+    return stage_dataset(source.dataset, scratch), None
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []

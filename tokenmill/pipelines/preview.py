@@ -1,0 +1,119 @@
+"""What a recipe would build, judged from the start of a few files. It writes nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from tokenmill.batch import KEPT, Batch
+from tokenmill.encoding.display import Decode, example_text, ids_as_text, legend
+from tokenmill.encoding.engine import compile_engine
+from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
+from tokenmill.pipelines.recipe import Recipe
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.formats.names import format_of_name
+from tokenmill.sources.read import read_task
+from tokenmill.sources.rules import ReadRules, Share
+from tokenmill.sources.units import Task, plan_units
+from tokenmill.wording import bytes_text, count_text, counted, printable
+
+_SAMPLE_BYTES = 1 << 18
+_MOST_FILES = 32
+_LARGEST_PICKLE = 64 << 20
+
+
+def preview(recipe: Recipe, examples: int, colour: bool) -> Iterator[str]:
+    """The lines of the report."""
+    with TemporaryDirectory(prefix="tokenmill-") as scratch:
+        plans = plan_recipe(recipe, Path(scratch))
+        decode: Decode = ids_as_text
+        if tokenizer := plans[0].encoder.tokenizer:
+            decode = compile_engine(msgspec.json.encode(tokenizer.parsed())).decode
+        for plan in plans:
+            yield printable(_heading(plan))
+            total = 0.0
+            for number in range(len(plan.settings.sources)):
+                batches = list(_sample(plan, number)) if number in plan.sources else []
+                total += (tokens := _estimate(plan, number, batches))
+                yield printable(f"  source {number + 1}: {_about(plan, number, batches, tokens)}")
+                shown = (
+                    line for batch in batches for line in _examples(batch, examples, decode, colour)
+                )
+                yield from (line for line, _ in zip(shown, range(examples), strict=False))
+            yield f"  in all: about {count_text(total)} tokens"
+        if any(plan.encoder.kind in ("examples", "pairs") for plan in plans):
+            yield legend(colour)
+
+
+def _heading(plan: DatasetPlan) -> str:
+    settings = plan.settings
+    notes = [str(plan.encoder.kind).replace("_", " "), plan.encoder.content.dtype]
+    notes += [f"packed to {settings.pack.length:,}"] if settings.pack else []
+    notes += [f"{share:.4g} to {name}" for name, share in (settings.split_into or {}).items()]
+    return f"{plan.name}: {', '.join(notes)}"
+
+
+def _sample(plan: DatasetPlan, number: int) -> Iterator[Batch]:
+    """The first batch of the first file, then of files spread over the source."""
+    files, rules, _ = plan.sources[number]
+    rules = replace(rules, batch_bytes=_SAMPLE_BYTES)
+    order = sorted(range(len(files)), key=lambda at: f"{at:032b}"[::-1])[:_MOST_FILES]
+    stored = 0
+    for count, file in enumerate(files[at] for at in order):
+        if count >= 3 and stored >= _SAMPLE_BYTES:
+            return
+        if not _is_slow_to_open(file, rules):
+            (unit,) = plan_units([file], rules, number)
+            with closing(read_task(Task(unit, Share()))) as batches:
+                batch = next(batches)
+            for name, step in plan.steps().items():
+                batch = batch if name == "Pack" else step(batch)
+            stored += batch.origin.stored_bytes
+            yield batch
+
+
+def _is_slow_to_open(file: InputFile, rules: ReadRules) -> bool:
+    name = rules.format or format_of_name(file.name)
+    is_read_whole = name == "pickle" or (name == "text" and rules.text_by == "file")
+    return is_read_whole and file.info.size > _LARGEST_PICKLE
+
+
+def _estimate(plan: DatasetPlan, number: int, batches: Sequence[Batch]) -> float:
+    if not batches:
+        return 0
+    source, files = plan.settings.sources[number], plan.sources[number].files
+    tokens = sum(len(batch.rows["input_ids"].flatten()) for batch in batches)
+    rows = sum(batch.ledger.rows_read for batch in batches)
+    if source.limit and files[-1].stop_row is not None:
+        return tokens * source.limit / (rows or 1) * source.repeat
+    stored = sum(batch.origin.stored_bytes for batch in batches)
+    return tokens * sum(file.info.size for file in files) / (stored or 1) * source.repeat
+
+
+def _about(plan: DatasetPlan, number: int, batches: Sequence[Batch], tokens: float) -> str:
+    if number not in plan.sources:
+        return "switched off"
+    files, _, hub = plan.sources[number]
+    place = hub or files[0].info.path + (", ..." if len(files) > 1 else "")
+    size = f"{counted(len(files), 'file')}, {bytes_text(sum(file.info.size for file in files))}"
+    if not batches:
+        return f"{place} ({size}); not sampled, since each file has to be loaded whole"
+    ledger = sum((batch.ledger for batch in batches[1:]), batches[0].ledger)
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in ledger.dropped.items())
+    note = f"; of {counted(ledger.rows_read, 'row')} sampled, dropped {dropped}" if dropped else ""
+    return f"{place} ({size}), about {count_text(tokens)} tokens{note}"
+
+
+def _examples(batch: Batch, count: int, decode: Decode, colour: bool) -> Iterator[str]:
+    first = replace(batch, rows=batch.rows[:count])
+    kept = {
+        n.removeprefix(KEPT): first.values(n) for n in first.rows.schema.names if n.startswith(KEPT)
+    }
+    for row, (ids, mask) in enumerate(
+        zip(first.values("input_ids"), first.values("mask"), strict=True)
+    ):
+        columns = {name: values[row] for name, values in kept.items()}
+        yield f"    {example_text(ids, mask, columns, decode, colour)}"

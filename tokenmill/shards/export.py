@@ -1,0 +1,208 @@
+"""Write datasets again in the formats of Megatron and NeMo."""
+
+import json
+import os
+import struct
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import Content
+from tokenmill.shards.samples import read_mask
+
+ExportFormat = Literal["megatron", "nemo-npy", "nemo-parquet"]
+SUFFIXES = {"megatron": ".bin", "nemo-npy": ".npy", "nemo-parquet": ".parquet"}
+
+_RECORD = ".tokenmill-export.json"  # which files in a folder are ours, and what each was made from
+_MEGATRON_TYPES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+_Writer = Callable[[BinaryIO], object]
+
+
+def check_exportable(format_: ExportFormat, content: Content | None, name: str) -> None:
+    if format_ == "megatron" and content and content.kind != "text":
+        raise UsageError(
+            f"{name} holds {content.kind}, and Megatron's format has no place for masks or packs. "
+            "Export plain text, or use a NeMo format."
+        )
+    if format_ != "megatron" and not (content and content.pack_length):
+        raise UsageError(f"{name} is not packed, and NeMo reads packs. Build it with pack.")
+
+
+def export(
+    datasets: Mapping[str, Shards],
+    format_: ExportFormat,
+    folder: str,
+    unshifted_mask: bool = False,
+    overwrite: bool = False,
+) -> list[Path]:
+    """Write each dataset under its name, and return the files. Those up to date are left alone."""
+    if "://" in folder:
+        raise UsageError("An export goes to a local folder. Copy it from there.")
+    for name, shards in datasets.items():
+        check_exportable(format_, shards.index.content, str(shards.folder))
+        if not name or "/" in name or name.startswith("."):
+            raise UsageError(f"The export name {name!r} is not a plain file name.")
+    files = {
+        name: (writer, fingerprint([each.identity for each in sources], unshifted_mask))
+        for name, writer, sources in _files(datasets, format_, shift=not unshifted_mask)
+    }
+    try:
+        _write_all(Path(folder), files, overwrite)
+    except OSError as error:
+        raise TokenmillError(
+            f"Cannot write the export in {folder}: {error.strerror}. "
+            "Check its space and permissions."
+        ) from None
+    return [Path(folder, name) for name in files]
+
+
+def _files(
+    datasets: Mapping[str, Shards], format_: ExportFormat, shift: bool
+) -> Iterator[tuple[str, _Writer, list[Shards]]]:
+    for name, shards in datasets.items():
+        if format_ == "megatron":
+            yield f"{name}.bin", partial(_write_megatron_tokens, shards), [shards]
+            yield f"{name}.idx", partial(_write_megatron_index, shards), [shards]
+        else:
+            writer = _write_nemo_npy if format_ == "nemo-npy" else _write_nemo_parquet
+            yield name + SUFFIXES[format_], partial(writer, shards, shift), [shards]
+    if format_ != "megatron":
+        every = list(datasets.values())
+        lengths = {shards.index.content.pack_length for shards in every if shards.index.content}
+        if len(lengths) > 1:
+            raise UsageError("NeMo's splits share one pack length. Export these one by one.")
+        yield f"{lengths.pop()}_metadata.jsonl", partial(_write_nemo_metadata, every), every
+
+
+def _write_all(folder: Path, files: Mapping[str, tuple[_Writer, str]], overwrite: bool) -> None:
+    record: dict[str, Any] = {}
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        record = dict(json.loads((folder / _RECORD).read_bytes()))
+    sizes = {name: (folder / name).stat().st_size for name in files if (folder / name).exists()}
+    for name in sizes.keys() - record.keys():
+        raise TokenmillError(
+            f"{folder / name} was not written by tokenmill, so it will not be replaced. "
+            "Choose another output, or move that file."
+        )
+    stale = [
+        n for n, (_, made) in files.items() if overwrite or record.get(n) != [made, sizes.get(n)]
+    ]
+    if not stale:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    _replace(folder / _RECORD, _json_writer(record | dict.fromkeys(stale)))
+    for name in stale:  # or a crash could leave a new .bin beside an old .idx
+        (folder / name).unlink(missing_ok=True)
+    for name in stale:
+        _replace(folder / name, files[name][0])
+        record[name] = [files[name][1], (folder / name).stat().st_size]
+    _replace(folder / _RECORD, _json_writer(record))
+
+
+def _json_writer(value: object) -> _Writer:
+    return lambda file: file.write(json.dumps(value, sort_keys=True).encode())
+
+
+def _replace(path: Path, write: _Writer) -> None:
+    unfinished = path.with_name(f".tokenmill-{uuid.uuid4().hex}.tmp")
+    try:
+        with open(unfinished, "xb") as file:
+            write(file)
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _chunks(shards: Shards) -> Iterator[Chunk]:
+    return map(shards.open_chunk, range(len(shards.index.chunks)))
+
+
+def _megatron_dtype(shards: Shards) -> np.dtype[Any]:
+    return shards.dtype if shards.dtype.name in _MEGATRON_TYPES else np.dtype(np.int64)
+
+
+def _write_megatron_tokens(shards: Shards, file: BinaryIO) -> None:
+    for chunk in _chunks(shards):
+        file.write(chunk.read("tokens").astype(_megatron_dtype(shards), copy=False).data)
+
+
+def _write_megatron_index(shards: Shards, file: BinaryIO) -> None:
+    """One sequence for each document."""
+    dtype, count = _megatron_dtype(shards), shards.documents
+    file.write(
+        b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _MEGATRON_TYPES[dtype.name], count, count + 1)
+    )
+    for chunk in _chunks(shards):
+        file.write(np.diff(chunk.bounds).astype("<i4").data)
+    for chunk, first_token in zip(_chunks(shards), shards.token_bounds, strict=False):
+        file.write(((chunk.bounds[:-1] + first_token) * dtype.itemsize).astype("<i8").data)
+    for start, stop in pairwise([*shards.document_bounds.tolist(), count + 1]):
+        file.write(np.arange(start, stop, dtype="<i8").data)
+
+
+def _nemo_packs(chunk: Chunk, shift: bool) -> Iterator[dict[str, Any]]:
+    tokens, bounds = chunk.read("tokens").astype(np.int32), chunk.bounds
+    mask = read_mask(chunk, 0, len(tokens)).astype(np.int8)
+    if shift:  # since 2.2, NeMo's mask says whether the next token is a target
+        mask = np.roll(mask, -1)
+        mask[bounds[1:] - 1] = 0
+    for first, end in pairwise(chunk.read("packs").tolist()):
+        own = slice(bounds[first], bounds[end])
+        starts = (bounds[first:end] - bounds[first]).astype(np.int32)
+        yield {"input_ids": tokens[own], "loss_mask": mask[own], "seq_start_id": starts}
+
+
+def _write_nemo_npy(shards: Shards, shift: bool, file: BinaryIO) -> None:
+    """NeMo needs Python lists here, and a pickle has to be built whole in memory."""
+    packs = [
+        {name: values.tolist() for name, values in pack.items()}
+        for chunk in _chunks(shards)
+        for pack in _nemo_packs(chunk, shift)
+    ]
+    np.save(file, np.array(packs, dtype=object), allow_pickle=True)
+
+
+def _write_nemo_parquet(shards: Shards, shift: bool, file: BinaryIO) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    types = {"input_ids": pa.int32(), "loss_mask": pa.int8(), "seq_start_id": pa.int32()}
+    schema = pa.schema({name: pa.list_(item) for name, item in types.items()})
+    with parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for chunk in _chunks(shards):
+            # Small groups, since a trainer reads packs in random order.
+            writer.write_table(pa.Table.from_pylist(list(_nemo_packs(chunk, shift)), schema), 256)
+
+
+def _write_nemo_metadata(datasets: list[Shards], file: BinaryIO) -> None:
+    _json_writer(list(map(_nemo_metadata, datasets)))(file)
+
+
+def _nemo_metadata(shards: Shards) -> dict[str, Any]:
+    """NeMo counts an example as one token less: its last is only a label."""
+    examples, lengths, longest = [], [], 0
+    for chunk in _chunks(shards):
+        packs = chunk.read("packs").astype(np.int64)
+        examples.append(np.diff(packs))
+        lengths.append(np.diff(chunk.bounds[packs]) - examples[-1])
+        longest = max(longest, int(np.diff(chunk.bounds).max()) - 1)
+    in_each, filled = np.concatenate(examples), np.concatenate(lengths)
+    size = (shards.index.content.pack_length if shards.index.content else None) or 1
+    return {
+        "dataset_max_seqlen": longest,
+        "max_samples_per_bin": int(in_each.max()),
+        "min_packed_seqlen": int(filled.min()),
+        "pack_size": size,
+        "packing_factor": round(float(in_each.mean()), 2),
+        "packing_efficiency": round(float(100 * filled.mean() / size), 2),
+    }

@@ -1,0 +1,133 @@
+"""Cut a file of lines into segments.
+
+Segment `n` holds the lines that start in bytes `n * batch_bytes` to `(n + 1) * batch_bytes` of the
+decompressed file. So workers can share a file, by seeking or by skipping, with the same result.
+"""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import BinaryIO
+
+from tokenmill.sources.compression import PIECE_BYTES, DamagedFileError, is_compressed, plain_pieces
+from tokenmill.sources.formats.characters import (
+    OverlongLineError,
+    needs_recoding,
+    text_pieces,
+    too_long,
+    whole_lines,
+)
+from tokenmill.sources.segment import Reading, Segment
+
+_MOST_BYTES_TO_COUNT = 4 << 30  # beyond this, finding a line's number would delay the error
+
+LineParser = Callable[[list[bytes], Segment], None]
+
+
+def read_lines(stream: BinaryIO, reading: Reading, parse: LineParser) -> Iterator[Segment]:
+    reader = _LineReader(stream, reading, parse)
+    return reader.by_seeking() if can_seek(stream, reading) else reader.by_skipping()
+
+
+def can_seek(stream: BinaryIO, reading: Reading) -> bool:
+    if reading.file.info.size <= reading.rules.batch_bytes or _counts_rows(reading):
+        return False
+    return not is_compressed(stream) and not needs_recoding(stream.read(PIECE_BYTES), reading)
+
+
+def _counts_rows(reading: Reading) -> bool:
+    return reading.rules.draws_by_row or reading.file.stop_row is not None
+
+
+class _LineReader:
+    def __init__(self, stream: BinaryIO, reading: Reading, parse: LineParser) -> None:
+        self._stream, self._reading, self._parse = stream, reading, parse
+        self._step, self._size = reading.rules.batch_bytes, reading.file.info.size
+        self._produced = 0
+
+    def by_skipping(self) -> Iterator[Segment]:
+        share, counts_rows = self._reading.share, _counts_rows(self._reading)
+        segment, stored_start = self._segment(0, 0), 0
+        try:
+            for position, block in self._blocks(text_pieces(self._stream, self._reading), 0):
+                if (number := position // self._step) != segment.number:
+                    stored_end = self._stream.tell() * position // self._produced
+                    segment.following, segment.stored_bytes = number, stored_end - stored_start
+                    if segment.number in share:
+                        yield segment
+                    segment = self._segment(position, segment.first_row + segment.length)
+                    stored_start = stored_end
+                if number in share:
+                    self._add(segment, block)
+                elif counts_rows:
+                    segment.length += block.count(b"\n")
+        except DamagedFileError as error:
+            segment.end_at_damage(error)
+        segment.stored_bytes = self._size - stored_start
+        if segment.number in share:
+            yield segment
+
+    def by_seeking(self) -> Iterator[Segment]:
+        share = self._reading.share
+        for number in range(share.lane, -(-self._size // self._step), share.lanes):
+            if number in share and (segment := self._seek(number)):
+                yield segment
+
+    def _seek(self, number: int) -> Segment | None:
+        end = min((number + 1) * self._step, self._size)
+        start = self._stream.seek(max(0, number * self._step - 1))
+        pieces = plain_pieces(self._stream)
+        for piece in pieces if number else ():
+            line_end = piece.find(b"\n") + 1
+            start += line_end or len(piece)
+            if line_end or start >= end:
+                pieces = chain([piece[line_end:]], pieces)
+                break
+        if start >= end:
+            return None  # all of this range lies inside an earlier line
+        segment = self._segment(start, 0)
+        for position, block in self._blocks(pieces, start):
+            if position // self._step != number:
+                segment.following = position // self._step
+                break
+            self._add(segment, block)
+        segment.stored_bytes = segment.size
+        return segment
+
+    def _segment(self, position: int, first_row: int) -> Segment:
+        locate = partial(_locate, self._reading, position)
+        return Segment(self._reading, position // self._step, first_row, locate)
+
+    def _add(self, segment: Segment, block: bytes) -> None:
+        lines = io.BytesIO(block).readlines()
+        self._parse(lines, segment)
+        segment.length += len(lines)
+        segment.size += len(block)
+
+    def _blocks(self, pieces: Iterable[bytes], position: int) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole lines that all start in the same segment, each with its position."""
+        try:
+            for block in whole_lines(pieces):
+                start, self._produced = 0, position + len(block)
+                while start < len(block):
+                    room = self._step - position % self._step
+                    stop = block.find(b"\n", start + room - 1) + 1 or len(block)
+                    yield position, block[start:stop]
+                    position, start = position + stop - start, stop
+        except OverlongLineError:
+            raise too_long(_locate(self._reading, position, 0), "line") from None
+
+
+def _locate(reading: Reading, position: int, row: int) -> str:
+    """Earlier lines are counted only now, since only an error needs their number."""
+    if position > _MOST_BYTES_TO_COUNT:
+        return f"{reading.path}, line {row + 1} counted from byte {position}"
+    if position:
+        with reading.file.place.open(reading.file.info) as stream:
+            for piece in text_pieces(stream, reading):
+                row += piece.count(b"\n", 0, position)
+                position -= len(piece)
+                if position <= 0:
+                    break
+    return f"{reading.path}, line {row + 1}"

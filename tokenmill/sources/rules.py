@@ -1,0 +1,50 @@
+"""How a source's files are to be read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenmill.sources.functions import UserFunction
+
+FormatName = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "pickle"]
+TextBy = Literal["file", "line", "paragraph"]
+
+
+@dataclass(frozen=True)
+class ReadRules:
+    batch_bytes: int
+    columns: tuple[str, ...] | None = None  # those passed on, after any function; None is all
+    format: FormatName | None = None  # None tells it by each file's name and content
+    text_by: TextBy = "file"
+    delimiter: str | None = None
+    quoting: bool = True
+    encoding: str | None = None
+    trusted: bool = False
+    function: UserFunction | None = None
+    function_columns: tuple[str, ...] | None = None  # those the function is given; None is all
+    sample: float | None = None
+    seed: int = 0
+    max_bad_rows: int = 0
+    invalid_text: Literal["replace", "fail"] = "replace"
+    damaged_files: Literal["fail", "skip"] = "fail"
+
+    @property
+    def stored_columns(self) -> tuple[str, ...] | None:
+        """The columns to take from a file."""
+        return self.function_columns if self.function else self.columns
+
+    @property
+    def draws_by_row(self) -> bool:
+        """Whether a row's number in its file seeds anything, and so has to be counted."""
+        return self.sample is not None or bool(self.function and self.function.takes_rng)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The batches of a file that one worker makes: every `lanes`-th, less those already done."""
+
+    lane: int = 0
+    lanes: int = 1
+    done: frozenset[int] = frozenset()
+
+    def __contains__(self, number: int) -> bool:
+        return number % self.lanes == self.lane and number not in self.done
