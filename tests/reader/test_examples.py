@@ -13,6 +13,7 @@ from tests.reader.watched import watch
 from tokenmill import TokenLoader
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::FutureWarning")
 
 
 def on_two_ranks(folder, command):

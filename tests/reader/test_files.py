@@ -124,3 +124,26 @@ def test_readers_share_a_read_only_folder_and_a_killed_one_leaves_nothing(tmp_pa
     assert firsts(TokenLoader(data, 1, 4)) == beside
     assert "/dev/shm" not in mapped
     assert (contents(data), list(home.iterdir())) == (before, [])
+
+
+def test_a_dataset_is_a_sequence_of_documents(tmp_path):
+    dataset = open_dataset(numbered(tmp_path, [[2, 1], [3]]))
+    assert (len(dataset), dataset.tokens) == (3, 6)
+    assert [document.tolist() for document in dataset] == [[0, 1], [2], [3, 4, 5]]
+    assert [dataset[at].tolist() for at in (np.int64(1), -1, -3)] == [[2], [3, 4, 5], [0, 1]]
+    with pytest.raises(IndexError, match="no document 3"):
+        dataset[3]
+
+
+def test_what_litdata_wrote_is_read_with_its_documents(tmp_path):
+    from litdata import TokensLoader
+    from litdata.streaming import Cache
+
+    writer = Cache(str(tmp_path), chunk_size=6, item_loader=TokensLoader())
+    for number, ids in enumerate([[1, 2, 3], [4, 5], [6, 7, 8, 9]]):
+        writer[number] = np.array(ids, np.int64)
+    writer.done()
+    writer.merge()
+    (batch,) = TokenLoader(tmp_path, 4, 2, shuffle=False, position_ids=True)
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0], [0, 0, 1, 2]]

@@ -7,7 +7,7 @@ from tests.reader.support import epoch_after_epoch, firsts, numbered
 from tokenmill import TokenLoader, TokenmillError
 from tokenmill.lightning import TokenDataModule
 
-pytestmark = pytest.mark.filterwarnings("error:You're resuming")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:You're resuming", "error:Total length")
 
 
 class Recorder(LightningModule):

@@ -69,6 +69,7 @@ def test_persistent_workers_agree_after_a_pass_was_left(tmp_path):
     assert len(firsts(batches, 3)) == 3
     with pytest.raises(TokenmillError, match="epoch_samples"):
         firsts(batches, 1)
+    batches._iterator._shutdown_workers()  # left to the garbage collector, this takes seconds
 
 
 def test_workers_resume_on_another_world_size(tmp_path):

@@ -7,7 +7,8 @@ ranges are there, so no bookkeeping can go stale, whatever is killed when.
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,6 +23,7 @@ from tokenmill.storage import Folder, open_folder
 DEFAULT_CACHE_BYTES = 16 << 30
 _ENTRY = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)\.cached")
 _USAGE = ".tokenmill-usage"  # an upper bound, so that most writes need no scan
+_DIGITS = 20
 _PAGE_BYTES = 4096
 _KEPT_SHARE = 0.8  # evicting more than is needed makes scans rare
 
@@ -67,22 +69,31 @@ class Cache:
 
     def put(self, entry: str, start: int, data: ByteArray) -> None:
         cost = len(data) + 2 * _PAGE_BYTES
+        if cost > self.limit:
+            return  # evicting everything would still not make room
         try:
-            with self.folder.lock(f"{_USAGE}.lock", wait=True):
-                counted = self.folder.read(_USAGE) or b""
+            os.makedirs(self.folder.path, exist_ok=True)
+            # Opened first: every call made under the lock keeps all other writers waiting.
+            with (
+                self._opened(_USAGE) as usage,
+                self._opened(entry) as file,
+                self.folder.lock(f"{_USAGE}.lock", wait=True),
+            ):
+                counted = os.pread(usage, _DIGITS, 0)
                 used = int(counted) if counted.isdigit() else self.limit
                 if used + cost > self.limit:
                     used = self._evict(down_to=int(self.limit * _KEPT_SHARE) - cost)
                 if used + cost <= self.limit:
-                    self._write_at(_USAGE, 0, b"%020d" % (used + cost))
-                    self._write_at(entry, start, data.data)
+                    os.pwrite(usage, b"%0*d" % (_DIGITS, used + cost), 0)
+                    os.pwrite(file, data.data, start)
         except (OSError, TokenmillError):
             _warn_once(str(self.folder))
 
-    def _write_at(self, name: str, start: int, data: bytes | memoryview) -> None:
-        descriptor = os.open(self.folder.file(name), os.O_WRONLY | os.O_CREAT, 0o666)
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[int]:
+        descriptor = os.open(self.folder.file(name), os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.pwrite(descriptor, data, start)
+            yield descriptor
         finally:
             os.close(descriptor)
 

@@ -18,12 +18,14 @@ class TokenDataModule(LightningDataModule):
         if validation is not None and not validation._stream.settings.evaluate:
             raise UsageError("Give the validation loader evaluate=True, so that each run is alike.")
         self.train, self.validation = train, validation
+        if validation is None:  # Lightning warns about an empty loader, but not an absent one
+            self.val_dataloader = None  # type: ignore[assignment,method-assign]
 
     def train_dataloader(self) -> Any:
         return _Steps(self)
 
     def val_dataloader(self) -> Any:
-        return [] if self.validation is None else self.validation
+        return self.validation
 
     # Lightning restores a loader's own state only within an epoch, but this one always.
     def state_dict(self) -> dict[str, Any]:

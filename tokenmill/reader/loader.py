@@ -142,7 +142,7 @@ class TokenLoader:
         stream = self._stream
         step = _whole("step", step, least=0)
         position = stream.position + (step - stream.step) * stream.step_size(self._rank())
-        if not 0 <= position < LAST_POSITION or step >= LAST_POSITION:
+        if not 0 <= position <= LAST_POSITION:
             raise UsageError(f"Step {step} is outside the run.")
         stream.position, stream.step, self._is_placed = position, step, True
 

@@ -10,7 +10,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.order import ORDER_VERSION
 
-_Position = Annotated[int, msgspec.Meta(ge=0, lt=LAST_POSITION)]
+_Position = Annotated[int, msgspec.Meta(ge=0, le=LAST_POSITION)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 _Weight = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
@@ -33,7 +33,7 @@ class State(msgspec.Struct, frozen=True):
     paths: list[str]  # only to name the data: it may move
     weights: list[tuple[_Position, list[_Weight]]]  # all that have applied so far
     position: _Position
-    step: _Position
+    step: Annotated[int, msgspec.Meta(ge=0)]
 
 
 def encode_state(state: State) -> dict[str, Any]:
