@@ -1,0 +1,33 @@
+"""What an earlier tokenmill wrote must read and replay the same for ever."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.golden.make import DOCUMENTS, FOLDER, LOADERS, large_orders
+from tests.reader.support import chunk_files, firsts, flat
+from tests.support.datasets import documents
+from tokenmill import TokenLoader
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("narrow", "<u2"), ("wide", "<i4")])
+def test_a_stored_dataset_is_read_by_us_and_by_numpy_alone(name, dtype):
+    assert documents(FOLDER / name) == DOCUMENTS[name]
+    tokens = []
+    for path in chunk_files(FOLDER / name):
+        tokens += np.fromfile(path, dtype, offset=np.fromfile(path, "<u4", 2)[1]).tolist()
+    assert tokens == flat(DOCUMENTS[name])
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_saved_state_replays(name, monkeypatch):
+    monkeypatch.chdir(FOLDER)
+    golden = json.loads((FOLDER / f"{name}.json").read_text())
+    loader = TokenLoader(**LOADERS[name], batch_size=4)
+    loader.load_state_dict(golden["state"])
+    assert firsts(loader, 7) == golden["next"]
+
+
+def test_the_order_of_large_datasets_stands():
+    assert large_orders() == json.loads((FOLDER / "orders.json").read_text())
