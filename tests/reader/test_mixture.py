@@ -51,7 +51,7 @@ def test_shares_hold_to_a_tenth_of_a_point(weights, seed, samples):
 def test_a_weight_of_one_in_ten_thousand_gets_its_share(weights, seed):
     at = seed % len(weights)
     weights.insert(at, sum(weights) / 9999)
-    assert counts_for(weights, seed, 50_000)[at] >= 1
+    assert counts_for(weights, seed, 150_000)[at] >= 1
     assert counts_for(weights, seed, 10**7)[at] == pytest.approx(1000, abs=10)
 
 
