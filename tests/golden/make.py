@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.reader.support import firsts
-from tests.support.datasets import build_from_ids
+from tests.support.datasets import build, build_from_ids, write_jsonl
 from tokenmill import TokenLoader
 from tokenmill.reader.order import Order, Size
 
@@ -28,6 +28,14 @@ LOADERS = {
         "seq_len": 2,
         "schedule": {20: {"narrow": 1, "wide": 4}},
     },
+}
+ROWS = [
+    {"q": "x" * (1 + n), "a": "z" * (3 - n), "task": f"t{n}", "points": [[n / 2], []]}
+    for n in range(3)
+]
+FINE_TUNING = {
+    "packs": ({"prompt": "{q}", "completion": "{a}"}, {"pack": {"length": 11}}),
+    "pairs": ({"encoder_text": "{q}", "decoder_text": "{a}"}, {}),
 }
 # From 15 trillion tokens down to a source that is read whole.
 SIZES = [Size(n, n * 4096) for n in (3_662_109_375, 50_000_000, 1500, 100)]
@@ -49,6 +57,11 @@ def main():
     for name, dtype in [("narrow", "uint16"), ("wide", "int32")]:
         build_from_ids(FOLDER / name, DOCUMENTS[name], chunk_tokens=60, dtype=dtype)
         shutil.rmtree(FOLDER / name / ".tokenmill")
+    rows = write_jsonl(FOLDER / "rows.jsonl", ROWS)
+    for name, (source, settings) in FINE_TUNING.items():
+        build(FOLDER / name, {"path": rows, **source}, keep=["task", "points"], **settings)
+        shutil.rmtree(FOLDER / name / ".tokenmill")
+    rows.unlink()
     for name, arguments in LOADERS.items():
         loader = TokenLoader(**arguments, batch_size=4)
         loader.seek(11)

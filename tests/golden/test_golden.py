@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.finetuning.support import plain
 from tests.golden.make import DOCUMENTS, FOLDER, LOADERS, large_orders
 from tests.reader.support import chunk_files, firsts, flat
 from tests.support.datasets import documents
@@ -31,3 +32,16 @@ def test_a_saved_state_replays(name, monkeypatch):
 
 def test_the_order_of_large_datasets_stands():
     assert large_orders() == json.loads((FOLDER / "orders.json").read_text())
+
+
+def test_stored_masks_packs_pairs_and_columns_give_the_same_batches():
+    x, z = 88, 90
+    packs, pairs = (
+        plain(next(iter(TokenLoader(FOLDER / name, batch_size=2, shuffle=False))))
+        for name in ("packs", "pairs")
+    )
+    assert packs["input_ids"][0] == [x, z, z, z, 0, x, x, z, z, 0, 0]
+    assert packs["labels"][0] == [-100, z, z, z, 0, -100, -100, z, z, 0, -100]
+    assert (packs["task"], packs["points"][1]) == ([["t0", "t1"], ["t2"]], [[[1.0], []]])
+    assert (pairs["input_ids"][1], pairs["labels"][1]) == ([x, x, 0], [z, z, 0, -100])
+    assert pairs["points"] == [[[0.0], []], [[0.5], []]]

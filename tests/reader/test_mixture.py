@@ -32,7 +32,7 @@ def assert_whole_passes(draws, size):
 
 def counts_for(weights, seed, samples):
     names = [str(number) for number in range(len(weights))]
-    timeline = make_timeline(names, {0: dict(zip(names, weights, strict=True))})
+    timeline = make_timeline(dict.fromkeys(names, 1), {0: dict(zip(names, weights, strict=True))})
     mixture = Mixture([10**6] * len(weights), timeline, seed, by_lanes=True)
     return np.array([mixture.drawn(source, samples) for source in range(len(weights))])
 

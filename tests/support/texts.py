@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from tests.support.datasets import SMALL_TOKENIZER
+from tests.support.datasets import SMALL_TOKENIZER, build, documents
 
 PROSE = (SMALL_TOKENIZER / "text.txt").read_text().strip().split("\n\n")
 AWKWARD = [
@@ -46,3 +46,8 @@ def decoded(ids, name=SMALL_TOKENIZER):
 def stored(texts):
     """What a dataset of these texts holds, with the small tokenizer."""
     return [[*own_ids(text), 0] for text in texts]
+
+
+def texts_of(folder, *sources, **settings):
+    """Build a dataset without EOS, and decode it."""
+    return [decoded(ids) for ids in documents(build(folder, *sources, eos=False, **settings))]

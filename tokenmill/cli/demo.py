@@ -11,9 +11,10 @@ from tokenmill.encoding.engine import compile_engine
 from tokenmill.encoding.tokenizer import load_tokenizer
 from tokenmill.pipelines.job import run_on
 from tokenmill.pipelines.recipe import Recipe
+from tokenmill.reader.batching import Options
 from tokenmill.reader.ranks import Rank
 from tokenmill.reader.state import OrderSettings
-from tokenmill.reader.stream import Options, Stream
+from tokenmill.reader.stream import Stream
 from tokenmill.runners.launch import start_engine
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.summary import report, summarize

@@ -36,7 +36,14 @@ _SHAPES: dict[frozenset[str], Shape] = {
 }
 TEMPLATE_KEYS = ("text", "prompt", "completion", "encoder_text", "decoder_text")
 COLUMN_KEYS = ("messages", "tools", "input_ids", "labels", "loss_mask")
-_BATCH_KEYS = {"input_ids", "labels", "position_ids", "attention_mask", "decoder_input_ids"}
+_BATCH_KEYS = {
+    "input_ids",
+    "labels",
+    "position_ids",
+    "attention_mask",
+    "decoder_input_ids",
+    "row_mask",
+}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.plan import DatasetPlan
 from tokenmill.shards.commit import Goal, files_of
 from tokenmill.shards.guard import existing_index
-from tokenmill.shards.index import index_digest
 from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.shards.workspace import OVERWRITING, Receipt, Stock, whole_units
 from tokenmill.sources.units import Task, plan_tasks
@@ -32,7 +31,7 @@ def is_up_to_date(plan: DatasetPlan, goal: Goal) -> bool:
         return False
     for split in plan.splits:
         index, sizes = existing_index(workspace, split), (workspace.output / split).sizes()
-        if index is None or index_digest(index) != earlier.indexes.get(split):
+        if index is None or index.updated_at != earlier.indexes.get(split):
             return False
         if files_of(index) != set(filter(DATASET_FILE.fullmatch, sizes)):
             return False

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from tokenmill.errors import UsageError
+from tokenmill.reader.batching import Options, samples_a_token
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
 from tokenmill.reader.sources import Path, Weights, by_name, open_sources
 from tokenmill.reader.state import OrderSettings, decode_state, encode_state
-from tokenmill.reader.stream import Options, Stream
+from tokenmill.reader.stream import Stream
 from tokenmill.reader.tensors import TorchBatch, delivered
 from tokenmill.reader.weights import make_timeline
 
@@ -42,6 +43,8 @@ class TokenLoader:
         shift_labels: bool = False,
         position_ids: bool = False,
         varlen: bool = False,
+        pad_to_multiple_of: int = 1,
+        pad_labels: bool = False,
         schedule: Mapping[int, Weights] | None = None,
         epoch_samples: int | None = None,
         on_exhausted: Literal["restart", "stop"] = "restart",
@@ -68,12 +71,15 @@ class TokenLoader:
             varlen,
             None if epoch_samples is None else _whole("epoch_samples", epoch_samples),
             stop_when_exhausted=on_exhausted == "stop",
+            pad_to_multiple_of=_whole("pad_to_multiple_of", pad_to_multiple_of),
+            pad_labels=pad_labels,
         )
         weights = by_name(data)
         cache = cache_in(cache_dir, _whole("cache_bytes", cache_bytes, least=0))
         sources = open_sources(weights, storage_options, cache)
         periods = {0: weights} | {at: by_name(later) for at, later in (schedule or {}).items()}
-        self._stream = Stream(sources, make_timeline(list(sources), periods), order, options)
+        scales = {name: samples_a_token(shards) for name, shards in sources.items()}
+        self._stream = Stream(sources, make_timeline(scales, periods), order, options)
         self._given_rank = explicit_rank(rank, world_size)
         self._inherited_rank: Rank | None = None
         self._pin_memory = pin_memory

@@ -9,13 +9,13 @@ import numpy as np
 from tokenmill.reader.collate import Sample
 from tokenmill.reader.order import Order
 from tokenmill.reader.permute import Integers
-from tokenmill.reader.samples import Stretch, Windows
+from tokenmill.reader.samples import Samples, Stretch
 
 _Page = tuple[list[Future[Stretch]], list[int], list[int]]
 
 
 class Prefetcher:
-    def __init__(self, sources: Sequence[Windows], order: Order, kept: int, threads: int) -> None:
+    def __init__(self, sources: Sequence[Samples], order: Order, kept: int, threads: int) -> None:
         self._sources, self._order, self._kept = sources, order, kept
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="tokenmill")
         self._recent: list[OrderedDict[tuple[int, int], Future[Stretch]]] = [

@@ -1,14 +1,20 @@
 """Cut a dataset into samples, and read a stretch of neighbouring ones at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tokenmill.reader.order import Size
+from tokenmill.reader.permute import Integers
 from tokenmill.shards.dataset import Shards, overlaps
 from tokenmill.shards.layout import Array
+from tokenmill.shards.samples import read_bounds, read_column, read_mask
+
+_TOKENS_A_ROW_OF_COLUMNS = 64  # what a row without tokens counts for when runs are cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,8 @@ class Stretch:
     tokens: memoryview
     bounds: Sequence[int]  # each sample's first token, then the end of the last
     document_starts: Sequence[int] | None  # a list, as rows search it one at a time
+    mask: memoryview | None = None  # a byte for each token; None trains them all
+    cells: Mapping[str, Sequence[Any]] | None = None  # kept columns, with a cell for each sample
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,53 @@ class Windows:
         bounds = [*range(0, offset, self.length), offset]
         view = joined(tokens).astype(self.dtype, copy=False).data
         return Stretch(view, bounds, joined(starts).tolist() if starts else None)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Whole examples: one to a sample, or a pack of them."""
+
+    shards: Shards
+    dtype: np.dtype[Any]
+
+    @cached_property
+    def _sample_bounds(self) -> Integers:
+        counts = [chunk.packs or chunk.chunk_size for chunk in self.shards.index.chunks]
+        return np.cumsum([0, *counts], dtype=np.int64)
+
+    @property
+    def size(self) -> Size:
+        samples = int(self._sample_bounds[-1])
+        return Size(samples, self.shards.tokens or samples * _TOKENS_A_ROW_OF_COLUMNS)
+
+    def read(self, start: int, stop: int) -> Stretch:
+        columns = self.shards.index.tokenmill.columns if self.shards.index.tokenmill else {}
+        tokens, masks, bounds, starts, offset = [], [], [0], [], 0
+        cells: dict[str, list[Any]] = {name: [] for name in columns}
+        for number, low, high in overlaps(self._sample_bounds, start, stop):
+            chunk = self.shards.chunk(number)
+            packs = chunk.read("packs", low, high + 1).tolist() if chunk.entry.packs else None
+            first, end = (packs[0], packs[-1]) if packs else (low, high)
+            documents = read_bounds(chunk, first, end)
+            begin, finish = int(documents[0]), int(documents[-1])
+            tokens.append(chunk.read("tokens", begin, finish))
+            masks.append(read_mask(chunk, begin, finish))
+            shifted = (documents + (offset - begin)).tolist()
+            starts += shifted[:-1]
+            bounds += [shifted[at - first] for at in packs[1:]] if packs else shifted[1:]
+            offset += finish - begin
+            for name, column in columns.items():
+                found = read_column(chunk, name, column, first, end)
+                cells[name] += (
+                    [found[a - first : b - first] for a, b in pairwise(packs)]
+                    if packs
+                    else list(found)
+                )
+        view = joined(tokens).astype(self.dtype, copy=False).data
+        return Stretch(view, bounds, starts, joined(masks).data, cells)
+
+
+Samples = Windows | Examples
 
 
 def joined(arrays: list[Array]) -> Array:

@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import islice
 from math import gcd
 from typing import Any
 
-import numpy as np
+import msgspec
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.reader.collate import Collator, NumpyBatch
+from tokenmill.reader.batching import Options, plan_batching
+from tokenmill.reader.collate import NumpyBatch
 from tokenmill.reader.mixture import LAST_POSITION, Timeline
 from tokenmill.reader.order import ORDER_VERSION, Order
 from tokenmill.reader.prefetch import Prefetcher
 from tokenmill.reader.ranks import Rank
-from tokenmill.reader.samples import Windows
 from tokenmill.reader.shuffle import LANES
-from tokenmill.reader.sources import filler_id
 from tokenmill.reader.state import OrderSettings, State, check_resumable
 from tokenmill.reader.steps import Epochs, positions_of
 from tokenmill.reader.weights import continued
@@ -30,17 +28,6 @@ _LOCAL_THREADS, _REMOTE_THREADS = 2, 16
 _DIGEST_CHARACTERS = 16
 
 
-@dataclass(frozen=True)
-class Options:
-    """What may differ between a run and its resume."""
-
-    batch_size: int
-    position_ids: bool = False
-    varlen: bool = False
-    epoch_samples: int | None = None
-    stop_when_exhausted: bool = False
-
-
 class Stream:
     def __init__(
         self,
@@ -49,38 +36,14 @@ class Stream:
         order: OrderSettings,
         options: Options,
     ) -> None:
-        if order.seq_len is None:
-            raise UsageError("Plain text is read in windows, so the loader needs seq_len.")
         if order.evaluate and (len(sources) > 1 or options.epoch_samples):
             raise UsageError(
                 "evaluate=True reads one dataset, whole. Use a loader for each dataset, "
                 "without epoch_samples."
             )
-        self.names, self.settings, self.options = list(sources), order, options
-        dtype = np.result_type(*(shards.dtype for shards in sources.values()))
-        width, by_document = (
-            order.seq_len + order.shift_labels,
-            options.position_ids or options.varlen,
-        )
-        self.sources = [
-            Windows(s, width, order.evaluate, by_document, dtype) for s in sources.values()
-        ]
-        for source in self.sources:
-            if not source.size.samples:
-                raise TokenmillError(
-                    f"{source.shards.folder} has {counted(source.shards.tokens, 'token')}, too few "
-                    f"for one sample of {width:,}. Use a shorter seq_len, or more data."
-                )
-        pad_id = filler_id(sources.values())
-        self._collator = Collator(
-            options.batch_size,
-            width,
-            dtype,
-            pad_id,
-            order.shift_labels,
-            by_document,
-            options.varlen,
-        )
+        self._batching = plan_batching(list(sources.values()), order, options)
+        self.names, self.sources, self.options = list(sources), self._batching.sources, options
+        self.settings = msgspec.structs.replace(order, seq_len=self._batching.seq_len)
         self.position = self.step = 0
         self._planned = timeline
         self._follow(timeline)
@@ -115,7 +78,8 @@ class Stream:
     def batches(self, rank: Rank, step_starts: range) -> Iterator[NumpyBatch]:
         """Moves no position: the caller counts a batch once it has been consumed."""
         batch_size = self.options.batch_size
-        per_page = min(_TOKENS_A_PAGE // self._collator.width, _MOST_SAMPLES_A_PAGE) // batch_size
+        width = max(source.size.tokens // source.size.samples for source in self.sources)
+        per_page = min(_TOKENS_A_PAGE // width, _MOST_SAMPLES_A_PAGE) // batch_size
         pages = positions_of(step_starts, rank, batch_size, max(per_page, 1), self.epochs.end)
         own_lanes = LANES // gcd(LANES, rank.world_size)
         kept = 2 * own_lanes * self.settings.shuffle_width // LANES
@@ -124,7 +88,7 @@ class Stream:
         prefetcher = Prefetcher(self.sources, self.order, kept, threads)
         with closing(prefetcher.samples(pages)) as samples:
             for _ in step_starts:
-                yield self._collator.collate(list(islice(samples, batch_size)))
+                yield self._batching.collate(list(islice(samples, batch_size)))
 
     @property
     def paths(self) -> list[str]:

@@ -1,6 +1,7 @@
 """NumPy batches to torch tensors, and on to a device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,14 @@ def to_tensors(batch: NumpyBatch, pin_memory: bool = False) -> TorchBatch:
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if pin_memory else tensor
 
-    return {name: convert(v) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
+    return {name: _each(np.ndarray, convert, value) for name, value in batch.items()}
+
+
+def _each(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """Kept columns hold their arrays in lists."""
+    if isinstance(value, list):
+        return [_each(kind, change, item) for item in value]
+    return change(value) if isinstance(value, kind) else value
 
 
 def delivered(
@@ -48,14 +56,12 @@ def _copied_ahead(batches: Iterator[NumpyBatch], device: torch.device) -> Iterat
     while (current := following) is not None:
         training = torch.cuda.current_stream(device)
         training.wait_stream(copying)
-        for value in filter(torch.is_tensor, current.values()):
-            value.record_stream(training)  # or a later copy could reuse its memory too soon
+        # Or a later copy could reuse their memory too soon.
+        _each(torch.Tensor, methodcaller("record_stream", training), list(current.values()))
         following = start_copy()
         yield current
 
 
 def _moved(batch: TorchBatch, device: torch.device, non_blocking: bool = False) -> TorchBatch:
-    return {
-        name: value.to(device, non_blocking=non_blocking) if torch.is_tensor(value) else value
-        for name, value in batch.items()
-    }
+    move = methodcaller("to", device, non_blocking=non_blocking)
+    return {name: _each(torch.Tensor, move, value) for name, value in batch.items()}

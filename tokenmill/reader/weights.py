@@ -1,6 +1,6 @@
 """Weights as users give them, to the integer timeline that the order runs on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from math import isfinite
 from numbers import Integral, Real
@@ -12,11 +12,14 @@ from tokenmill.storage.base import without_secrets
 from tokenmill.wording import listing
 
 
-def make_timeline(names: Sequence[str], periods: Mapping[Any, Mapping[str, Any]]) -> Timeline:
+def make_timeline(
+    scales: Mapping[str, Fraction], periods: Mapping[Any, Mapping[str, Any]]
+) -> Timeline:
+    """`scales` turns each source's weight into a share of samples."""
     for start in periods:
         if not isinstance(start, Integral) or not 0 <= int(start) < LAST_POSITION:
             raise UsageError(f"The schedule's key {start!r} is not a whole number of samples.")
-    return [(int(start), _integers(names, periods[start])) for start in sorted(periods)]
+    return [(int(start), _integers(scales, periods[start])) for start in sorted(periods)]
 
 
 def continued(past: Timeline, position: int, planned: Timeline) -> Timeline:
@@ -32,7 +35,7 @@ def _shown(names: Iterable[str]) -> str:
     return listing(map(without_secrets, names))
 
 
-def _integers(names: Sequence[str], weights: Mapping[str, Any]) -> list[int]:
+def _integers(names: Mapping[str, Fraction], weights: Mapping[str, Any]) -> list[int]:
     if set(weights) != set(names):
         raise UsageError(
             f"The schedule gives weights to {_shown(weights)}, but the data is {_shown(names)}. "
@@ -43,7 +46,7 @@ def _integers(names: Sequence[str], weights: Mapping[str, Any]) -> list[int]:
             raise UsageError(
                 f"The weight of {_shown([name])} must be a number from 0 up, not {weight!r}."
             )
-    exact = [Fraction(float(weights[name])) for name in names]
+    exact = [Fraction(float(weights[name])) * scale for name, scale in names.items()]
     if not any(exact):
         raise UsageError("At least one source needs a weight above 0.")
     return [round(weight / sum(exact) * 2**QUOTA_BITS) for weight in exact]

@@ -85,18 +85,19 @@ def decode_column(
             return [data[low - base : high - base].decode() for low, high in pairwise(bounds)]
         if f"values:{name}" in arrays:
             return read(f"values:{name}", start, stop).astype(_DTYPES[stored_leaf(column)])
-        return _missing(column, level, stop - start)
+        return missing_cells(column, level, stop - start)
 
     return items(0, start, stop)
 
 
-def _missing(column: ColumnType, level: int, count: int) -> Any:
-    """What stands in where a chunk holds only nulls."""
+def missing_cells(column: ColumnType, level: int, count: int) -> Any:
+    """What stands in for nulls, and for the rows that fill a batch."""
     if level < column.depth:
-        return [_missing(column, level + 1, 0) for _ in range(count)]
+        return [missing_cells(column, level + 1, 0) for _ in range(count)]
     if column.leaf == "text":
         return [""] * count
-    return np.full(count, np.nan).astype(_DTYPES[stored_leaf(column)])
+    dtype = _DTYPES[stored_leaf(column)]
+    return np.full(count, np.nan if dtype is np.float64 else 0, dtype)
 
 
 def _bounds(lengths: Sequence[int]) -> Array:

@@ -115,8 +115,9 @@ def _prepare(
     if content.pack_length:
         room = content.pack_length * sum(chunk.entry.packs for chunk in chunks)
         ledger += Ledger(changes={"padding_tokens": room - ledger.tokens})
+    longest = max(receipt.splits[split].longest for receipt in receipts)
     metadata = Metadata(
-        FORMAT_VERSION, content, ledger, inputs_name, assembly.column_types(receipts)
+        FORMAT_VERSION, content, ledger, inputs_name, assembly.column_types(receipts), longest
     )
     return make_index([chunk.entry for chunk in chunks], metadata)
 

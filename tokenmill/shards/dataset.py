@@ -18,7 +18,6 @@ from tokenmill.shards.index import (
     DamageError,
     Index,
     damaged,
-    index_digest,
     read_index,
     token_dtype,
 )
@@ -142,7 +141,7 @@ def _fetch_index(folder: Folder) -> Index | None:
         except DamageError as error:
             failure = error
             continue
-        if index is None or index == earlier or index.updated_at == index_digest(index):
+        if index is None or index == earlier or index.tokenmill:
             return index
         earlier = index
     raise failure

@@ -75,6 +75,7 @@ class Metadata(msgspec.Struct, frozen=True):
     ledger: Ledger
     inputs: Annotated[str, msgspec.Meta(pattern=r"\Ainputs-[0-9a-f]{32}\.json\Z")]
     columns: dict[str, ColumnType] = {}
+    longest: Count = 0  # document; of pairs, the longest encoder's side
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -109,13 +110,9 @@ def make_index(chunks: list[ChunkEntry], metadata: Metadata) -> Index:
         if metadata.content.kind == "text"
         else "tokenmill.TokenLoader",
     }
-    index = Index(chunks, config, metadata)
-    return msgspec.structs.replace(index, updated_at=index_digest(index))
-
-
-def index_digest(index: Index) -> str:
-    """litdata keys its cache by `updated_at`, so that holds this digest and no time."""
-    return digest(msgspec.json.encode(msgspec.structs.replace(index, updated_at=None)))
+    # litdata keys its cache by `updated_at`, so that holds a digest of the rest, and no time.
+    unsealed = msgspec.json.encode(Index(chunks, config, metadata))
+    return Index(chunks, config, metadata, digest(unsealed))
 
 
 def read_index(folder: Folder) -> Index | None:
@@ -135,7 +132,15 @@ def read_index(folder: Folder) -> Index | None:
         name = chunk.filename
         if name.startswith("/") or ".." in name.split("/") or "\0" in name:
             raise damaged(path, f"the chunk name {excerpt(name)} leads outside the dataset")
+    if index.tokenmill and not _is_sealed(data, index):
+        raise damaged(path, "it was changed after it was written")
     return index
+
+
+def _is_sealed(data: bytes, index: Index) -> bool:
+    """Over the file's bytes, so that an index with keys that we do not know still passes."""
+    start, seal, end = data.rpartition(msgspec.json.encode(index.updated_at))
+    return bool(seal) and digest(b"".join([start, b"null", end])) == index.updated_at
 
 
 def token_dtype(index: Index, path: str) -> np.dtype[Any]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.index import INDEX, Metadata, damaged, index_digest, read_named_by_digest
+from tokenmill.shards.index import INDEX, Metadata, damaged, read_named_by_digest
 from tokenmill.shards.inputs import read_inputs
 from tokenmill.shards.layout import side_name
 
@@ -37,8 +37,6 @@ def _failure(check: Callable[[], object]) -> str | None:
 
 def _check_index(shards: Shards, metadata: Metadata) -> None:
     ledger, path = metadata.ledger, shards.folder.file(INDEX)
-    if shards.index.updated_at != index_digest(shards.index):
-        raise damaged(path, "it was changed after it was written")
     counted = (shards.documents, shards.documents, shards.tokens)
     if (ledger.rows_left, ledger.documents, ledger.tokens) != counted:
         raise damaged(path, "its ledger does not add up")

@@ -51,6 +51,7 @@ class Output(msgspec.Struct, frozen=True):
     ledger: Ledger
     files: list[Written | Part]
     columns: dict[str, ColumnType]
+    longest: int
 
 
 class Receipt(msgspec.Struct, frozen=True):

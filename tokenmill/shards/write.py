@@ -61,7 +61,7 @@ def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receip
         )
         files = _write_rows(own, workspace, split, fingerprint(batch.key, split), chunk_tokens)
         types = {name: column_type(values) for name, values in _kept(own).items()}
-        splits[split] = Output(ledger + counts, list(files), types)
+        splits[split] = Output(ledger + counts, list(files), types, _longest(own, batch.content))
     origin = batch.origin
     receipt = Receipt(
         key=(*batch.key,),
@@ -152,6 +152,13 @@ def _running_weights(rows: pa.RecordBatch) -> NDArray[np.int64]:
             sizes = pc.binary_length(rows[name].storage).fill_null(0).to_numpy()
             weights = weights + sizes // _COLUMN_BYTES_A_TOKEN
     return Ragged.of_lengths(ids.values, np.maximum(weights, 1)).bounds
+
+
+def _longest(rows: pa.RecordBatch, content: Content) -> int:
+    lengths = Ragged.of_column(rows["input_ids"]).lengths
+    if content.kind == "pairs":
+        lengths -= Ragged.of_column(rows["mask"]).sums()
+    return int(lengths.max(initial=0))
 
 
 def _kept(rows: pa.RecordBatch) -> dict[str, list[Any]]:

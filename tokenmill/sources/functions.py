@@ -43,10 +43,9 @@ class UserFunction:
         except FunctionError:
             raise
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-            where = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+            line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno
             raise FunctionError(
-                f"{self.name} raised {type(error).__name__}: {error} ({where})"
+                f"{self.name} raised {type(error).__name__}: {error} (at line {line} of its file)"
             ) from None
 
 

@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import quote
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.sources.files import InputFile, find_files
 from tokenmill.storage import Folder, Options, open_folder
 from tokenmill.wording import listing, suggestion
@@ -47,7 +47,7 @@ def find_hub_files(
         names = (
             _converted(files, selection)
             if revision == _CONVERSION
-            else _resolved(root, files, selection)
+            else _resolved(root, files, selection, script in files)
         )
     except _NoDataError as error:
         if script not in files:
@@ -56,7 +56,7 @@ def find_hub_files(
             if revision or selection.data_dirs:
                 raise _NoDataError("It has no data_dir, and no revision but the latest.")
             return find_hub_files(repo, _CONVERSION, selection, options)
-        except UsageError as further:
+        except TokenmillError as further:
             raise UsageError(
                 f"{repo} is built by the loader script {script}, which tokenmill never runs. "
                 f"Its own files do not serve: {error} Nor does the hub's Parquet conversion: "
@@ -93,7 +93,9 @@ def _listed(root: Folder) -> dict[str, InputFile]:
     }
 
 
-def _resolved(root: Folder, files: dict[str, InputFile], selection: Selection) -> set[str]:
+def _resolved(
+    root: Folder, files: dict[str, InputFile], selection: Selection, has_script: bool = False
+) -> set[str]:
     import datasets
 
     found: set[str] = set()
@@ -109,7 +111,7 @@ def _resolved(root: Folder, files: dict[str, InputFile], selection: Selection) -
         data_dirs: Sequence[str | None] = selection.data_dirs or (None,)
         configs: Sequence[str | None] = [None]
         if selection.configs:
-            configs = _matching(selection.configs, _config_names(skeleton))
+            configs = _matching(selection.configs, _config_names(skeleton, has_script))
         for config in configs:
             for data_dir in data_dirs:
                 by_split = builder(config, data_dir).config.data_files or {}
@@ -121,12 +123,15 @@ def _resolved(root: Folder, files: dict[str, InputFile], selection: Selection) -
     return found
 
 
-def _config_names(skeleton: str) -> set[str]:
+def _config_names(skeleton: str, has_script: bool) -> set[str]:
+    """A script defines configs that its card does not list."""
     from huggingface_hub import DatasetCard
 
     card = Path(skeleton, "README.md")
     configs = DatasetCard.load(card).data.get("configs") if card.exists() else None
-    return {str(config["config_name"]) for config in configs or []} or {"default"}
+    return {str(config["config_name"]) for config in configs or []} or (
+        set() if has_script else {"default"}
+    )
 
 
 @contextmanager

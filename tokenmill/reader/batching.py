@@ -1,0 +1,149 @@
+"""How a loader's datasets are cut into samples and made into batches, by their kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.reader.collate import (
+    IGNORE,
+    CausalCollator,
+    NumpyBatch,
+    PairCollator,
+    Rows,
+    Sample,
+    kept_cells,
+)
+from tokenmill.reader.samples import Examples, Samples, Windows
+from tokenmill.reader.sources import filler_id
+from tokenmill.reader.state import OrderSettings
+from tokenmill.shards.columns import describe
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import ColumnType
+from tokenmill.wording import counted
+
+_FULL_ROWS = {"plain text", "packs"}  # these can share a batch
+
+
+@dataclass(frozen=True)
+class Options:
+    """What may differ between a run and its resume."""
+
+    batch_size: int
+    position_ids: bool = False
+    varlen: bool = False
+    epoch_samples: int | None = None
+    stop_when_exhausted: bool = False
+    pad_to_multiple_of: int = 1
+    pad_labels: bool = False
+
+
+@dataclass(frozen=True)
+class Batching:
+    sources: list[Samples]
+    seq_len: int | None
+    batch_size: int
+    tokens: CausalCollator | PairCollator | None
+    columns: dict[str, ColumnType]
+    is_packed: bool
+    flags_filler: bool
+
+    def collate(self, samples: Sequence[Sample]) -> NumpyBatch:
+        batch = self.tokens.collate(samples) if self.tokens else {}
+        if self.columns:
+            batch |= kept_cells(samples, self.columns, self.batch_size, self.is_packed)
+        if self.flags_filler:
+            batch["row_mask"] = np.arange(self.batch_size) < len(samples)
+        return batch
+
+
+def plan_batching(datasets: Sequence[Shards], order: OrderSettings, options: Options) -> Batching:
+    forms = _forms_that_mix(datasets)
+    is_causal = forms <= {*_FULL_ROWS, "examples"}
+    by_document = options.position_ids or options.varlen or "packs" in forms
+    if not is_causal and (by_document or order.shift_labels):
+        raise UsageError(f"position_ids, varlen and shift_labels do not apply to {min(forms)}.")
+    if options.pad_labels and forms != {"pairs"}:
+        raise UsageError("pad_labels applies only to encoder-decoder pairs.")
+    seq_len = order.seq_len or max(map(_pack_length, datasets)) or None
+    width = seq_len and seq_len + order.shift_labels
+    dtype = np.result_type(*(shards.dtype for shards in datasets))
+    sources: list[Samples] = []
+    for shards in datasets:
+        _check_fit(shards, width)
+        windows = Windows(shards, width or 1, order.evaluate, by_document, dtype)
+        sources.append(windows if _form(shards) == "plain text" else Examples(shards, dtype))
+        if not sources[-1].size.samples:
+            raise TokenmillError(
+                f"{shards.folder} has {counted(shards.tokens, 'token')}, too few for one sample "
+                f"of {width:,}. Use a shorter seq_len, or more data."
+            )
+    rows = Rows(options.batch_size, width, options.pad_to_multiple_of, dtype, filler_id(datasets))
+    tokens: CausalCollator | PairCollator | None = None
+    if is_causal:
+        tokens = CausalCollator(
+            rows, order.shift_labels, by_document, options.varlen, "examples" in forms
+        )
+    elif forms != {"columns"}:
+        content = datasets[0].index.content
+        start = content.decoder_start_id if content else None
+        filler = rows.pad_id if options.pad_labels else IGNORE
+        tokens = PairCollator(
+            rows, "pairs" in forms, rows.pad_id if start is None else start, filler
+        )
+    columns = _columns(datasets[0])
+    flags_filler = order.evaluate and bool(columns)
+    return Batching(
+        sources, seq_len, options.batch_size, tokens, columns, "packs" in forms, flags_filler
+    )
+
+
+def samples_a_token(shards: Shards) -> Fraction:
+    """Weights are shares of tokens, so a source of short examples is drawn from more often."""
+    is_by_example = _form(shards) not in _FULL_ROWS and shards.tokens
+    return Fraction(shards.documents, shards.tokens) if is_by_example else Fraction(1)
+
+
+def _forms_that_mix(datasets: Sequence[Shards]) -> set[str]:
+    def about(shards: Shards) -> str:
+        kept = ", ".join(f"{name} ({describe(c)})" for name, c in sorted(_columns(shards).items()))
+        return f"{_form(shards)}{kept and ' with '}{kept}"
+
+    first = datasets[0]
+    for other in datasets[1:]:
+        if about(other) != about(first) and not {about(first), about(other)} <= _FULL_ROWS:
+            raise TokenmillError(
+                f"{first.folder} holds {about(first)}, but {other.folder} holds {about(other)}, "
+                "and those cannot share a batch. Build them alike, or use a loader for each."
+            )
+    return set(map(_form, datasets))
+
+
+def _check_fit(shards: Shards, width: int | None) -> None:
+    if _form(shards) == "plain text":
+        if width is None:
+            raise UsageError("Plain text is read in windows, so the loader needs seq_len.")
+        return
+    longest = _pack_length(shards) or (
+        shards.index.tokenmill.longest if shards.index.tokenmill else 0
+    )
+    if width is not None and width < longest:
+        raise UsageError(
+            f"{shards.folder} has rows of up to {longest:,} tokens, and the loader never cuts "
+            "them. Leave seq_len out, or build the dataset with a shorter length."
+        )
+
+
+def _form(shards: Shards) -> str:
+    kind = shards.index.content.kind if shards.index.content else "text"
+    return "packs" if _pack_length(shards) else "plain text" if kind == "text" else kind
+
+
+def _pack_length(shards: Shards) -> int:
+    return (shards.index.content.pack_length if shards.index.content else None) or 0
+
+
+def _columns(shards: Shards) -> dict[str, ColumnType]:
+    return shards.index.tokenmill.columns if shards.index.tokenmill else {}
