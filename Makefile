@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal --quiet
 export AWS_EC2_METADATA_DISABLED := true
 export NO_GCE_CHECK := true
 
-.PHONY: demo install test test-others lint bench
+.PHONY: demo install test test-others test-flink test-dataflow lint bench
 
 demo: .venv/.product
 	$(BIN)/tokenmill demo
@@ -21,6 +21,15 @@ test-others: .venv-transformers/.ready .venv-litgpt/.ready
 	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/encoding tests/chat
 	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
 	$(BIN)/python $(PYTEST) tests/with_installs
+
+# A real cluster on loopback. It needs Java 17 and Maven.
+test-flink: .venv/.dev build/flink/job-server.jar build/flink/home/plugins
+	$(BIN)/python -m pytest --quiet tests/with_flink
+
+# Beam's own DataflowRunner against a stand-in for the service, and the image's install steps.
+test-dataflow: .venv-dataflow/.ready
+	.venv-dataflow/bin/hadolint Dockerfile
+	.venv-dataflow/bin/python $(PYTEST) tests/with_dataflow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -40,6 +49,12 @@ bench: .venv/.dev
 .venv/.dev: .venv/.product
 	$(INSTALL) --python .venv --editable '.[dev]'
 	touch $@
+
+build/flink/job-server.jar: tests/with_flink/pom.xml
+	mvn --batch-mode --quiet --global-settings tests/with_flink/only-central.xml --file $< package
+
+build/flink/home/plugins: tests/with_flink/assemble.py | .venv/.product
+	$(BIN)/python $< $(@D)
 
 # These see the main environment's packages behind their own, so torch is installed only once.
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

@@ -59,6 +59,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--unshifted-mask", action="store_true", help="for NeMo 2.1 and older")
     export.add_argument("--overwrite", action="store_true", help="write even what is up to date")
+
+    pool = command("worker-pool", "serve Python workers to the Flink task manager on this host")
+    pool.add_argument("--address", default="127.0.0.1:50000", help="default: %(default)s")
+    pool.set_defaults(command="worker_pool")
     return parser
 
 
@@ -90,11 +94,16 @@ def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--workers", metavar="N", type=int, help="default: every usable core")
-    add("--runner", choices=["direct"], default="direct")
+    add("--workers", metavar="N", type=int, help="default: every usable core, or every slot")
+    add("--runner", choices=["direct", "flink", "dataflow"], default="direct")
+    add("--detach", action="store_true", help="on Dataflow: submit the job and do not wait")
+    add("--send-keys", action="store_true", help="on Dataflow: let storage keys go with the job")
     add("--overwrite", action="store_true", help="rebuild, replacing the dataset that is there")
     add("--quiet", action="store_true", help="show no progress or summary")
-    parser.epilog = "Other --options go to Beam."
+    parser.epilog = (
+        "Other --options go to Beam, such as --flink_master, or Dataflow's --project, --region "
+        "and --temp_location."
+    )
 
 
 def _unescaped(text: str) -> str:

@@ -2,9 +2,12 @@
 
 import json
 import os
+import signal
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tokenmill.errors import TokenmillError, UsageError
@@ -120,6 +123,19 @@ def verify(arguments: Namespace) -> None:
     print(printable(f"{shards.folder} is whole: {amounts}, {checked}."))
 
 
+def worker_pool(arguments: Namespace) -> None:
+    from tokenmill.runners.startup import import_beam
+
+    import_beam(lean=True)
+    from tokenmill.runners import service
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), service.worker_pool(arguments.address) as address:
+        print(f"Serving workers at {address}", flush=True)
+        while True:
+            time.sleep(1)  # a signal that lands on one of gRPC's threads would not end a pause
+
+
 def _wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
@@ -127,8 +143,14 @@ def _wants_colour() -> bool:
 def _build(load: Callable[[Namespace], "Recipe"], arguments: Namespace) -> None:
     from tokenmill.runners.launch import start_engine
 
-    options = arguments.beam_options
-    with start_engine(arguments.runner, arguments.workers, options, owns_process=True) as engine:
+    with start_engine(
+        arguments.runner,
+        arguments.workers,
+        arguments.beam_options,
+        owns_process=True,
+        detach=arguments.detach,
+        send_keys=arguments.send_keys,
+    ) as engine:
         from tokenmill.pipelines.job import run_on
 
         run_on(engine, load(arguments), arguments.output, arguments.overwrite, arguments.quiet)

@@ -18,16 +18,18 @@ from tokenmill.pipelines.exports import check_export, run_export
 from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
 from tokenmill.pipelines.recipe import Recipe, located, output_name
 from tokenmill.pipelines.resume import Work, is_up_to_date, prepare_work
-from tokenmill.runners.launch import LocalEngine, start_engine
-from tokenmill.runners.progress import Meter, show_progress
+from tokenmill.runners.engine import Engine, Graph, Needs, WorkerLostError
+from tokenmill.runners.launch import start_engine
+from tokenmill.runners.progress import Meter, show_progress, tell
 from tokenmill.shards.commit import Goal
 from tokenmill.shards.dataset import Dataset, Shards
 from tokenmill.shards.guard import check_may_write
 from tokenmill.shards.summary import one_line
-from tokenmill.storage import open_folder
+from tokenmill.storage import Folder, open_folder
 from tokenmill.wording import bytes_text, count_text, duration_text, printable
 
 _LOG = logging.getLogger("tokenmill")
+_TRIES_WITHOUT_PROGRESS = 3
 
 
 def run(
@@ -39,19 +41,23 @@ def run(
     overwrite: bool = False,
     beam_options: Sequence[str] = (),
     quiet: bool = False,
+    detach: bool = False,
+    send_keys: bool = False,
 ) -> dict[str, Dataset]:
     """Build whatever the recipe's datasets still lack, and return them by name.
 
     It returns only once every index is written. `output` takes the place of the recipe's.
+    On Dataflow, `detach` returns an empty dict as soon as the job is submitted, and `send_keys`
+    lets keys in the storage options be stored with the job.
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("run takes a Recipe. For a file, pass Recipe.load(path).")
-    with start_engine(runner, workers, beam_options, owns_process=False) as engine:
+    with start_engine(runner, workers, beam_options, False, detach, send_keys) as engine:
         return run_on(engine, recipe, output, overwrite, quiet)
 
 
 def run_on(
-    engine: LocalEngine,
+    engine: Engine,
     recipe: Recipe,
     output: str | os.PathLike[str] | None,
     overwrite: bool,
@@ -66,13 +72,15 @@ def run_on(
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tokenmill-")))
         jobs = [(plan, plan.goal(root, overwrite)) for plan in plan_recipe(recipe, scratch)]
         check_export(recipe, [plan for plan, _ in jobs], root)
+        engine.check(_needs(recipe, [plan for plan, _ in jobs], root, overwrite))
         pending = [job for job in jobs if overwrite or not is_up_to_date(*job)]
         _claim(pending, stack)
         work = [prepare_work(plan, goal, engine.workers) for plan, goal in pending]
         if work:
             meter = Meter(sum(w.total_bytes for w in work), sum(w.earlier_bytes for w in work))
             with nullcontext() if quiet else show_progress(meter, [w.goal.workspace for w in work]):
-                _execute(engine, work)
+                if not _finish(engine, work, quiet):
+                    return {}
         built = {
             output_name(plan.name, split): Shards(goal.workspace.output / split)
             for plan, goal in jobs
@@ -84,6 +92,17 @@ def run_on(
         lines.append(_closing(work, built, time.monotonic() - started))
         print(printable("\n".join(lines)), file=sys.stderr)
     return {name: Dataset(shards) for name, shards in built.items()}
+
+
+def _needs(recipe: Recipe, plans: Sequence[DatasetPlan], root: Folder, overwrite: bool) -> Needs:
+    files = (file for plan in plans for source in plan.sources.values() for file in source.files)
+    sources = (source for plan in plans for source in plan.settings.sources if source.enabled)
+    return Needs(
+        places={file.place: file.info.path for file in files} | {root.place: root.path},
+        in_memory=any(source.dataset is not None for source in sources),
+        exports=recipe.export is not None,
+        overwrites=overwrite,
+    )
 
 
 def _claim(jobs: list[tuple[DatasetPlan, Goal]], locks: ExitStack) -> None:
@@ -98,16 +117,32 @@ def _claim(jobs: list[tuple[DatasetPlan, Goal]], locks: ExitStack) -> None:
             )
 
 
-def _execute(engine: LocalEngine, work: Sequence[Work]) -> None:
+def _finish(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
+    """After the loss of a worker, what is missing is submitted again as long as that helps."""
+    tries = 0
+    while True:
+        try:
+            return _execute(engine, work, quiet)
+        except WorkerLostError as error:
+            before = sum(each.earlier_bytes for each in work)
+            work = [prepare_work(each.plan, each.goal, engine.workers) for each in work]
+            tries = 0 if sum(each.earlier_bytes for each in work) > before else tries + 1
+            if tries == _TRIES_WITHOUT_PROGRESS:
+                raise
+            _LOG.warning("%s Submitting what is still missing.", error.cause)
+
+
+def _execute(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
     def build(pipeline: Any) -> None:
         from tokenmill.pipelines.graph import build_graph
 
-        build_graph(pipeline, work)
+        build_graph(pipeline, work, check_workers=not engine.is_local)
 
     tokenizers = set(filter(None, (each.plan.encoder.tokenizer for each in work if each.tasks)))
     if tokenizers and not IS_FAST:
         _LOG.warning(SLOW_NOTICE)
-    engine.run(build, warm_ups=[partial(text_engine, each) for each in tokenizers])
+    warm_ups = [partial(text_engine, each) for each in tokenizers]
+    return engine.run(Graph(build, warm_ups, _LOG.info if quiet else tell))
 
 
 def _closing(work: Sequence[Work], built: dict[str, Shards], seconds: float) -> str:

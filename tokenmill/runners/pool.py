@@ -13,7 +13,7 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 
 _SECONDS_TO_STOP = 5
-_WORKER_SETTINGS = {
+WORKER_SETTINGS = {
     # Each worker has one core, and threads must not start before the workers are forked.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -87,7 +87,7 @@ def start_pool(workers: int, lean: bool = False) -> Iterator[Pool]:
             "lean" if lean else "full",
             *map(str, descriptors),
         ],
-        env=_WORKER_SETTINGS | os.environ | {"PYTHONPATH": _search_path()},
+        env=WORKER_SETTINGS | os.environ | {"PYTHONPATH": _search_path()},
         pass_fds=descriptors,
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C reaches only the driver

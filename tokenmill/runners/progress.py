@@ -81,6 +81,11 @@ class _Watcher:
             print(f"{share:4.0%} {text}", file=self._stream, flush=True)
 
 
+def tell(text: str) -> None:
+    """Print above the bar, if there is one."""
+    tqdm.write(text, sys.stderr)
+
+
 @contextmanager
 def show_progress(meter: Meter, workspaces: Sequence[Workspace]) -> Iterator[None]:
     """A bar on a terminal, and plain lines elsewhere."""

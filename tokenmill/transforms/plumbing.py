@@ -64,15 +64,16 @@ class Spread(beam.PTransform):
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         return (
             start
-            | beam.Create(self._pages, reshuffle=False).with_output_types(bytes)
-            | beam.FlatMap(_unpack)
+            | beam.Impulse()  # `Create` would put three copies of the pages in the graph
+            | beam.FlatMap(_unpack, self._pages)
             | beam.Reshuffle()
             | beam.Map(_load).with_output_types(Any)
         )
 
 
-def _unpack(page: bytes) -> Iterator[bytes]:
-    return map(pickle.dumps, pickle.loads(zstandard.decompress(page)))
+def _unpack(_: bytes, pages: Sequence[bytes]) -> Iterator[bytes]:
+    for page in pages:
+        yield from map(pickle.dumps, pickle.loads(zstandard.decompress(page)))
 
 
 def _load(item: bytes) -> Any:

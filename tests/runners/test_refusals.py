@@ -1,0 +1,148 @@
+"""Mistakes that are caught before any engine is asked to work."""
+
+import json
+import sys
+
+import pytest
+
+from tests.runners.recipes import write_recipe
+from tests.support.proxy import Proxy, Reply
+from tests.support.s3 import SECRET, s3  # noqa: F401
+from tokenmill import Recipe, run
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runners.dataflow import check_needs
+from tokenmill.runners.engine import Needs, Request
+from tokenmill.runners.launch import start_engine
+from tokenmill.runners.service import worker_pool
+from tokenmill.storage import place_of
+
+CLOUD = ["--project=my-project", "--region=us-central1", "--temp_location=gs://bucket/tmp"]
+ANY_JAVA = f"--job_server_java_launcher={sys.executable}"  # none of these tests starts it
+
+
+def engine_of(runner, flags, workers=None, **choices):
+    with start_engine(runner, workers, flags, owns_process=False, **choices) as engine:
+        return engine
+
+
+def flink_with(slots, version="1.20.5"):
+    """Only the two pages that are read before planning."""
+    managers = [{"freeSlots": free, "slotsNumber": 4} for free in slots]
+    page = json.dumps({"flink-version": version, "taskmanagers": managers}).encode()
+    return Proxy(lambda _: Reply(200, {}, page))
+
+
+@pytest.mark.parametrize(
+    ("runner", "flags", "message"),
+    [
+        ("spark", [], "must be 'direct', 'flink' or 'dataflow'"),
+        ("direct", ["--flink_master=localhost:1"], "--flink_master needs --runner flink"),
+        ("direct", CLOUD, "--temp_location needs --runner dataflow"),
+        ("flink", ["--flink_mister=x"], "--flink_mister is neither"),
+        ("flink", ["--job_server_java_launcher=no-java"], "Install Java"),
+        ("flink", [ANY_JAVA, "--flink_job_server_jar=none.jar"], "there is no file none.jar"),
+        ("dataflow", CLOUD[:1], "needs --region and --temp_location"),
+        ("dataflow", [*CLOUD, "--job_name=My_Job"], "--job_name must be lower-case"),
+        ("dataflow", [*CLOUD, "--temp_location=/tmp"], "--temp_location must be a folder"),
+        ("dataflow", [*CLOUD, "--region=us-central1-a"], "--region must be a region"),
+        ("dataflow", [*CLOUD, "--project=1234"], "--project must be a project's id"),
+        ("dataflow", [*CLOUD, "--streaming"], "cannot stream"),
+        ("dataflow", [*CLOUD, "--s3_secret_access_key", SECRET], "--send-keys"),
+    ],
+)
+def test_wrong_options(runner, flags, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        engine_of(runner, flags)
+    assert SECRET not in str(raised.value)
+
+
+def test_a_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apache_beam.runners.dataflow.internal.apiclient", None)
+    with pytest.raises(UsageError, match="dataflow extra"):
+        engine_of("dataflow", CLOUD)
+
+
+@pytest.mark.parametrize("runner", ["direct", "flink"])
+def test_only_dataflow_detaches(runner):
+    with pytest.raises(UsageError, match="Only a job on Dataflow"):
+        engine_of(runner, [], detach=True)
+
+
+@pytest.mark.parametrize(
+    ("needs", "message"),
+    [
+        (Needs({place_of("/data"): "/data"}), "/data is on this machine"),
+        (Needs({}, in_memory=True), "in this process's memory"),
+        (Needs({}, exports=True), "cannot be detached"),
+    ],
+)
+def test_what_a_detached_dataflow_job_cannot_do(needs, message):
+    with pytest.raises(UsageError, match=message):
+        check_needs(needs, Request(detach=True))
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "key"),
+    [
+        ("s3://b/k", {"aws_secret_access_key": SECRET}, "aws_secret_access_key"),
+        ("s3://b/k", {"endpoint_url": f"http://me:{SECRET}@localhost"}, "endpoint_url"),
+        ("hf://datasets/a/b", {"token": SECRET}, "token"),
+        (f"https://localhost/a?signature={SECRET}", {}, "query"),
+        (f"https://me:{SECRET}@localhost/a", {}, "login"),
+    ],
+)
+def test_keys_go_to_dataflow_only_when_asked(url, options, key):
+    needs = Needs({place_of("s3://b", {"anon": True}): "open", place_of(url, options): "closed"})
+    with pytest.raises(UsageError, match=f"options of closed hold {key},") as raised:
+        check_needs(needs, Request())
+    assert SECRET not in str(raised.value)
+    check_needs(needs, Request(send_keys=True))
+
+
+@pytest.mark.parametrize(
+    ("slots", "workers", "used"), [([4, 3], None, 7), ([4, 3], 2, 2), ([0, 0], None, 8)]
+)
+def test_flink_uses_every_free_slot(slots, workers, used):
+    with flink_with(slots) as flink:
+        assert (
+            engine_of("flink", [ANY_JAVA, f"--flink_master={flink.url}"], workers).workers == used
+        )
+
+
+@pytest.mark.parametrize(
+    ("slots", "version", "message"),
+    [
+        ([], "1.20.5", "has no task managers"),
+        ([4], "1.20.5", "has 4 free slots"),
+        ([4, 4], "1.15.0", "runs Flink 1.15"),
+    ],
+)
+def test_a_cluster_that_will_not_do(slots, version, message):
+    with flink_with(slots, version) as flink, pytest.raises(TokenmillError, match=message):
+        engine_of("flink", [ANY_JAVA, f"--flink_master={flink.url}"], workers=5)
+
+
+def test_a_master_that_is_not_flink(s3, tmp_path):
+    recipe = Recipe.load(write_recipe(tmp_path, tmp_path, output="out"))
+    with pytest.raises(TokenmillError, match="No Flink answers"):
+        run(recipe, runner="flink", beam_options=[ANY_JAVA, f"--flink_master={s3.url}"])
+
+
+def test_a_cluster_cannot_read_memory_and_must_share_local_paths(caplog):
+    with flink_with([4]) as flink:
+        engine = engine_of("flink", [ANY_JAVA, f"--flink_master={flink.url}"])
+    with pytest.raises(UsageError, match="memory"):
+        engine.check(Needs({}, in_memory=True))
+    engine.check(Needs({place_of("/data"): "/data"}))
+    assert "/data is a local path" in caplog.text
+
+
+def test_a_worker_pool_needs_a_free_address_on_loopback():
+    with pytest.raises(UsageError, match="must be on loopback"), worker_pool("elsewhere:port"):
+        pass
+    with (
+        worker_pool() as address,
+        pytest.raises(UsageError, match="is taken"),
+        worker_pool(address),
+    ):
+        pass

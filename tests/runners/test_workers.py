@@ -1,0 +1,74 @@
+"""What remote workers are sent, and what becomes of their failures."""
+
+import re
+import tomllib
+from importlib.metadata import version
+from io import BytesIO
+from pathlib import Path
+from zipfile import ZipFile
+
+import grpc
+import pytest
+from apache_beam.portability.api import beam_fn_api_pb2 as api
+from apache_beam.portability.api import beam_fn_api_pb2_grpc as services
+
+from benchmarks.plan import LIMIT, graph_bytes
+from tests.support.datasets import SMALL_TOKENIZER
+from tokenmill.errors import TokenmillError
+from tokenmill.runners.failures import failure_of_step
+from tokenmill.runners.package import check_versions, versions, wheel
+from tokenmill.runners.service import worker_pool
+
+ROOT = Path(__file__).parents[2]
+TRACE = (
+    "java.lang.RuntimeException: Traceback (most recent call last):\n  File 'a', line 1\n    b\n"
+)
+
+
+def test_the_wheel_holds_the_code_and_pins_this_environments_versions():
+    archive = ZipFile(BytesIO(wheel()))
+    (about,) = (archive.read(name).decode() for name in archive.namelist() if "METADATA" in name)
+
+    assert archive.read("tokenmill/errors.py") == (ROOT / "tokenmill/errors.py").read_bytes()
+    for name in ("apache-beam", "boto3", "jinja2", "numpy", "pyarrow", "tokenizers"):
+        assert f"Requires-Dist: {name}=={version(name)}\n" in about
+    assert "torch" not in about
+
+
+@pytest.mark.parametrize("name", ["Python", "tokenmill", "tokenizers"])
+def test_a_worker_with_another_version_refuses(name):
+    check_versions(versions())
+    with pytest.raises(TokenmillError, match=f"A worker has {name} [^,]+ instead of 0.0,"):
+        check_versions(tuple((dict(versions()) | {name: "0.0"}).items()))
+
+
+def test_a_pool_with_another_python_says_so():
+    with worker_pool() as address, grpc.insecure_channel(address) as channel:
+        request = api.StartWorkerRequest(params={"python": "3.0"})
+        error = services.BeamFnExternalWorkerPoolStub(channel).StartWorker(request).error
+    assert "submitted with 3.0" in str(failure_of_step([f"java.lang.Exception: {error}"]))
+
+
+@pytest.mark.parametrize(
+    ("report", "message"),
+    [
+        (f"{TRACE}tokenmill.errors.UsageError: One.\nTwo. [while running 'a']\n", "One.\nTwo."),
+        (f"{TRACE}tokenmill.errors.TokenmillError: One.\n\n\tat org.apache", "One."),
+        (f"{TRACE}KeyError: 'k'\n\n\tat org.apache", "A step failed: KeyError: 'k'"),
+        ("org.apache.flink.util.FlinkException: The TaskExecutor is shutting down.", "None"),
+    ],
+)
+def test_the_cause_is_found_in_an_engines_report(report, message):
+    assert str(failure_of_step([report])) == message
+
+
+def test_the_graph_grows_slowly_enough_for_100_000_files():
+    few, many = (graph_bytes(count, SMALL_TOKENIZER) for count in (1000, 3000))
+    assert few + (many - few) / 2000 * 99_000 < LIMIT
+
+
+def test_beams_version_is_the_same_wherever_it_is_named():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    beam = re.search(r"^ARG BEAM_VERSION=(.*)", (ROOT / "Dockerfile").read_text(), re.M)[1]
+    assert f"apache-beam=={beam}" in project["dependencies"]
+    assert f"[gcp]=={beam}\n" in (ROOT / "tests/with_dataflow/requirements.txt").read_text()

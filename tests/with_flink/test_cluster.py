@@ -1,0 +1,84 @@
+import json
+import signal
+import subprocess
+from collections import Counter
+
+from tests.runners.recipes import FILES, summary, write_recipe
+from tests.support.datasets import cli, command, contents
+from tests.support.s3 import SECRET
+from tests.with_flink.cluster import HOSTS, SLOTS, listening, started, until
+
+
+def test_both_hosts_work_and_the_bytes_are_the_local_runners(flink, s3, inputs, local, tmp_path):
+    recipe = write_recipe(tmp_path, s3.upload(inputs, "in"), s3.options)
+    done = cli("run", recipe, "--output", f"{s3.root}/out", *flink.options)
+
+    assert done.returncode == 0, done.stderr
+    digests, lines = local
+    assert contents(s3.download("out", tmp_path / "out")) == digests
+    assert summary(done.stderr, f"{s3.root}/out") == lines
+    assert "in 4 slots" in done.stderr
+    assert len(flink.began()) == FILES
+    assert Counter(host for _, host, _ in flink.began()) == dict.fromkeys(HOSTS, FILES // 2)
+    logs = "".join(path.read_text() for path in flink.folder.glob("*.log"))
+    assert SECRET not in logs + done.stderr
+    addresses = set().union(*(listening(each.pid) for each in flink.processes.values()))
+    assert addresses == {"127.0.0.1", *HOSTS.values()}
+
+
+def test_a_bad_row_is_reported_as_it_is_locally_and_not_retried(flink, s3, tmp_path):
+    s3.put("in/text/a.jsonl", b'{"text": "fine", "first": false}\n{"text": broken\n')
+    recipe = write_recipe(tmp_path, f"{s3.root}/in", s3.options, ["web"])
+    done = cli("run", recipe, "--output", f"{s3.root}/out", "--quiet", *flink.options)
+
+    here = cli("run", recipe, "--output", tmp_path / "out", "--quiet", "--workers", 1)
+    assert "a.jsonl" in here.stderr
+    assert (done.returncode, done.stderr) == (1, here.stderr)
+
+
+def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
+    flink, s3, inputs, tmp_path
+):
+    recipe = write_recipe(tmp_path, s3.upload(inputs, "in"), s3.options, ["web"])
+    (flink.notes / "hold").touch()
+    arguments = ["--output", f"{s3.root}/out", "--job_name", "stopped", *flink.options]
+    with started(command("run", recipe, *arguments)) as job:
+        until(lambda: len(flink.began()) > 8 or job.poll() is not None)
+        until(lambda: len({process for _, _, process in flink.began()}) == SLOTS * len(HOSTS), 60)
+        job.terminate()
+        assert job.wait() == 128 + signal.SIGINT
+    (flink.notes / "hold").unlink()
+
+    def state():
+        jobs = flink.ask("jobs/overview")["jobs"]
+        return next(each["state"] for each in jobs if each["name"].startswith("stopped-"))
+
+    until(lambda: state() != "CANCELLING")
+    assert state() == "CANCELED"
+
+
+def test_a_killed_task_manager_costs_no_finished_work(flink, s3, inputs, local, tmp_path):
+    """It comes last, since the cluster is left with one task manager."""
+    recipe = write_recipe(tmp_path, s3.upload(inputs, "in"), s3.options, ["web"])
+    (flink.notes / "hold").touch()
+
+    def finished():
+        return {json.loads(s3.get(key))["key"][2] for key in s3.keys("out/web/.tokenmill/receipts")}
+
+    arguments = command("run", recipe, "--output", f"{s3.root}/out", *flink.options)
+    with started(arguments, stderr=subprocess.PIPE, text=True) as job:
+        until(lambda: (len(flink.began()) > 8 and finished()) or job.poll() is not None)
+        earlier = finished()
+        flink.processes["left"].kill()
+        flink.processes["left"].wait()
+        (flink.notes / "hold").unlink()
+        stderr = job.communicate()[1]
+
+    assert job.returncode == 0, stderr
+    assert "Submitting what is still missing" in stderr
+    assert "in 2 slots" in stderr
+    assert 0 < len(earlier) < FILES
+    times = Counter(file for file, _, _ in flink.began())
+    assert {times[file] for file in earlier} == {1}
+    web = {name: digest for name, digest in local[0].items() if name.startswith("web/")}
+    assert contents(s3.download("out", tmp_path / "out")) == web

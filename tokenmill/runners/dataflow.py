@@ -1,0 +1,203 @@
+"""Run on Google Cloud Dataflow."""
+
+import re
+import time
+import uuid
+from importlib import import_module
+from math import ceil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options import pipeline_options as views
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runners.engine import IN_MEMORY, Graph, Needs, Request, parse_options
+from tokenmill.runners.failures import failure_of_step, last_words
+from tokenmill.runners.package import WHEEL_NAME, wheel
+from tokenmill.storage import Place
+from tokenmill.storage.base import without_secrets
+
+_DEFAULTS = (
+    "--machine_type=n2-standard-4",
+    "--number_of_worker_harness_threads=1",  # each core has a process, and each thread a batch
+    "--sdk_location=container",
+    "--experiments=disable_logging_submission_environment",  # its URLs may hold passwords
+)
+_USUAL_WORKERS = 256  # decides only how finely large files are shared
+_LONGEST_PAUSE_SECONDS = 10
+_SECONDS_FOR_MESSAGES = 30
+_HARMLESS = {"anon", "endpoint_url", "profile_name", "project", "region_name"}
+_SECRET_FLAG = re.compile(r"--(s3_\w*(key|token)\w*|azure_connection_string)")
+_FORMS = {
+    "project": (r"[a-z][-a-z0-9:.]+[a-z0-9]", "a project's id, such as my-project"),
+    "region": (r"[a-z]+-[a-z]+\d+", "a region, such as us-central1"),
+    "temp_location": (r"gs://[a-z0-9][-\w.]+[a-z0-9]/.+", "a folder, such as gs://bucket/tmp"),
+    "staging_location": (r"gs://[a-z0-9][-\w.]+[a-z0-9]/.+", "a folder, such as gs://bucket/tmp"),
+    "job_name": (
+        r"[a-z]([-a-z0-9]{0,1022}[a-z0-9])?",
+        "lower-case letters, digits and hyphens, from a letter to a letter or digit",
+    ),
+}
+
+
+class DataflowEngine:
+    is_local = False
+
+    def __init__(self, request: Request) -> None:
+        self._request, self.workers = request, request.workers or _USUAL_WORKERS
+        self._options = _options(request)
+        self._is_dry = self._options.view_as(views.TestOptions).dry_run
+        try:
+            import_module("apache_beam.runners.dataflow.internal.apiclient")
+            import_module("google.cloud.dataflow_v1beta3")
+        except ImportError:
+            raise UsageError(
+                "Dataflow needs more packages. Install tokenmill with its dataflow extra: "
+                "pip install '.[dataflow]'"
+            ) from None
+
+    def check(self, needs: Needs) -> None:
+        check_needs(needs, self._request)
+        if self._is_dry and needs.overwrites:
+            raise UsageError("--overwrite discards earlier work. Leave it out of a dry run.")
+
+    def run(self, graph: Graph) -> bool:
+        result = self._submit(graph)
+        if self._is_dry:
+            graph.tell("The job is valid. This was a dry run, so nothing was submitted.")
+            return False
+        cloud, job = self._options.view_as(views.GoogleCloudOptions), result.job_id()
+        graph.tell(
+            f"Submitted Dataflow job {job}\nhttps://console.cloud.google.com/dataflow/jobs/"
+            f"{cloud.region}/{job}?project={cloud.project}"
+        )
+        if self._request.detach:
+            graph.tell("It will finish by itself. A dataset is whole once it has its index.json.")
+            return False
+        cancel = (
+            f"gcloud dataflow jobs cancel {job} --project {cloud.project} --region {cloud.region}"
+        )
+        try:
+            _wait(result)
+        except KeyboardInterrupt:
+            graph.tell(f"The job goes on. To stop it: {cancel}")
+            raise
+        except _service_errors() as error:
+            raise TokenmillError(
+                f"Cannot follow job {job}: {last_words([str(error)])}. It may still be running, "
+                "so look at the console before you submit again."
+            ) from None
+        return True
+
+    def _submit(self, graph: Graph) -> Any:
+        from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+        from apache_beam.runners.dataflow.internal.apiclient import DataflowJobAlreadyExistsError
+
+        setup = self._options.view_as(views.SetupOptions)
+        with TemporaryDirectory(prefix="tokenmill-") as folder:
+            if not self._options.view_as(views.WorkerOptions).sdk_container_image:
+                Path(folder, WHEEL_NAME).write_bytes(wheel())
+                setup.extra_packages = [*(setup.extra_packages or []), f"{folder}/{WHEEL_NAME}"]
+            try:
+                pipeline = beam.Pipeline(DataflowRunner(), self._options)
+            except ValueError as error:  # Beam's own validation
+                raise UsageError(" ".join(str(error).split())) from None
+            graph.build(pipeline)
+            try:
+                return pipeline.run(test_runner_api=False)
+            except (*_service_errors(), DataflowJobAlreadyExistsError, RuntimeError) as error:
+                raise TokenmillError(
+                    f"The job was not submitted: {last_words([str(error)])}. Check the options, "
+                    "and that your credentials may run Dataflow jobs and write to --temp_location."
+                ) from None
+
+
+def check_needs(needs: Needs, request: Request) -> None:
+    if needs.in_memory:
+        raise UsageError(IN_MEMORY)
+    if needs.exports and request.detach:
+        raise UsageError(
+            "An export runs on this machine after the job, so it cannot be detached. Leave out "
+            "--detach, or use tokenmill export later."
+        )
+    for place, path in needs.places.items():
+        if place.is_local:
+            raise UsageError(
+                f"{path} is on this machine, which Dataflow's workers cannot reach. "
+                "Use gs:// or s3://."
+            )
+        if (keys := _keys_of(place)) and not request.send_keys:
+            raise _stored_keys(f"The storage options of {path} hold {', '.join(keys)}")
+
+
+def _keys_of(place: Place) -> list[str]:
+    """Any option counts as a key unless it is known to be none."""
+    return [
+        name
+        for name, value in vars(place).items()
+        if value and (name not in _HARMLESS or without_secrets(str(value)) != str(value))
+    ]
+
+
+def _stored_keys(what: str) -> UsageError:
+    return UsageError(
+        f"{what}, which Dataflow would store with the job for anyone who may view it. Let the "
+        "workers use credentials of their own, or pass --send-keys to accept that."
+    )
+
+
+def _options(request: Request) -> Any:
+    if not request.send_keys:
+        for found in filter(None, map(_SECRET_FLAG.match, request.beam_options)):
+            raise _stored_keys(f"{found[0]} is a key")
+    options = parse_options(request.beam_options, _DEFAULTS)
+    cloud, machines = (
+        options.view_as(views.GoogleCloudOptions),
+        options.view_as(views.WorkerOptions),
+    )
+    cloud.job_name = cloud.job_name or f"tokenmill-{uuid.uuid4().hex[:8]}"
+    cloud.staging_location = cloud.staging_location or cloud.temp_location
+    needed = ("project", "region", "temp_location")
+    if missing := [f"--{name}" for name in needed if not getattr(cloud, name)]:
+        raise UsageError(f"Dataflow needs {' and '.join(missing)}.")
+    for name, (pattern, form) in _FORMS.items():
+        if not re.fullmatch(pattern, value := getattr(cloud, name)):
+            raise UsageError(f"--{name} must be {form}, not {value!r}.")
+    if cloud.template_location or options.view_as(views.StandardOptions).streaming:
+        raise UsageError("A job is planned for one batch run. It cannot stream or be a template.")
+    options.view_as(views.SetupOptions).save_main_session = False
+    if request.workers and not machines.max_num_workers:
+        cores = re.search(r"-(\d+)", machines.machine_type)
+        machines.max_num_workers = ceil(request.workers / (int(cores[1]) if cores else 1))
+    return options
+
+
+def _service_errors() -> tuple[type[Exception], ...]:
+    from google.api_core.exceptions import GoogleAPIError
+    from google.auth.exceptions import GoogleAuthError
+
+    return GoogleAPIError, GoogleAuthError, OSError
+
+
+def _wait(result: Any) -> None:
+    pause = 0.25
+    while not beam.runners.PipelineState.is_terminal(state := result.state):
+        time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE_SECONDS))
+    if state != "DONE":
+        reports = _errors_of(result) if state == "FAILED" else []
+        raise failure_of_step(reports) or TokenmillError(
+            f"The Dataflow job ended as {state}: {last_words(reports)}. The same command "
+            "finishes what is missing."
+        )
+
+
+def _errors_of(result: Any) -> list[str]:
+    """Messages can arrive after the state has changed."""
+    client, deadline = result._runner.dataflow_client, time.monotonic() + _SECONDS_FOR_MESSAGES
+    while True:
+        messages, _ = client.list_messages(result.job_id(), minimum_importance="JOB_MESSAGE_ERROR")
+        if (reports := [each.message_text for each in messages]) or time.monotonic() > deadline:
+            return reports
+        time.sleep(2)

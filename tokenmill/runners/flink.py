@@ -1,0 +1,162 @@
+"""Run on Flink: a cluster at `--flink_master`, or else one that lives as long as the job."""
+
+import json
+import logging
+import signal
+import uuid
+from contextlib import ExitStack
+from typing import Any
+
+import apache_beam as beam
+import grpc
+from apache_beam.options import pipeline_options as views
+from apache_beam.portability.api import beam_job_api_pb2 as api
+from apache_beam.runners.portability.portable_runner import PortableRunner
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runners.cluster import Cluster
+from tokenmill.runners.cores import worker_count
+from tokenmill.runners.engine import (
+    IN_MEMORY,
+    Graph,
+    Needs,
+    Request,
+    WorkerLostError,
+    parse_options,
+)
+from tokenmill.runners.failures import failure_of_step, last_words
+from tokenmill.runners.job_server import check_java, job_server
+from tokenmill.runners.service import DEFAULT_ADDRESS, job_parameters, worker_pool
+from tokenmill.wording import counted
+
+_JAVA_OPTIONS = (
+    "execution_mode_for_batch",
+    "execution_retry_delay",
+    "flink_conf_dir",
+    "number_of_execution_retries",
+)
+_DEFAULTS = (
+    "--flink_version=1.20",
+    "--environment_type=EXTERNAL",
+    "--environment_cache_millis=600000",  # or each stage would start its workers anew
+    "--experiments=disable_logging_submission_environment",
+    # Flink's restart would redo finished work. A new job is given only what is missing.
+    "--number_of_execution_retries=0",
+)
+# Beam deals processes to stages in turn. With one stage at a time, each slot gets its own.
+_ONE_STAGE_AT_A_TIME = "--execution_mode_for_batch=BATCH_FORCED"
+_FEW_BUFFERS = (
+    "Flink has too few network buffers to run one stage at a time, so slots may share a process. "
+    "For full speed, set taskmanager.network.sort-shuffle.min-buffers: 32 on the cluster."
+)
+
+
+class FlinkEngine:
+    is_local = False
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._defaults = request, [*_DEFAULTS, _ONE_STAGE_AT_A_TIME]
+        options = self._options()
+        check_java(options)
+        flink = options.view_as(views.FlinkRunnerOptions)
+        self._asked = flink.parallelism if flink.parallelism > 0 else request.workers
+        is_embedded = flink.flink_master in ("[auto]", "[local]")
+        self._cluster = None if is_embedded else Cluster(flink.flink_master)
+        self._count_slots()
+        self._version = self._cluster.version() if self._cluster else flink.flink_version
+        if self._version not in flink.PUBLISHED_FLINK_VERSIONS:
+            raise UsageError(
+                f"The cluster runs Flink {self._version}, but Beam supports only "
+                f"{', '.join(flink.PUBLISHED_FLINK_VERSIONS)}."
+            )
+        if self.workers < (self._asked or 0):
+            raise UsageError(
+                f"{self._asked} workers were asked for, but the cluster has "
+                f"{counted(self.workers, 'free slot')}. Leave the number out to use them all."
+            )
+        if request.owns_process:  # so that the job is cancelled and Java is stopped
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def check(self, needs: Needs) -> None:
+        if self._cluster and needs.in_memory:
+            raise UsageError(IN_MEMORY)
+        for place, path in needs.places.items():
+            if self._cluster and place.is_local:
+                notice = "%s is a local path, so every worker must have it mounted there."
+                logging.getLogger("tokenmill").warning(notice, path)
+
+    def run(self, graph: Graph) -> bool:
+        options, cluster = self._options(), self._cluster
+        names = options.view_as(views.GoogleCloudOptions)
+        name = names.job_name = f"{names.job_name or 'tokenmill'}-{uuid.uuid4().hex[:8]}"
+        where = f"at {cluster.url}" if cluster else "on this machine"
+        graph.tell(f"Job {name} runs on Flink {where}, in {counted(self.workers, 'slot')}.")
+        with ExitStack() as stack:
+            self._connect(options, stack)
+            pipeline = beam.Pipeline(PortableRunner(), options)
+            graph.build(pipeline)
+            try:
+                reports = _errors_of(pipeline)
+            except KeyboardInterrupt:
+                if cluster:
+                    cluster.cancel(name)
+                raise
+        if reports is None:
+            return True
+        raise failure_of_step(reports) or self._loss(last_words(reports))
+
+    def _options(self) -> Any:
+        return parse_options(self._request.beam_options, self._defaults, _JAVA_OPTIONS)
+
+    def _count_slots(self) -> None:
+        self._slots = self._cluster.slots() if self._cluster else [worker_count(self._asked)]
+        self.workers = min(self._asked or sum(self._slots), sum(self._slots))
+
+    def _connect(self, options: Any, stack: ExitStack) -> None:
+        """Start the servers that the job needs, and name them in its options."""
+        flink = options.view_as(views.FlinkRunnerOptions)
+        portable = options.view_as(views.PortableOptions)
+        master = self._cluster.url if self._cluster else None
+        flink.flink_master = master or "[local]"
+        flink.flink_version, flink.parallelism = self._version, self.workers
+        if not any(f.startswith("--sdk_worker_parallelism") for f in self._request.beam_options):
+            portable.sdk_worker_parallelism = min(max(self._slots), self.workers)
+        pool = portable.environment_config or ""
+        if portable.environment_type == "EXTERNAL" and not pool.startswith("{"):
+            pool = pool or (
+                DEFAULT_ADDRESS if master else stack.enter_context(worker_pool(quiet=True))
+            )
+            portable.environment_config = json.dumps({"url": pool, "params": job_parameters()})
+        if not portable.job_endpoint:
+            portable.job_endpoint = stack.enter_context(job_server(options, master, self.workers))
+
+    def _loss(self, cause: str) -> TokenmillError:
+        remedy = "If memory ran out, use fewer workers."
+        if "JobCancellationException" in cause:
+            return TokenmillError("The Flink job was cancelled. The same command finishes it.")
+        if "network buffers" in cause and _ONE_STAGE_AT_A_TIME in self._defaults:
+            self._defaults.remove(_ONE_STAGE_AT_A_TIME)
+            logging.getLogger("tokenmill").warning(_FEW_BUFFERS)
+        if self._cluster:
+            self._cluster.settle()
+            self._count_slots()
+            remedy += " Each task manager needs `tokenmill worker-pool` running beside it."
+        return WorkerLostError(f"The Flink job failed: {cause}.", remedy)
+
+
+def _errors_of(pipeline: Any) -> list[str] | None:
+    """Run it to its end. None means success."""
+    try:
+        result = pipeline.run(test_runner_api=False)
+    except grpc.RpcError as error:
+        raise TokenmillError(
+            f"Beam's job server refused the job: {error.details()}. Check that its jar is the "
+            "one for this version of Beam."
+        ) from None
+    try:
+        result.wait_until_finish()
+    except (RuntimeError, grpc.RpcError) as error:
+        messages = (each.message_response for each in result._messages)
+        shown = (api.JobMessage.JOB_MESSAGE_ERROR, api.JobMessage.JOB_MESSAGE_DEBUG)
+        return [each.message_text for each in messages if each.importance in shown] or [str(error)]
+    return None

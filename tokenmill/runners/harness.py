@@ -1,0 +1,34 @@
+"""One Python worker of a Flink task manager. It ends with its job, or with its pool."""
+
+import logging
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from tokenmill.runners.startup import import_beam
+
+
+def main(control_address: str, worker_id: str) -> NoReturn:
+    threading.Thread(target=_end_with_pool, daemon=True).start()
+    import_beam(lean=True)
+    import grpc
+    from apache_beam.runners.worker.sdk_worker import SdkHarness
+
+    logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # errors go to the driver
+    threading.excepthook = lambda _: None  # Beam's threads all complain when a connection ends
+    try:
+        SdkHarness(control_address, worker_id=worker_id).run()
+    except grpc.RpcError:
+        os._exit(1)  # the task manager is gone, and unfinished bundles must not linger
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _end_with_pool() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,93 @@
+"""Give workers the submitter's code and library versions, and check that they have them."""
+
+import base64
+import hashlib
+import re
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from io import BytesIO
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+from tokenmill import __version__
+from tokenmill.errors import TokenmillError
+
+WHEEL_NAME = f"tokenmill-{__version__}-py3-none-any.whl"
+PYTHON = "{}.{}".format(*sys.version_info)
+# These can change the output, or how the pickled graph is read.
+_DECISIVE = ("apache-beam", "cloudpickle", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers")
+_OPTIONAL = ("boto3", "google-cloud-storage", "pandas")
+
+Versions = tuple[tuple[str, str], ...]
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    """Read from where the package is imported, which serves a checkout and an install alike."""
+    root = Path(__file__).parents[1]
+    return {
+        f"tokenmill/{path.relative_to(root).as_posix()}": path.read_bytes()
+        for path in sorted(root.rglob("*.py"))
+    }
+
+
+def pins() -> list[str]:
+    """The package's requirements, at the versions that are installed here."""
+    plain = (each for each in metadata.requires("tokenmill") or [] if "extra ==" not in each)
+    found = []
+    for name in sorted(
+        {*(re.split(r"[^\w.-]", each)[0] for each in plain), *_DECISIVE, *_OPTIONAL}
+    ):
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{name}=={_version(name)}")
+    return found
+
+
+def wheel() -> bytes:
+    """The running code, whose requirements are `pins`. It needs no source tree or build tool."""
+    info = f"tokenmill-{__version__}.dist-info"
+    about = ["Metadata-Version: 2.1", "Name: tokenmill", f"Version: {__version__}"]
+    files = _files() | {
+        f"{info}/METADATA": _lines(*about, *(f"Requires-Dist: {pin}" for pin in pins())),
+        f"{info}/WHEEL": _lines("Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"),
+    }
+    record = [f"{name},sha256={_sha256(data)},{len(data)}" for name, data in files.items()]
+    files[f"{info}/RECORD"] = _lines(*record, f"{info}/RECORD,,")
+    with ZipFile(buffer := BytesIO(), "w") as archive:
+        for name, data in files.items():
+            entry = ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, data, ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+@cache
+def versions() -> Versions:
+    code = hashlib.sha256(repr(_files()).encode()).hexdigest()[:12]
+    own = ("Python", PYTHON), ("tokenmill", f"{__version__} (code {code})")
+    return *own, *((name, _version(name)) for name in _DECISIVE)
+
+
+def check_versions(submitted: Versions) -> None:
+    """Called on a worker."""
+    here = dict(versions())
+    wrong = [f"{n} {here.get(n)} instead of {v}" for n, v in submitted if here.get(n) != v]
+    if wrong:
+        raise TokenmillError(
+            f"A worker has {', '.join(wrong)}, which could change the output. Give the workers "
+            "the submitter's versions, or submit from the workers' image."
+        )
+
+
+def _version(name: str) -> str:
+    return metadata.version(name).partition("+")[0]  # no index serves a local build
+
+
+def _lines(*lines: str) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _sha256(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,110 @@
+"""The worker pool beside a Flink task manager, which starts a Python process when asked.
+
+Beam's own listens on every network interface, takes whichever `python` is on the path, lets a
+worker block once it has printed enough, and brings it no code.
+"""
+
+import base64
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from zipfile import ZipFile
+
+import grpc
+from apache_beam.portability.api import beam_fn_api_pb2 as api
+from apache_beam.portability.api import beam_fn_api_pb2_grpc as services
+
+from tokenmill.errors import UsageError
+from tokenmill.hashing import digest
+from tokenmill.runners.package import PYTHON, wheel
+from tokenmill.runners.pool import WORKER_SETTINGS
+
+DEFAULT_ADDRESS = "127.0.0.1:50000"
+
+
+def job_parameters() -> dict[str, str]:
+    """What a job tells a pool. Beam's own staging would need a folder that all hosts share."""
+    return {"python": PYTHON, "package": base64.b64encode(wheel()).decode()}
+
+
+class _Workers(services.BeamFnExternalWorkerPoolServicer):
+    def __init__(self, packages: Path, quiet: bool) -> None:
+        self._errors = subprocess.DEVNULL if quiet else None
+        self._packages, self._lock = packages, threading.Lock()
+        self._running: dict[tuple[str, str], subprocess.Popen[bytes]] = {}
+
+    def StartWorker(self, request: Any, _: object) -> Any:
+        if (wanted := request.params.get("python", PYTHON)) != PYTHON:
+            return api.StartWorkerResponse(
+                error=f"This worker pool has Python {PYTHON}, but the job was submitted with "
+                f"{wanted}. Use the same on both sides."
+            )
+        key = request.control_endpoint.url, request.worker_id
+        with self._lock:
+            self._running = {k: each for k, each in self._running.items() if each.poll() is None}
+            path = [self._unpacked(request.params.get("package")), os.environ.get("PYTHONPATH")]
+            self._running[key] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tokenmill.runners.harness", *key],
+                env=WORKER_SETTINGS
+                | os.environ
+                | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+                stdin=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,  # Ctrl-C reaches only the pool
+            )
+        return api.StartWorkerResponse()
+
+    def StopWorker(self, request: Any, _: object) -> Any:
+        # Ids repeat from job to job, so none is killed by id. Each ends with its connection.
+        return api.StopWorkerResponse()
+
+    def stop_all(self) -> None:
+        with self._lock:
+            for worker in self._running.values():
+                worker.kill()
+                worker.communicate()
+
+    def _unpacked(self, package: str | None) -> str | None:
+        if package is None:
+            return None
+        folder = self._packages / digest(package.encode())
+        if not folder.exists():
+            ZipFile(BytesIO(base64.b64decode(package))).extractall(folder)
+        return str(folder)
+
+
+@contextmanager
+def worker_pool(address: str = "127.0.0.1:0", quiet: bool = False) -> Iterator[str]:
+    """Yields its address, which is on loopback since it runs whatever code it is sent.
+
+    `quiet` drops the tracebacks that workers print. Their errors reach the driver either way.
+    """
+    found = re.fullmatch(r"(127(?:\.\d{1,3}){3}|localhost):(\d{1,5})", address)
+    if not found or int(found[2]) > 65535:
+        raise UsageError(
+            f"A worker pool runs whatever code it is sent, so its address must be on loopback, "
+            f"like {DEFAULT_ADDRESS}, not {address}."
+        )
+    server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.so_reuseport", 0)])
+    with TemporaryDirectory(prefix="tokenmill-") as packages:
+        workers = _Workers(Path(packages), quiet)
+        services.add_BeamFnExternalWorkerPoolServicer_to_server(workers, server)
+        try:
+            port = server.add_insecure_port(address)
+        except RuntimeError:
+            raise UsageError(f"{address} is taken. Choose another with --address.") from None
+        server.start()
+        try:
+            yield f"{found[1]}:{port}"
+        finally:
+            server.stop(0).wait()
+            workers.stop_all()
