@@ -176,6 +176,7 @@ def test_no_truncation_of_a_whole_file_format_passes(tmp_path, name):
     [
         ("id;text\n1;a,b\n2;c\n", {}),
         ("sep=;\nid;text\n1;a,b\n2;c\n", {}),
+        ('id, text\n1, "a,b"\n2, c\n', {}),
         ("id|text\n1|a,b\n2|c\n", {}),
         ('Report 2024\n,,\n\nid, text ,\n1,"a,b",\n,,\n2,c,\n', {"above_header": 1}),
         ('id,text\n1,"a,b"\n\ufeffid,text\n2,c\n', {"repeated_header": 1}),

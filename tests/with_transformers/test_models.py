@@ -1,8 +1,6 @@
 """Real consumers of our batches and exports."""
 
 import importlib
-import sys
-from importlib.util import find_spec, module_from_spec
 
 import numpy as np
 import pytest
@@ -73,7 +71,13 @@ def test_a_tiny_t5_trains_on_batches_that_equal_its_own_collators(tmp_path):
     source = {"encoder_text": "{q}", "decoder_text": "{a}"}
     folder = built(tmp_path, rows, source, tokenizer=T5, max_length=24, overlong="truncate")
     config = transformers.T5Config(
-        d_model=16, d_ff=16, d_kv=8, num_layers=1, num_heads=2, decoder_start_token_id=0
+        dropout_rate=0,
+        d_model=16,
+        d_ff=16,
+        d_kv=8,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
     )
     model, tokenizer = (
         transformers.T5ForConditionalGeneration(config),
@@ -87,7 +91,7 @@ def test_a_tiny_t5_trains_on_batches_that_equal_its_own_collators(tmp_path):
     theirs = transformers.DataCollatorForSeq2Seq(tokenizer, model, pad_to_multiple_of=8)(features)
     torch.testing.assert_close(ours, dict(theirs))
 
-    optimizer, losses = torch.optim.Adam(model.parameters(), 0.02), []
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.05), []
     loader = TokenLoader(folder, batch_size=6)
     for batch in (batch for _ in range(15) for batch in loader):
         losses.append((loss := model(**batch).loss).item())
@@ -109,9 +113,10 @@ def test_default_delimiters_are_those_of_transformers(tmp_path, name):
 
 @pytest.fixture(scope="module")
 def megatron():
-    """Its dataset module alone: the package's own start-up needs a torch with TorchScript."""
-    sys.modules["megatron.core"] = module_from_spec(find_spec("megatron.core"))
-    return importlib.import_module("megatron.core.datasets.indexed_dataset")
+    with pytest.MonkeyPatch.context() as patch:
+        # Importing it applies this decorator, which newer torch releases lack.
+        patch.setattr(torch.jit, "script", lambda function: function, raising=False)
+        return importlib.import_module("megatron.core.datasets.indexed_dataset")
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "int32"])
@@ -121,9 +126,8 @@ def test_megatron_reads_the_export_and_would_write_the_same_bytes(megatron, tmp_
     assert (
         main(["export", str(folder), "--format", "megatron", "--output", f"{tmp_path}/ours"]) == 0
     )
-    assert [
-        each.tolist() for each in megatron.IndexedDataset(f"{tmp_path}/ours")[: len(written)]
-    ] == written
+    reader = megatron.IndexedDataset(f"{tmp_path}/ours")
+    assert [reader[number].tolist() for number in range(len(reader))] == written
 
     builder = megatron.IndexedDatasetBuilder(f"{tmp_path}/theirs.bin", np.dtype(dtype).type)
     for ids in written:

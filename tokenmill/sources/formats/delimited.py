@@ -35,8 +35,15 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
         if line.strip(f"{delimiter} \n") and not _EXCEL_HINT.fullmatch(line):
             yield number, Dropped("above_header"), len(line)
     quoting: Any = csv.QUOTE_MINIMAL if reading.rules.quoting else csv.QUOTE_NONE
+    # A space after every delimiter of the header shows that such spaces are only layout.
+    first = "".join(top[above : above + 1])
+    is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
     parser = csv.reader(
-        chain(top[above:], lines), delimiter=delimiter, quoting=quoting, strict=True
+        chain(top[above:], lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=is_spaced,
     )
     header: list[str] = []
     while True:
