@@ -22,9 +22,11 @@ test-others: .venv-transformers/.ready .venv-litgpt/.ready
 	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
 	$(BIN)/python $(PYTEST) tests/with_installs
 
-# A real cluster on loopback. It needs Java 17 and Maven.
+# A real cluster, which needs Linux, Java 17 and Maven. Beam's Java servers listen on every
+# interface, so the tests get a network with only loopback, and no process outlives them.
+ALONE := unshare --map-root-user --net --pid --fork --kill-child --mount-proc
 test-flink: .venv/.dev build/flink/job-server.jar build/flink/home/plugins
-	$(BIN)/python -m pytest --quiet tests/with_flink
+	$(ALONE) sh -c '$(BIN)/python -m pytest --quiet --durations 5 tests/with_flink; exit $$?'
 
 # Beam's own DataflowRunner against a stand-in for the service, and the image's install steps.
 test-dataflow: .venv-dataflow/.ready

@@ -61,12 +61,11 @@ def started(arguments, **options):
 
 
 def listening(pid):
-    """The addresses on which a process and its descendants accept connections."""
-    found = set()
-    for each in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
-        with suppress(psutil.Error):
-            found |= {c.laddr.ip for c in each.net_connections() if c.status == "LISTEN"}
-    return {ip.removeprefix("::ffff:") for ip in found}
+    """The addresses on which a process accepts connections."""
+    with suppress(psutil.Error):
+        servers = (c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN")
+        return {server.laddr.ip.removeprefix("::ffff:") for server in servers}
+    return set()
 
 
 class Flink(ExitStack):

@@ -22,8 +22,8 @@ def test_both_hosts_work_and_the_bytes_are_the_local_runners(flink, s3, inputs, 
     assert Counter(host for _, host, _ in flink.began()) == dict.fromkeys(HOSTS, FILES // 2)
     logs = "".join(path.read_text() for path in flink.folder.glob("*.log"))
     assert SECRET not in logs + done.stderr
-    addresses = set().union(*(listening(each.pid) for each in flink.processes.values()))
-    assert addresses == {"127.0.0.1", *HOSTS.values()}
+    for host, address in HOSTS.items():
+        assert listening(flink.processes[f"{host}-pool"].pid) == {address}
 
 
 def test_a_bad_row_is_reported_as_it_is_locally_and_not_retried(flink, s3, tmp_path):

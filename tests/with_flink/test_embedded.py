@@ -24,7 +24,7 @@ def test_without_a_cluster_it_gives_the_same_bytes_and_leaves_nothing(inputs, lo
     assert job.returncode == 0, stderr
     assert (contents(tmp_path / "out"), summary(stderr, tmp_path / "out")) == local
     assert "Traceback" not in stderr
-    assert addresses == {"127.0.0.1"}
+    assert addresses == {"127.0.0.1"}  # the worker pool
     assert len(children) >= 3  # Java and two workers
     assert not [child for child in children if child.is_running()]
 

@@ -18,9 +18,8 @@ from tokenmill.transforms.write import WriteGoal
 def build_graph(pipeline: beam.Pipeline, work: Sequence[Work], check_workers: bool = False) -> None:
     expected = versions() if check_workers else None
     for each in work:
-        _ = pipeline | f"Build {each.plan.name.replace('/', ' > ')}" >> _BuildDataset(
-            each, expected
-        )
+        label = f"Build {each.plan.name.replace('/', ' > ')}"
+        _ = pipeline | label >> _BuildDataset(each, expected)
 
 
 class _BuildDataset(beam.PTransform):

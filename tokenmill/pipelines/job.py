@@ -52,7 +52,9 @@ def run(
     """
     if not isinstance(recipe, Recipe):
         raise UsageError("run takes a Recipe. For a file, pass Recipe.load(path).")
-    with start_engine(runner, workers, beam_options, False, detach, send_keys) as engine:
+    with start_engine(
+        runner, workers, beam_options, owns_process=False, detach=detach, send_keys=send_keys
+    ) as engine:
         return run_on(engine, recipe, output, overwrite, quiet)
 
 

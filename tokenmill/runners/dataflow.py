@@ -1,5 +1,6 @@
 """Run on Google Cloud Dataflow."""
 
+import logging
 import re
 import time
 import uuid
@@ -82,7 +83,7 @@ class DataflowEngine:
         try:
             _wait(result)
         except KeyboardInterrupt:
-            graph.tell(f"The job goes on. To stop it: {cancel}")
+            logging.getLogger("tokenmill").warning("The job goes on. To stop it: %s", cancel)
             raise
         except _service_errors() as error:
             raise TokenmillError(

@@ -50,6 +50,7 @@ def job_server(options: Any, master: str | None, slots: int) -> Iterator[str]:
         command = [
             java.job_server_java_launcher,
             *(f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in _OPENED),
+            "-XX:TieredStopAtLevel=1",  # Java does little here, so starting soon matters most
             f"-Djava.io.tmpdir={folder}",
             *java.job_server_jvm_properties,
             *("-jar", _jar(options), "--flink-master", master or "[local]"),
