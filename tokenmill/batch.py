@@ -1,6 +1,6 @@
 """The element that flows between the transforms."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from tokenmill.cells import to_column, to_values
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
+from tokenmill.wording import listing, suggestion
 
 ROW = "__row__"  # each row's number among the rows of the batch's spans, from 0
 SPLIT = "__split__"  # an index into the batch's `splits`
@@ -32,7 +33,7 @@ class Span(NamedTuple):
 
     name: str
     rows: int
-    columns: frozenset[str] | None  # those seen, if the span opens its file
+    columns: frozenset[str] | None  # those seen, if the span opens its file or was mapped
     locate: Callable[[int], str]  # a row of the span, from 0, to its place in words
     damage: str | None = None  # why the file ends early here
 
@@ -148,6 +149,14 @@ def with_problems(origin: Origin, found: Sequence[tuple[int, str]]) -> Origin:
         row, cause = problems[origin.max_bad_rows]
         raise too_many_bad_rows(origin.locate(row), cause, origin.max_bad_rows)
     return replace(origin, problems=problems)
+
+
+def no_such_column(place: str, name: str, known: Collection[str]) -> TokenmillError:
+    return TokenmillError(
+        f"{place}: there is no column {name!r} here or in the rows that follow."
+        f"{suggestion(name, known)} The columns are {listing(known)}. "
+        f"If a file may lack it, write it as {name}? with the question mark."
+    )
 
 
 def too_many_bad_rows(place: str, cause: str, limit: int) -> TokenmillError:

@@ -7,6 +7,7 @@ others, and either would change the text. A column that has no exact Arrow type 
 import json
 import re
 from collections.abc import Sequence
+from datetime import timedelta
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -33,7 +34,8 @@ def to_column(values: Sequence[Any]) -> pa.Array:
 def to_values(column: pa.Array) -> list[Any]:
     if column.type == JSON:
         return [text and json.loads(text) for text in column.storage.to_pylist()]
-    values: list[Any] = column.to_pylist()
+    has_maps = "map<" in str(column.type)
+    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
     return values
 
 
@@ -79,6 +81,6 @@ def _plain(value: Any) -> Any:
         return value.decode()
     if isinstance(value, set | frozenset):
         return sorted(value)
-    if hasattr(value, "isoformat") or isinstance(value, Decimal):
+    if hasattr(value, "isoformat") or isinstance(value, Decimal | timedelta):
         return str(value)
     raise TypeError(f"it holds a value of type {type(value).__name__}")

@@ -28,6 +28,7 @@ def rendered(folder, template, rows):
         ("{m}", [{"m": {"a": 1}}, {"m": {"b": "é"}}], ['{"a": 1}', '{"b": "é"}']),
         ("{m.t[0]}|{m.t[-1]}", [{"m": {"t": ["a", "b"]}}, {"m": {"t": ["c"]}}], ["a|b", "c|c"]),
         ("{m.a b}", [{"m": {"a b": "x"}}, {"m": None}, {"m": {}}], ["x"]),
+        ("{a}{b}", [{"a": "x", "b": float("nan")}], ["x"]),
         ("{m.a}", [{"m.a": "flat", "m": {"a": "nested"}}], ["flat"]),
         ("{a}{b?}", [{"a": "x"}], ["x"]),
         ("{a}{b}", [{"a": "x", "b": None}], ["x"]),
@@ -58,6 +59,13 @@ def test_empty_rows_are_dropped_and_counted(tmp_path):
 def test_mistakes_are_named(tmp_path, template, message):
     with pytest.raises(TokenmillError, match=message):
         rendered(tmp_path, template, [{"Text": "a", "meta": {"title": "b"}}])
+
+
+def test_a_null_on_the_way_does_not_hide_a_mistyped_field(tmp_path):
+    with pytest.raises(TokenmillError, match=r"no column 'c\[0\]\.vlaue'"):
+        rendered(
+            tmp_path, "{t}{c[0].vlaue}", [{"t": "a", "c": []}, {"t": "b", "c": [{"value": 1}]}]
+        )
 
 
 def test_one_file_with_other_columns_is_not_dropped_silently(tmp_path):

@@ -177,11 +177,17 @@ def test_a_missing_number_is_nan_and_a_pack_lists_its_examples_cells(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("x", "int is mixed with text"), ([1], "a list of int"), ({}, "only text")]
+    ("cell", "cause"),
+    [
+        ("x", "int is mixed with text"),
+        ([1], "a list of int"),
+        ({}, "only text"),
+        (None, r"above 2\^53"),
+    ],
 )
 def test_a_kept_column_has_one_type(tmp_path, cell, cause):
     with pytest.raises(TokenmillError, match=f"line 2: n is .*{cause}"):
-        built(tmp_path, [{"n": 1}, {"n": cell}], {"text": False}, keep=["n"])
+        built(tmp_path, [{"n": 2**60}, {"n": cell}], {"text": False}, keep=["n"])
 
 
 def test_a_kept_column_has_one_type_across_sources(tmp_path):
@@ -190,6 +196,13 @@ def test_a_kept_column_has_one_type_across_sources(tmp_path):
         TokenmillError, match=r"x\.jsonl: in the kept column 'n', int is mixed with text"
     ):
         build(tmp_path / "out", *paths, keep=["n"])
+
+
+def test_an_empty_batch_of_columns_needs_no_tokenizer(tmp_path):
+    (blank := tmp_path / "a.jsonl").write_text("\n" * 40_000)
+    paths = [blank, write_jsonl(tmp_path / "b.jsonl", [{"n": 1}])]
+    folder = build(tmp_path / "out", {"path": paths}, tokenizer=None, keep=["n"], chunk_tokens=9)
+    assert only_batch(folder) == {"n": [1]}
 
 
 def make(kind, folder, first):

@@ -85,6 +85,31 @@ def test_a_changed_template_is_not_mixed_with_old_chunks(tmp_path, template):
         build(tmp_path / "out", source, chat_template=template)
 
 
+def test_one_chat_written_in_two_ways_stays_in_one_split(tmp_path, template):
+    def shared_gpt(n):
+        return [{"value": str(n), "from": "human"}, {"value": "b", "from": "gpt"}]
+
+    rows = [{"m": each} for n in range(20) for each in (chat(str(n), "b"), shared_gpt(n))]
+    folder = built(
+        tmp_path, rows, {"messages": "m"}, chat_template=template, split_into={"a": 0.5, "b": 0.5}
+    )
+    first, second = (set(map(tuple, documents(folder / split))) for split in "ab")
+    assert len(first) + len(second) == 20
+
+
+def test_parquets_filled_in_keys_do_not_reach_a_tool_call(tmp_path):
+    (template := tmp_path / "tools.jinja").write_text(
+        CHAT.replace("{{ m.content }}", "{{ m.content or m.tool_calls[0].function | tojson }}")
+    )
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
+    chats = [[*chat("a"), {"role": "assistant", "tool_calls": [call]}] for call in calls]
+    (path := tmp_path / "in.parquet").write_bytes(as_parquet([{"m": each} for each in chats]))
+    folder = build(tmp_path / "out", {"path": path, "messages": "m"}, chat_template=template)
+    assert (
+        trained(stored_examples(folder)[0]).strip() == '{"name": "f", "arguments": {"x": 1}}<|end|>'
+    )
+
+
 def test_labels_become_the_mask(tmp_path):
     rows = [
         {"ids": [5, 6, 7], "y": [-100, 6, 7]},

@@ -66,6 +66,8 @@ def test_an_export_is_redone_only_when_needed_and_replaces_only_its_own_files(
     export(*arguments, "--unshifted-mask")
     assert read_packs(path)[0]["loss_mask"][1] == 0
 
+    path.write_text("edited")
+    assert (export(*arguments), path.read_text()) == (1, "edited")
     (mine := tmp_path / "mine.npy").write_text("mine")
     assert export(packed, "--format", "nemo-npy", "--output", mine, "--overwrite") == 1
     assert "not written by tokenmill" in capsys.readouterr().err

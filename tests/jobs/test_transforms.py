@@ -11,7 +11,16 @@ from tests.support.manual import ROOT
 from tests.support.texts import sentences, stored
 from tokenmill import TokenmillError
 from tokenmill.runners import LocalRunner
-from tokenmill.transforms import BatchRows, Format, Read, Tokenize, WriteChunks
+from tokenmill.transforms import (
+    BatchRows,
+    Format,
+    LimitLength,
+    Pack,
+    Read,
+    Split,
+    Tokenize,
+    WriteChunks,
+)
 
 TEXTS = sentences(60)
 
@@ -106,6 +115,37 @@ def test_a_step_that_breaks_the_accounts_is_an_error(source, tmp_path, step, mes
     with pytest.raises(Exception, match=message):
         run(Read(source, batch_bytes=1000), tmp_path / "out", step)
     assert not (tmp_path / "out/index.json").exists()
+
+
+def test_fine_tuning_transforms_give_a_recipes_bytes(source, tmp_path):
+    keys, shares = {"prompt": "{n}", "completion": "{text}"}, {"a": 0.7, "b": 0.3}
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        examples = pipeline | Read(source) | Format(**keys, keep=["n"]) | Split(shares)
+        _ = examples | Tokenize(SMALL_TOKENIZER) | Pack(40) | WriteChunks(tmp_path / "out")
+    settings = {"keep": ["n"], "split_into": shares, "pack": {"length": 40}}
+    assert contents(tmp_path / "out") == contents(
+        build(tmp_path / "r", {"path": source, **keys}, **settings)
+    )
+
+
+def test_labels_are_not_ignored_without_format(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [1, 2], "labels": [-100, 2]}])
+    with pytest.raises(Exception, match="would ignore 'labels'"), beam.Pipeline("FnApiRunner") as p:
+        _ = p | Read(path) | Tokenize() | WriteChunks(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: Read(path, text_by="lines"),
+        lambda path: Read(path, batch_bytes=0),
+        lambda path: Format(keep="task"),
+        lambda path: LimitLength(4.5),
+    ],
+)
+def test_wrong_arguments_are_refused_when_a_transform_is_made(source, make):
+    with pytest.raises(TokenmillError, match=r"text_by|batch_bytes|keep|length"):
+        make(source)
 
 
 def test_an_existing_dataset_is_refused_when_the_transform_is_made(source, tmp_path):

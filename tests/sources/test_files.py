@@ -12,7 +12,7 @@ NAMES = ["b.jsonl", "a.jsonl.zst", "sub/c.jsonl", "sub/deep/d.jsonl", "odd [1]/e
 
 @pytest.fixture
 def tree(tmp_path):
-    for name in [*NAMES, ".hidden.jsonl", ".cache/f.jsonl", "README.md"]:
+    for name in [*NAMES, ".hidden.jsonl", ".cache/f.jsonl", "README.txt"]:
         write_jsonl(tmp_path / name, [{"text": "a"}])
     return tmp_path
 
@@ -41,7 +41,7 @@ def test_a_pattern_that_matches_nothing_is_an_error(tree):
 
 def test_files_left_out_of_a_folder_are_named(tree, caplog):
     find_files([str(tree)])
-    assert "'README.md'" in caplog.text
+    assert "'README.txt'" in caplog.text
 
 
 def test_links_are_followed_once_and_a_broken_one_is_an_error(tmp_path):

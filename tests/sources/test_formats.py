@@ -92,6 +92,7 @@ def test_the_content_tells_the_format_where_the_name_does_not(tmp_path, name):
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("utf-32"),
+        lambda text: text.encode("utf-32-le"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
@@ -125,7 +126,9 @@ def test_rows_survive_any_cutting(
     monkeypatch.setattr(compression, "PIECE_BYTES", piece_bytes)
     rows = [{"id": str(n), "text": text} for n, text in enumerate(texts)]
     (path := tmp_path / f"in.{name}").write_bytes(FORMATS[name](rows))
-    units = plan_units(find_files([str(path)]), ReadRules(batch_bytes, ("text",)), source=0)
+    units = plan_units(
+        find_files([str(path)]), ReadRules(batch_bytes, ("text",), quoting=True), source=0
+    )
     found = (batch for task in plan_tasks(units, workers) for batch in read_task(task))
     batches = sorted(found, key=lambda batch: batch.key)
     assert [text for batch in batches for text in batch.values("text")] == texts
@@ -180,7 +183,7 @@ def test_no_truncation_of_a_whole_file_format_passes(tmp_path, name):
         ("id|text\n1|a,b\n2|c\n", {}),
         ('Report 2024\n,,\n\nid, text ,\n1,"a,b",\n,,\n2,c,\n', {"above_header": 1}),
         ('id,text\n1,"a,b"\n\ufeffid,text\n2,c\n', {"repeated_header": 1}),
-        ('text\n"a,b"\nc\n', {}),
+        ('text\n"a,b"\n""\nc\n', {"empty": 1}),
     ],
 )
 def test_spreadsheets(tmp_path, content, dropped):
@@ -195,6 +198,9 @@ def test_spreadsheets(tmp_path, content, dropped):
         ("in.csv", b"id,text\n1,a\n2\n", "line 3: it has 1 cells"),
         ("in.csv", b'id,text\n1,"a\n2,b\n', "line 2: its quotes do not pair up by line 3"),
         ("in.tsv", b'id\ttext\n1\t"a" b\n', "line 2: .* set quoting to false"),
+        ("in.csv", b"id,type\n1,image\n2,text\n3,x\n", "no column 'text'.* are 'id', 'type'"),
+        ("in.tsv", b'id\ttext\n1\t"a\n2\tsix 6"\n', "line 2: a quote opens a cell that holds tabs"),
+        ("in.txt", "Привет мир".encode("utf-16-le"), "many NUL bytes.* Set encoding"),
         ("in.csv", b"id,Text\n1,a\n", "no column 'text'.* Did you mean 'Text'"),
         ("in.csv", b"text,text\na,b\n", "line 1: two columns are named 'text'"),
         ("in.csv", b"id,text\n", "gave no documents"),
@@ -211,13 +217,30 @@ def test_spreadsheets(tmp_path, content, dropped):
         ("in.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("in.csv", b"PK\x03\x04", "zip archive or an Excel workbook"),
         ("in.data", b"some words", "Set format"),
-        ("in.pkl", pickle.dumps({"text": ["a"], "id": [1, 2]}), "columns differ in length"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, name, content, message):
     with pytest.raises(TokenmillError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_quote_that_swallows_rows_cannot_be_skipped_as_one(tmp_path):
+    with pytest.raises(TokenmillError, match="line 3: its quotes do not pair up by line 4"):
+        read(tmp_path, "in.csv", b'id,text\n1,a\n2,"open\n3,c\n', {"max_bad_rows": 9})
+
+
+def test_columns_must_line_up(tmp_path):
+    by_number = b'{"q": {"0": "a", "1": "b"}, "r": {"1": "2", "0": "1"}}'
+    assert read(tmp_path, "in.json", by_number, text="{q}{r}") == ["a1", "b2"]
+    with pytest.raises(TokenmillError, match="columns differ in length"):
+        read(
+            tmp_path,
+            "in.pkl",
+            pickle.dumps({"q": ["a"], "r": [1, 2]}),
+            {"overwrite": True},
+            text="{q}{r}",
+        )
 
 
 def test_tsv_without_quoting(tmp_path):
@@ -229,11 +252,13 @@ def test_tsv_without_quoting(tmp_path):
     [
         json.dumps(TEXTS),
         json.dumps({"text": TEXTS, "id": list(range(5))}),
+        json.dumps({"text": TEXTS, "version": 1}),
         pandas.DataFrame(ROWS).to_json(),
+        "\n".join(json.dumps(row, separators=(",\n", ":")) for row in ROWS),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         json.dumps([row | {"score": float("nan"), "big": 10**40} for row in ROWS]),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_json_as_python_writes_it(tmp_path, content):
     assert read(tmp_path, "in.json", content.encode()) == TEXTS
@@ -283,18 +308,20 @@ def test_parquets_own_types(tmp_path):
             "kind": pa.array(["a", None]).dictionary_encode(),
             "raw": [b"caf\xc3\xa9", None],
             "meta": [{"tags": ["x", "y"]}, {"tags": None}],
+            "more": pa.array([[("k", "v")], None], pa.map_(pa.string(), pa.string())),
             "n": pa.array([None, 7], pa.uint8()),
             "ids": pa.array([[1, 2], [3, 4]], pa.list_(pa.int16(), 2)),
         }
     )
     parquet.write_table(table, path := tmp_path / "in.parquet")
-    source = {"path": path, "text": "{kind}|{raw}|{meta.tags}|{n}"}
-    assert texts_of(tmp_path / "a", source) == ["a|café|x, y|", "|||7"]
+    source = {"path": path, "text": "{kind}|{raw}|{meta.tags}|{n}{more.k}"}
+    assert texts_of(tmp_path / "a", source) == ["a|café|x, y|v", "|||7"]
     assert documents(build(tmp_path / "b", {"path": path, "input_ids": "ids"})) == [[1, 2], [3, 4]]
 
 
-def test_a_parquet_string_that_is_not_utf8_is_a_bad_row(tmp_path):
-    column = pa.array([b"a", b"b", b"\xff", b"c"]).view(pa.string())
+@pytest.mark.parametrize("kind", [pa.string(), pa.binary()])
+def test_parquet_text_that_is_not_utf8_is_a_bad_row(tmp_path, kind):
+    column = pa.array([b"a", b"b", b"\xff", b"c"]).view(kind)
     parquet.write_table(pa.table({"text": column}), tmp_path / "in.parquet")
     with pytest.raises(TokenmillError, match="row 3: it is not UTF-8"):
         build(tmp_path / "out", tmp_path / "in.parquet")
@@ -328,7 +355,7 @@ def test_pickled_arrays_of_ids(tmp_path, arrange, protocol):
 
 
 def test_pickles_dumped_one_after_another_are_all_read(tmp_path):
-    data = pickle.dumps(ROWS[:2]) + pickle.dumps(ROWS[2]) + pickle.dumps(ROWS[3:])
+    data = pickle.dumps(ROWS[:2]) + pickle.dumps(ROWS[2]) + pickle.dumps({"text": TEXTS[3:]})
     assert read(tmp_path, "in.pkl", data) == TEXTS
 
 

@@ -74,6 +74,15 @@ def test_columns_narrows_what_a_function_is_given(path, tmp_path):
     assert texts_of(tmp_path / "out", source) == ['{"n": 0}']
 
 
+def test_mistyped_columns_are_found_around_a_function(path, tmp_path):
+    with pytest.raises(TokenmillError, match=r"no column 'txet'.* Did you mean 'text'"):
+        build(tmp_path / "a", {"path": path, "map": dict, "columns": ["n", "txet"]})
+    rows = [{"q": "x" * 2000, "late": n > 600} for n in range(700)]
+    source = {"path": write_jsonl(tmp_path / "late.jsonl", rows), "text": "{q}{question}"}
+    with pytest.raises(TokenmillError, match="no column 'question'"):
+        build(tmp_path / "b", source | {"map": lambda r: r if r["late"] else None}, chunk_tokens=99)
+
+
 def test_rng_follows_the_seed_the_row_and_the_repeat(path, tmp_path):
     source = {"path": path, "map": lambda row, rng: str(rng.integers(10**12)), "repeat": 2}
     first = texts_of(tmp_path / "a", source)
@@ -183,6 +192,19 @@ def test_a_functions_fingerprint_follows_its_behaviour_alone(tmp_path):
     )
 
 
+def test_helpers_in_a_folder_without_init_are_fingerprinted_and_shipped(tmp_path):
+    def loaded(suffix):
+        (tmp_path / suffix / "lib").mkdir(parents=True)
+        (tmp_path / suffix / "lib/text.py").write_text(f"def fix(text): return text + {suffix!r}")
+        (tmp_path / suffix / "m.py").write_text("import lib.text\nf = lambda r: lib.text.fix('x')")
+        return load_function("m.py:f", tmp_path / suffix)
+
+    first, second = loaded("a"), loaded("b")
+    assert first.fingerprint != second.fingerprint
+    assert "lib" not in sys.modules
+    assert second.call({}, None) == [{"text": "xb"}]
+
+
 def test_closures_and_arguments_are_part_of_the_fingerprint():
     def prefixed(prefix):
         return lambda row: prefix + row["text"]
@@ -229,6 +251,13 @@ def test_splits_go_by_content(path, tmp_path):
     appended = splits_of(tmp_path / "out", path, {"path": copies, "text": "{body}"})
     assert appended == {name: texts + texts[::-1] for name, texts in splits.items()}
     assert splits_of(tmp_path / "seed", path, seed=1) != splits
+
+
+def test_another_jobs_dataset_in_an_old_splits_place_is_left_alone(path, tmp_path):
+    splits_of(tmp_path / "out", path)
+    other = contents(build(tmp_path / "out/val", path, overwrite=True))
+    build(tmp_path / "out", path, overwrite=True)
+    assert (contents(tmp_path / "out/val"), contents(tmp_path / "out/train")) == (other, {})
 
 
 def test_splits_of_an_earlier_build_do_not_linger(path, tmp_path):

@@ -1,5 +1,6 @@
 """Run a command, and turn its failures into a message and an exit code."""
 
+import gc
 import io
 import logging
 import os
@@ -12,6 +13,7 @@ from tokenmill.cli.arguments import build_parser
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.wording import printable
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports make many objects and no garbage
 _PIPELINE_PACKAGES = {
     "apache_beam",
     "cloudpickle",
@@ -31,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(printable(f"unrecognized arguments: {' '.join(others)}"))
     arguments.beam_options = others
     _show_notices()
+    # No command does linear algebra, and these threads would spin while the workers start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # examples may be in any script
     try:

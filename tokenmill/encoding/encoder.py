@@ -95,6 +95,11 @@ class Encoder:
         """What kind of example a batch holds is told by the columns that Format gave it."""
         names = set(batch.rows.schema.names)
         kind: Kind = "examples"
+        has_kept = any(name.startswith(KEPT) for name in names)
+        if "input_ids" in names and (unused := names & {"labels", "loss_mask"}):
+            raise TokenmillError(
+                f"Tokenize would ignore {min(unused)!r}. Name it in a Format step."
+            )
         if "input_ids" in names:
             batch = self._checked_ids(batch)
         elif "messages" in names and "train_on" in names:
@@ -104,10 +109,10 @@ class Encoder:
         elif "encoder_text" in names:
             kind = "pairs" if "decoder_text" in names else "encoder_inputs"
             batch = self._pairs(batch, names)
-        elif "text" in names or not len(batch):
+        elif "text" in names or not (len(batch) or has_kept):
             ids, has_tokens = self._texts(batch, "text")
             batch = with_only(batch, {"input_ids": ids.to_column()}).filter(has_tokens, "empty")
-        elif any(name.startswith(KEPT) for name in names):
+        elif has_kept:
             kind, nothing = "columns", Ragged.of_lengths(self._no_ids, np.zeros(len(batch), int))
             batch = with_only(batch, {"input_ids": nothing.to_column()})
         else:

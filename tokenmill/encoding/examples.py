@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tokenmill.batch import KEPT, Batch, reject, with_only
 from tokenmill.cells import TEXT, to_json, to_json_column
+from tokenmill.encoding.chat.messages import without_nulls
 from tokenmill.encoding.ready_ids import ready_columns
 from tokenmill.encoding.template import Field, Template
 from tokenmill.errors import UsageError
@@ -72,17 +73,17 @@ class Rule:
         columns, causes = _kept_columns(batch, self.keep)
         needed = []
         for name, template in self.templates.items():
-            columns[name], filled = template.render(batch)
+            columns[name], filled = template.render(batch, causes)
             needed += [filled] if name != "prompt" else []
         if "input_ids" in self.fields:
             ready, wrong = ready_columns(batch, **self.fields)
             columns, causes = columns | ready, causes | wrong
         elif self.shape == "chat":
-            columns |= {name: _json_text(field, batch) for name, field in self.fields.items()}
+            columns |= {
+                name: field.texts(batch, causes, _json_text) for name, field in self.fields.items()
+            }
             columns["train_on"] = pa.repeat(self.train_on, len(batch))
-            needed.append(
-                pc.invert(pc.is_in(columns["messages"], pa.array(["", "[]", None], TEXT)))
-            )
+            needed.append(pc.invert(pc.is_in(columns["messages"], pa.array(["", "[]"], TEXT))))
         batch = reject(with_only(batch, columns), causes)
         if not needed:
             return batch
@@ -108,6 +109,8 @@ def make_rule(
         )
     if train_on not in ((None, "all", "last") if shape == "chat" else (None,)):
         raise UsageError("train_on is 'all' or 'last', and goes with messages.")
+    if isinstance(keep, str):
+        raise UsageError(f"keep must be a list of names, such as [{keep!r}].")
     kept = tuple(map(Field.parse, keep))
     if shape != "columns" and (taken := _BATCH_KEYS & {field.name for field in kept}):
         raise UsageError(
@@ -122,10 +125,9 @@ def make_rule(
     )
 
 
-def _json_text(field: Field, batch: Batch) -> pa.Array:
-    field.check_present(batch)
-    cells = field.values(batch)
-    return pa.array([c if c is None or isinstance(c, str) else to_json(c) for c in cells], TEXT)
+def _json_text(cell: object) -> str:
+    """Arrow gives every object the keys of all the others, and those must not reach a template."""
+    return "" if cell is None else cell if isinstance(cell, str) else to_json(without_nulls(cell))
 
 
 def _kept_columns(

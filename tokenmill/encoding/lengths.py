@@ -28,8 +28,11 @@ class Limits:
     def __post_init__(self) -> None:
         if self.overlong not in (None, "drop", "truncate", "split", "fail"):
             raise UsageError(f"overlong is drop, truncate, split or fail, not {self.overlong!r}.")
-        if any(limit is not None and limit < 1 for limit in (self.length, self.decoder_length)):
-            raise UsageError("A length must be at least 1.")
+        if any(
+            n is not None and (type(n) is not int or n < 1)
+            for n in (self.length, self.decoder_length)
+        ):
+            raise UsageError("A length must be a whole number from 1 up.")
 
     def apply(self, batch: Batch) -> Batch:
         if batch.content is None or batch.content.kind == "columns":

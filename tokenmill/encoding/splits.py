@@ -3,7 +3,9 @@
 So equal examples share a split, whatever their place, their source or the tokenizer.
 """
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from math import isclose
@@ -15,6 +17,8 @@ import xxhash
 
 from tokenmill.batch import KEPT, SPLIT, Batch
 from tokenmill.cells import TEXT
+from tokenmill.encoding.chat import ChatError
+from tokenmill.encoding.chat.messages import read_messages
 from tokenmill.encoding.examples import TEMPLATE_KEYS
 from tokenmill.errors import UsageError
 from tokenmill.ragged import Ragged
@@ -45,10 +49,22 @@ class Splitter:
         names = [name for name in _EXAMPLE_COLUMNS if name in present]
         hashes = [self.seed] * len(batch)
         for name in names or sorted(name for name in present if name.startswith(KEPT)):
-            hashes = list(map(xxhash.xxh3_64_intdigest, _cell_bytes(batch.rows[name]), hashes))
+            cells = (
+                map(_chat_bytes, batch.values(name))
+                if name == "messages"
+                else _cell_bytes(batch.rows[name])
+            )
+            hashes = list(map(xxhash.xxh3_64_intdigest, cells, hashes))
         draws = np.array(hashes, np.uint64) / 2.0**64
         numbers = np.searchsorted(self.ends[:-1], draws, side="right").astype(np.int32)
         return replace(batch.with_column(SPLIT, pa.array(numbers)), splits=self.names)
+
+
+def _chat_bytes(messages: Any) -> bytes:
+    """The same for every way of writing one conversation."""
+    with suppress(ChatError, RecursionError):  # Tokenize reports those
+        messages = read_messages(messages)
+    return json.dumps(messages, sort_keys=True, default=str).encode()
 
 
 def _cell_bytes(column: pa.Array) -> Iterator[Any]:

@@ -1,20 +1,21 @@
 """Text templates such as `{title}\\n{meta.body}`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.batch import ROW, Batch, opening_spans, row_numbers
+from tokenmill.batch import ROW, Batch, no_such_column, opening_spans
 from tokenmill.cells import TEXT, to_json
-from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.wording import listing, suggestion
+from tokenmill.errors import UsageError
 
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 _STEP = re.compile(r"\[(-?\d{1,9})\]|\[([^\]]*)\]|([^.\[]+)")
-_ABSENT = object()
+_ABSENT = object()  # a key that is not there
+_UNREACHED = object()  # a null or a short list lies on the way
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,27 @@ class Field:
         return None if is_path else column
 
     def values(self, batch: Batch) -> list[Any]:
-        return [None if value is _ABSENT else value for value in self._lookup(batch)]
+        return [
+            None if value is _ABSENT or value is _UNREACHED else value
+            for value in self._lookup(batch)
+        ]
+
+    def texts(
+        self, batch: Batch, causes: dict[int, str], as_text: Callable[[Any], str] | None = None
+    ) -> pa.Array:
+        self.check_present(batch)
+        column = self.column(batch)
+        if column is not None and column.type in (TEXT, pa.string()):
+            column = column.cast(TEXT)
+            return column.fill_null("") if column.null_count else column
+        values = self.values(batch)
+        texts = [""] * len(values)
+        for row, value in enumerate(values):
+            try:
+                texts[row] = (as_text or cell_text)(value)
+            except (ValueError, TypeError, RecursionError) as error:
+                causes[row] = f"{self.name} cannot be made into text ({error})"
+        return pa.array(texts, TEXT)
 
     def check_present(self, batch: Batch) -> None:
         """A field that a whole file lacks is far more often a mistake than an empty cell."""
@@ -60,14 +81,11 @@ class Field:
             if not len(rows) or (is_column and self.name in seen):
                 continue
             values = self._lookup(batch) if values is None else values
-            nothing = (_ABSENT, None) if len(self.steps) == 1 else (_ABSENT,)
-            if all(any(values[row] is marker for marker in nothing) for row in rows):
+            lacking = None if len(self.steps) == 1 else _ABSENT
+            outcomes = {id(values[row]) for row in rows} - {id(_UNREACHED)}
+            if outcomes == {id(lacking)}:
                 known = self._known(batch, seen, int(rows[0]))
-                raise TokenmillError(
-                    f"{span.locate(0)}: there is no column {self.name!r} here or in the rows that "
-                    f"follow.{suggestion(self.name, known)} The columns are {listing(known)}. "
-                    f"If a file may lack it, write it as {self.name}? with the question mark."
-                )
+                raise no_such_column(span.locate(0), self.name, known)
 
     def _known(self, batch: Batch, seen: frozenset[str], row: int) -> frozenset[str]:
         root = str(self.steps[0])
@@ -111,9 +129,9 @@ class Template:
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for field in self.fields for name in field.columns))
 
-    def render(self, batch: Batch) -> tuple[pa.Array, pa.Array]:
-        """Each row's text, and whether any of its fields held something."""
-        cells = [_texts(field, batch) for field in self.fields]
+    def render(self, batch: Batch, causes: dict[int, str]) -> tuple[pa.Array, pa.Array]:
+        """Each row's text, and whether any of its fields held something. Bad rows join `causes`."""
+        cells = [field.texts(batch, causes) for field in self.fields]
         filled = pc.greater(pc.max_element_wise(*map(pc.binary_length, cells)), 0)
         if self.literals == ("", ""):
             return cells[0], filled
@@ -123,7 +141,7 @@ class Template:
 
 
 def cell_text(value: Any) -> str:
-    if value is None:
+    if value is None or value != value:  # NaN is how pandas writes a missing cell
         return ""
     if isinstance(value, list):
         return ", ".join(cell_text(item) for item in value if item is not None)
@@ -132,33 +150,14 @@ def cell_text(value: Any) -> str:
     return to_json(value) if isinstance(value, dict) else str(value)
 
 
-def _texts(field: Field, batch: Batch) -> pa.Array:
-    field.check_present(batch)
-    column = field.column(batch)
-    if column is not None and column.type in (TEXT, pa.string()):
-        column = column.cast(TEXT)
-        return column.fill_null("") if column.null_count else column
-    texts = []
-    for row, value in enumerate(field.values(batch)):
-        try:
-            texts.append(cell_text(value))
-        except (ValueError, TypeError):
-            place = batch.origin.locate(int(row_numbers(batch)[row]))
-            raise TokenmillError(
-                f"{place}: {field.name} holds bytes that are not UTF-8 text. "
-                "Decode them with a map function."
-            ) from None
-    return pa.array(texts, TEXT)
-
-
 def _follow(value: Any, steps: list[str | int]) -> Any:
     if value is None:
         return _ABSENT
     for step in steps:
-        if value is None:
-            return None
+        if value is None or value is _UNREACHED:
+            return _UNREACHED
         if isinstance(value, list) and isinstance(step, int):
-            value = value[step] if -len(value) <= step < len(value) else None
+            value = value[step] if -len(value) <= step < len(value) else _UNREACHED
         elif isinstance(value, dict) and str(step) in value:
             value = value[str(step)]
         else:

@@ -46,7 +46,7 @@ class Source(_Settings, frozen=True, kw_only=True):
     format: FormatName | None = None
     text_by: TextBy | None = None
     delimiter: Annotated[str, Meta(pattern=r'\A[^"\r\n]\Z')] | None = None
-    quoting: bool = True
+    quoting: bool | None = None
     encoding: _Text | None = None
     trusted: bool = False
 

@@ -24,7 +24,9 @@ def type_of(value: Any, depth: int = 0) -> ColumnType:
         return ColumnType("none", depth, null_depth=depth)
     if type(value) not in _LEAVES or (type(value) is int and abs(value) >= 2**63):
         raise ValueError("only text, 64-bit numbers and lists of them can be kept")
-    return ColumnType(_LEAVES[type(value)], depth)
+    return ColumnType(
+        _LEAVES[type(value)], depth, is_wide=type(value) is int and abs(value) > 2**53
+    )
 
 
 def common_type(first: ColumnType, second: ColumnType) -> ColumnType:
@@ -33,7 +35,11 @@ def common_type(first: ColumnType, second: ColumnType) -> ColumnType:
     if (shallow.depth < deep.depth and shallow.leaf != "none") or leaves > {"text"}:
         raise ValueError(" is mixed with ".join(sorted([describe(first), describe(second)])))
     leaf = max(leaves, key=_NUMBERS.index) if len(leaves) > 1 else deep.leaf
-    return ColumnType(leaf, deep.depth, max(first.null_depth, second.null_depth))
+    null_depth, is_wide = max(first.null_depth, second.null_depth), first.is_wide or second.is_wide
+    common = ColumnType(leaf, deep.depth, null_depth, is_wide)
+    if is_wide and stored_leaf(common) == "float":
+        raise ValueError("an integer above 2^53 is mixed with floats or nulls")
+    return common
 
 
 def describe(column: ColumnType) -> str:

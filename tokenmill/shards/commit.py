@@ -67,7 +67,7 @@ def commit(goal: Goal, receipts: Iterable[Receipt], merged: Mapping[str, Written
         current = {split: existing_index(workspace, split) for split in indexes}
         if current != indexes:  # another job may have finished here since this one began
             check_may_write(workspace, indexes, goal.build, goal.overwrite)
-        retired = sorted({*earlier.indexes, *earlier.retired} - {*indexes})
+        retired = {s: d for s, d in (earlier.retired | earlier.indexes).items() if s not in indexes}
         digests = {split: index.updated_at for split, index in indexes.items()}
         build = msgspec.structs.replace(goal.build, indexes=digests, retired=retired)
         workspace.write_build(build)
@@ -76,11 +76,11 @@ def commit(goal: Goal, receipts: Iterable[Receipt], merged: Mapping[str, Written
                 (workspace.output / split).write(INDEX, msgspec.json.encode(index))
         for split, index in indexes.items():
             _clear(workspace.output / split, DATASET_FILE, keep=files_of(index))
-        for split in retired:
-            _retire(workspace, split)
+        for split, updated_at in retired.items():
+            _retire(workspace, split, updated_at)
         _clear_workspace(workspace, ordered)
         if retired:
-            workspace.write_build(msgspec.structs.replace(build, retired=[]))
+            workspace.write_build(msgspec.structs.replace(build, retired={}))
 
 
 def files_of(index: Index) -> set[str]:
@@ -129,12 +129,15 @@ def _write_if_changed(folder: Folder, name: str, data: bytes) -> None:
             raise TokenmillError(f"{folder.file(name)} was written, but reads back differently.")
 
 
-def _retire(workspace: Workspace, split: str) -> None:
+def _retire(workspace: Workspace, split: str, updated_at: str) -> None:
+    """Unless another job's dataset has taken its place."""
     folder = workspace.output / split
     try:
-        existing_index(workspace, split)
+        index = existing_index(workspace, split)
     except TokenmillError:
-        return  # someone else's dataset has taken its place
+        return
+    if (index and index.updated_at != updated_at) or (split and Workspace(folder).root.sizes()):
+        return
     folder.delete([INDEX])
     _clear(folder, DATASET_FILE, keep=())
 

@@ -89,7 +89,8 @@ def _write_all(folder: Path, files: Mapping[str, tuple[_Writer, str]], overwrite
     with suppress(FileNotFoundError, ValueError, TypeError):
         record = dict(json.loads((folder / _RECORD).read_bytes()))
     sizes = {name: (folder / name).stat().st_size for name in files if (folder / name).exists()}
-    for name in sizes.keys() - record.keys():
+    edited = {n for n in sizes if record.get(n) and sizes[n] not in record[n] and not overwrite}
+    for name in sizes.keys() - record.keys() | edited:
         raise TokenmillError(
             f"{folder / name} was not written by tokenmill, so it will not be replaced. "
             "Choose another output, or move that file."

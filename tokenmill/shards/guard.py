@@ -7,6 +7,10 @@ from tokenmill.shards.index import INDEX, DamageError, Index, read_index
 from tokenmill.shards.workspace import Build, Workspace
 from tokenmill.wording import listing
 
+_NAMES = (
+    " (names count from the folder that a source's paths share, so add another folder as a source)"
+)
+
 
 def existing_index(workspace: Workspace, split: str) -> Index | None:
     """Our own earlier index, if it is readable. Anyone else's is an error."""
@@ -51,5 +55,8 @@ def _conflict(earlier: Build | None, build: Build) -> str | None:
     if changed:
         return f", and this has changed since: {'; '.join(changed)}"
     if gone := set(earlier.files) - set(build.files):
-        return f" with files that are no longer among the inputs: {listing(n for _, n in gone)}"
+        return (
+            f" with files that are no longer among the inputs: {listing(n for _, n in gone)}"
+            + _NAMES
+        )
     return None

@@ -58,6 +58,7 @@ class ColumnType(msgspec.Struct, frozen=True):
     leaf: Leaf
     depth: Annotated[int, msgspec.Meta(ge=0, le=MOST_COLUMN_DEPTH)]  # of lists around the leaves
     null_depth: int = -1  # the deepest level that holds a null
+    is_wide: bool = False  # it holds an integer that a float would round
 
 
 class ChunkEntry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):

@@ -81,7 +81,7 @@ class Build(msgspec.Struct, frozen=True):
     files: list[tuple[int, str]] = []
     plan: str = ""  # a fingerprint of all that the result depends on
     indexes: dict[str, str] = {}  # each split's `updated_at`
-    retired: list[str] = []  # splits of earlier builds
+    retired: dict[str, str] = {}  # the same for splits of earlier builds, until they are deleted
 
 
 class Stock:

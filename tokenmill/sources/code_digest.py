@@ -18,8 +18,11 @@ _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
 def is_users_own(module: object) -> bool:
     """Not Python's, not installed, and not tokenmill."""
     name, path = getattr(module, "__name__", ""), getattr(module, "__file__", None)
-    if not isinstance(path, str):
-        return name == "__main__"
+    if not isinstance(path, str):  # a notebook, or a folder without __init__.py
+        folder = next(iter(getattr(module, "__path__", ())), None)
+        if not isinstance(folder, str):
+            return name == "__main__"
+        path = f"{folder}/__init__.py"
     is_installed = "site-packages" in path or "dist-packages" in path
     is_ours = name.partition(".")[0] == "tokenmill"
     return path.endswith(".py") and not (
@@ -79,7 +82,12 @@ class CodeDigest:
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+    yield from (
+        function.__code__,
+        function.__defaults__,
+        function.__kwdefaults__,
+        _public(vars(function)),
+    )
     for cell in function.__closure__ or ():
         yield None if "empty" in repr(cell) else cell.cell_contents
     names = dict.fromkeys(_names_in(function.__code__))

@@ -18,7 +18,7 @@ from tokenmill.wording import listing
 _LOG = logging.getLogger("tokenmill")
 _WILDCARD = re.compile(r"[*?\[]")
 _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names them
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e).*|dataset_infos?\.json")
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)\b.*|dataset_infos?\.json")
 
 
 class InputFile(NamedTuple):

@@ -91,11 +91,11 @@ def _importable_from(given: object, folder: str | os.PathLike[str]) -> Iterator[
     try:
         yield
     finally:
-        sys.path.remove(home)
-        for name in set(sys.modules) - before:
+        for name in sorted(set(sys.modules) - before, reverse=True):
             module = sys.modules[name]
-            if is_users_own(module) and str(module.__file__).startswith(home):
+            if is_users_own(module) and home in str(module.__file__ or list(module.__path__)):
                 del sys.modules[name]
+        sys.path.remove(home)
 
 
 def _find(given: str, folder: Path) -> Any:
@@ -106,7 +106,7 @@ def _find(given: str, folder: Path) -> Any:
         module = (
             _run_file(folder / where) if where.endswith(".py") else importlib.import_module(where)
         )
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"map: cannot load {where}: {type(error).__name__}: {error}") from None
     if not hasattr(module, name):
         raise UsageError(f"map: {where} has no {name!r}.{suggestion(name, dir(module))}")

@@ -56,7 +56,7 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
     spans, problems, tables, start = [], [], [], 0
     for segment in segments:
         name = segment.reading.file.name
-        seen = frozenset(segment.seen) if segment.number == 0 else None
+        seen = frozenset(segment.seen) if segment.tells_columns else None
         spans.append(Span(name, segment.length, seen, segment.locate, segment.damage))
         problems += [(start + row, cause) for row, cause in segment.problems]
         tables += [columns | {ROW: pa.array(rows + start)} for rows, columns in segment.tables]

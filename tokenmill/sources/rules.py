@@ -16,7 +16,7 @@ class ReadRules:
     format: FormatName | None = None  # None tells it by each file's name and content
     text_by: TextBy = "file"
     delimiter: str | None = None
-    quoting: bool = True
+    quoting: bool | None = None  # None is true, but doubts a TSV cell that looks like rows
     encoding: str | None = None
     trusted: bool = False
     function: UserFunction | None = None
@@ -30,7 +30,10 @@ class ReadRules:
     @property
     def stored_columns(self) -> tuple[str, ...] | None:
         """The columns to take from a file."""
-        return self.function_columns if self.function else self.columns
+        if not self.function:
+            return self.columns
+        given = self.function_columns
+        return None if given is None else tuple(name.removesuffix("?") for name in given)
 
     @property
     def draws_by_row(self) -> bool:

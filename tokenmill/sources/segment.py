@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.batch import too_many_bad_rows
+from tokenmill.batch import no_such_column, too_many_bad_rows
 from tokenmill.cells import repaired, to_column
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.files import InputFile
@@ -52,6 +52,7 @@ class Segment:
     changes: Counter[str] = field(default_factory=Counter)
     damage: str | None = None
     seen: set[str] = field(default_factory=set)
+    file_columns: set[str] = field(default_factory=set)  # where the format has a schema
     problems: list[tuple[int, str]] = field(default_factory=list)
     tables: list[tuple[Any, dict[str, pa.Array]]] = field(default_factory=list)
 
@@ -59,13 +60,22 @@ class Segment:
     def rules(self) -> ReadRules:
         return self.reading.rules
 
+    @property
+    def tells_columns(self) -> bool:
+        """A function may skip all of a file's first rows, so each of its batches is checked."""
+        return self.number == 0 or self.rules.function is not None
+
     def add_rows(self, rows: Sequence[Row], numbers: Sequence[int]) -> None:
+        if self.rules.function_columns and self.number == 0 and rows and not self.rows_read:
+            self._check_function_columns(rows, self.rules.function_columns)
+        shown = rows
         if (chosen := self._choose(numbers)) is not None:
             rows, numbers = list(compress(rows, chosen)), list(compress(numbers, chosen))
         if self.rules.function:
             rows, numbers = self._mapped(rows, numbers)
-        if self.number == 0 or self.rules.columns is None:
-            self.seen.update(name for name in set().union(*rows) if isinstance(name, str))
+            shown = rows
+        if self.tells_columns or self.rules.columns is None:
+            self.seen.update(name for name in set().union(*shown) if isinstance(name, str))
         try:
             columns = self._columns(rows)
         except _UNSTORABLE:
@@ -121,8 +131,14 @@ class Segment:
         key = f"{purpose} {self.rules.seed} {self.first_row + number} {self.reading.file.name}"
         return xxhash.xxh3_64_intdigest(key.encode())
 
+    def _check_function_columns(self, rows: Sequence[Row], wanted: Sequence[str]) -> None:
+        known = {str(name) for name in self.file_columns.union(*rows)}
+        for name in wanted:
+            if name not in known and not name.endswith("?"):
+                raise no_such_column(self.locate(0), name, known)
+
     def _mapped(self, rows: Sequence[Row], numbers: Sequence[int]) -> tuple[list[Row], list[int]]:
-        function, given = self.rules.function, self.rules.function_columns
+        function, given = self.rules.function, self.rules.stored_columns
         assert function is not None
         results: list[Row] = []
         origins: list[int] = []

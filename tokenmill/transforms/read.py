@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import apache_beam as beam
+import msgspec
 
 from tokenmill.batch import Batch
 from tokenmill.errors import UsageError
@@ -55,6 +56,7 @@ class Read(beam.PTransform):
             max_bad_rows=max_bad_rows,
             invalid_text=invalid_text,
         )
+        _check(rules)
         paths = [path] if isinstance(path, str | os.PathLike) else path
         units = plan_units(
             find_files([os.fspath(each) for each in paths], storage, format), rules, source
@@ -63,6 +65,21 @@ class Read(beam.PTransform):
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         return start | self._read
+
+
+def _check(rules: ReadRules) -> None:
+    shapes: dict[str, Any] = {
+        "batch_bytes": Annotated[int, msgspec.Meta(ge=1)],
+        "max_bad_rows": Annotated[int, msgspec.Meta(ge=0)],
+        "format": FormatName | None,
+        "text_by": TextBy,
+        "invalid_text": Literal["replace", "fail"],
+    }
+    for name, shape in shapes.items():
+        try:
+            msgspec.convert(getattr(rules, name), shape)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{name}: {error}.") from None
 
 
 class ReadTasks(beam.PTransform):
@@ -94,6 +111,7 @@ class BatchRows(beam.PTransform):
     def __init__(self, *, source: int = 0, batch_bytes: int = _DEFAULT_BATCH_BYTES) -> None:
         super().__init__()
         self._source, self._rules = source, ReadRules(batch_bytes)
+        _check(self._rules)
 
     def expand(self, dicts: beam.PCollection) -> beam.PCollection:
         rows = dicts | beam.Map(encode_row)

@@ -3,5 +3,5 @@
 from tokenmill.errors import TokenmillError
 
 
-class ChatError(TokenmillError):
+class ChatError(TokenmillError, ValueError):
     """Why a conversation cannot be encoded, as a clause to which the caller adds file and row."""

@@ -43,9 +43,7 @@ def read_tools(cell: object) -> Tools:
     if cell is None or cell == "":
         return None
     try:
-        entries = (
-            _parsed(cell, "holds text that") if isinstance(cell, str) else _without_nulls(cell)
-        )
+        entries = _parsed(cell, "holds text that") if isinstance(cell, str) else without_nulls(cell)
     except ChatError as error:
         raise ChatError(f"the list of tools {error}") from None
     if isinstance(entries, list):
@@ -71,7 +69,7 @@ def _message(entry: object, keep_nulls: bool) -> Message:
         if type(content) is type(role) is str and role in _ROLES and role != "function_call":
             return {"role": _ROLES[role], "content": content}
     message = {_SHAREGPT_KEYS.get(k, str(k)): v for k, v in entry.items() if v is not None}
-    message = message if keep_nulls else _without_nulls(message)
+    message = message if keep_nulls else without_nulls(message)
     role = message.get("role")
     if role is None:
         raise ChatError("has neither 'role' nor 'from'")
@@ -159,12 +157,12 @@ def _parsed(text: str, subject: str) -> Any:
         raise ChatError(f"{subject} is not valid JSON ({error})") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every struct the keys of all others in its column, with null for a value."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     # Arrow reads text that looks like a date as one, and a template must see only plain data.
     if value is None or isinstance(value, str | int | float):
         return value

@@ -15,8 +15,8 @@ MAX_RECORD_BYTES = 256 << 20
 BOM = "\ufeff"
 NOT_UTF8 = "it is not UTF-8; save the file as UTF-8, or set encoding, such as cp1252"
 _ENCODING_OF_START = {
-    rb"\xff\xfe\0\0": "utf-32-le",
-    rb"\0\0\xfe\xff": "utf-32-be",
+    rb"\xff\xfe\0\0|([^\0]\0\0\0){2}": "utf-32-le",
+    rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}": "utf-32-be",
     rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
     rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
     rb"\xef\xbb\xbf": "utf-8",
@@ -38,6 +38,11 @@ def text_pieces(stream: BinaryIO, reading: Reading, size: int | None = None) -> 
     pieces = chain([first], pieces)
     if (encoding := _encoding(first, reading)) != "utf-8":
         pieces = _recoded(pieces, encoding, reading.path)
+    elif not reading.rules.encoding and first[:4096].count(0) > len(first[:4096]) / 50:
+        raise TokenmillError(
+            f"{reading.path} starts with many NUL bytes, as UTF-16 without a byte-order mark does. "
+            "Set encoding, such as to utf-16-le or utf-8."
+        )
     if _ends_lines_with_returns(first):
         pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
     yield from pieces
@@ -94,9 +99,11 @@ def _recoded(pieces: Iterable[bytes], encoding: str, path: str) -> Iterator[byte
             yield (data := decoder.decode(piece).encode())
             lines += data.count(b"\n")
         yield decoder.decode(b"", final=True).encode()
-    except UnicodeDecodeError as error:
-        lines += error.object[: error.start].decode(encoding, "ignore").count("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            lines += error.object[: error.start].decode(encoding, "ignore").count("\n")
+        reason = getattr(error, "reason", error)
         raise TokenmillError(
-            f"{path}, line {lines + 1}: it is not valid {encoding} ({error.reason}). "
+            f"{path}, line {lines + 1}: it is not valid {encoding} ({reason}). "
             "Set encoding to the right one, or save the file as UTF-8."
         ) from None

@@ -42,7 +42,7 @@ _NOT_DATA = {
 }
 _START = rb"(\xef\xbb\xbf|\s)*"
 _ARRAY_OR_INDENTED = re.compile(_START + rb"(\[|\{\s*\n)")
-_OBJECT_LINES = re.compile(_START + rb"\{.*\n\s*\S")
+_OBJECT_LINES = re.compile(_START + rb"\{.*\}[ \r]*\n\s*\S")
 _JSON_START = re.compile(_START + rb'(\{\s*"|\[\s*[{"])')
 _HEAD_BYTES = 1 << 16
 

@@ -182,17 +182,24 @@ def _used(names: Sequence[str], reading: Reading) -> list[str]:
 
 def _add(segment: Segment, rows: pa.RecordBatch, names: Sequence[str]) -> None:
     numbers = range(segment.length, segment.length + rows.num_rows)
+    has_function = segment.rules.function is not None
     try:
-        columns = {name: _plain(rows[name]) for name in rows.schema.names}
-    except pa.ArrowInvalid:
+        columns = {name: _plain(rows[name], segment) for name in rows.schema.names}
+        cells = {name: to_values(each) for name, each in columns.items()} if has_function else {}
+    except (ValueError, OverflowError) as error:
         if len(numbers) > 1:  # halve it until the rows at fault stand alone
             _add(segment, rows[: len(numbers) // 2], names)
             _add(segment, rows[len(numbers) // 2 :], names)
             return
-        segment.add_bad_row(numbers[0], NOT_UTF8.partition(";")[0])
+        segment.add_bad_row(
+            numbers[0],
+            NOT_UTF8.partition(";")[0]
+            if "utf" in str(error).lower()
+            else f"a cell cannot be read ({error})",
+        )
     else:
-        if segment.rules.function:
-            cells = {name: to_values(column) for name, column in columns.items()}
+        if has_function:
+            segment.file_columns.update(names)
             dicts = [{name: each[n] for name, each in cells.items()} for n in range(len(numbers))]
             segment.add_rows(dicts, numbers)
         else:
@@ -201,13 +208,14 @@ def _add(segment: Segment, rows: pa.RecordBatch, names: Sequence[str]) -> None:
     segment.length = numbers.stop
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def _plain(column: pa.Array, segment: Segment) -> pa.Array:
     """Text in one type, and checked: neither reader looks at what its strings hold."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if isinstance(column.type, pa.JsonType):
         column = column.storage
-    if column.type in (pa.string(), pa.string_view()):
+    is_bytes = column.type in (pa.binary(), pa.large_binary(), pa.binary_view())
+    if column.type in (pa.string(), pa.string_view()) or (is_bytes and not segment.rules.function):
         column = column.cast(TEXT)
     column.validate(full=True)
     return column

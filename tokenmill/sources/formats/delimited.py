@@ -34,7 +34,7 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
     for number, line in enumerate(top[:above]):
         if line.strip(f"{delimiter} \n") and not _EXCEL_HINT.fullmatch(line):
             yield number, Dropped("above_header"), len(line)
-    quoting: Any = csv.QUOTE_MINIMAL if reading.rules.quoting else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_NONE if reading.rules.quoting is False else csv.QUOTE_MINIMAL
     # A space after every delimiter of the header shows that such spaces are only layout.
     first = "".join(top[above : above + 1])
     is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
@@ -55,14 +55,21 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
                 f"its quotes do not pair up by line {above + parser.line_num} ({error}); "
                 "if quotes are ordinary text in this file, set quoting to false"
             )
-            if not header:
+            # Over several lines, there is no telling how many rows it has swallowed.
+            if not header or above + parser.line_num > number + 1:
                 raise TokenmillError(f"{reading.path}, line {number + 1}: {cause}.") from None
             yield number, Bad(cause), 1
             continue
         if cells is None:
             return
         text = "".join(cells)
-        if not text.strip(" \x1a"):
+        if delimiter == "\t" and reading.rules.quoting is None and "\t" in text and "\n" in text:
+            raise TokenmillError(
+                f"{reading.path}, line {number + 1}: a quote opens a cell that holds tabs and line "
+                "ends, which may be other rows. Set quoting to false if quotes are ordinary text "
+                "in this file, or else to true."
+            )
+        if not text.strip(" \x1a") and not (cells == [""] and len(header) == 1):
             continue
         if header:
             yield number, _row(cells, header, text, reading), len(text) + len(cells)
@@ -89,14 +96,18 @@ def _find_header(top: Sequence[str], reading: Reading, usual: str) -> tuple[int,
     delimiters = rules.delimiter or (hint and hint[1]) or usual + _DELIMITERS
     wanted = {name.casefold() for name in rules.stored_columns or ()}
     best, best_score = (len(top), usual), (-1, 0, 0)
+    widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(top):
         if (hint and number == 0) or not line.strip(f"{_DELIMITERS} \n"):
             continue
-        for delimiter in delimiters:
-            names = _names(next(csv.reader([line], delimiter=delimiter)))
-            found = len(wanted & {name.casefold() for name in names})
-            if (score := (found, -number, line.count(delimiter))) > best_score:
-                best, best_score = (number, delimiter), score
+        for delimiter in widest:
+            names = list(filter(None, _names(next(csv.reader([line], delimiter=delimiter)))))
+            # A title is narrower than its table. A row that merely holds a column's name is not.
+            if len(names) > widest[delimiter]:
+                widest[delimiter] = len(names)
+                found = len(wanted & {name.casefold() for name in names})
+                if (score := (found, -number, line.count(delimiter))) > best_score:
+                    best, best_score = (number, delimiter), score
     return best
 
 

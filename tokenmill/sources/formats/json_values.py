@@ -11,7 +11,14 @@ from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file
 from tokenmill.sources.formats import characters
 from tokenmill.sources.formats.jsonl import LENIENT, problem_of
-from tokenmill.sources.formats.records import Bad, Record, as_row, if_utf8, read_records
+from tokenmill.sources.formats.records import (
+    Bad,
+    Record,
+    as_row,
+    if_utf8,
+    read_records,
+    rows_of_table,
+)
 from tokenmill.sources.segment import Reading, Segment
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -23,12 +30,12 @@ def read_json(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
 
 
 def _records(scanner: "_Scanner", reading: Reading) -> Iterator[Record]:
-    for number, (item, size, is_utf8) in enumerate(_items(scanner)):
+    for number, (item, size, is_utf8) in enumerate(_items(scanner, reading)):
         row = as_row(item)
         yield number, row if is_utf8 or isinstance(row, Bad) else if_utf8(row, reading), size
 
 
-def _items(scanner: "_Scanner") -> Iterator[tuple[Any, int, bool]]:
+def _items(scanner: "_Scanner", reading: Reading) -> Iterator[tuple[Any, int, bool]]:
     if scanner.take("["):
         is_open = not scanner.take("]")
         while is_open:
@@ -40,21 +47,10 @@ def _items(scanner: "_Scanner") -> Iterator[tuple[Any, int, bool]]:
             raise scanner.failure("more follows the array; each line should be an object")
     elif scanner.peek():
         first, size, is_utf8 = scanner.value()
-        rows = [first] if scanner.peek() else _rows_of_table(first)
+        rows = [first] if scanner.peek() else rows_of_table(first, reading)
         yield from ((row, size // len(rows), is_utf8) for row in rows)
         while scanner.peek():
             yield scanner.value()
-
-
-def _rows_of_table(only: Any) -> list[Any]:
-    """A file's one object may be a table by columns, as pandas and `Dataset.to_dict` write it."""
-    columns = list(only.values()) if isinstance(only, dict) else []
-    if all(isinstance(c, dict) and all(map(str.isdecimal, c)) for c in columns):
-        columns = [list(column.values()) for column in columns]
-    is_table = all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns)
-    if not is_table or not any(isinstance(cell, str) for column in columns for cell in column):
-        return [only]
-    return [dict(zip(only, cells, strict=True)) for cells in zip(*columns, strict=True)]
 
 
 class _Scanner:

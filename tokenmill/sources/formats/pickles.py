@@ -9,11 +9,9 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file, decompressed_pieces
-from tokenmill.sources.formats.records import Record, as_row, read_records
+from tokenmill.sources.formats.records import LISTS, Record, as_row, read_records, rows_of_table
 from tokenmill.sources.formats.unpickle import RefusedError, SafeUnpickler
 from tokenmill.sources.segment import Reading, Segment
-
-_COLUMN = (list, tuple, np.ndarray)
 
 
 def read_pickle(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
@@ -27,12 +25,10 @@ def _records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
     while file.peek(1):
         loaded = _load(file, reading)
         is_alone = number == 0 and not file.peek(1)
-        items = (
-            _items(loaded, reading.path) if is_alone or isinstance(loaded, _COLUMN) else [loaded]
-        )
+        items = _items(loaded, reading, is_alone)
         size, start = (file.tell() - start) // max(len(items), 1) + 1, file.tell()
         for item in items:
-            is_object = not isinstance(item, (Mapping, *_COLUMN)) and hasattr(item, "__dict__")
+            is_object = not isinstance(item, (Mapping, *LISTS)) and hasattr(item, "__dict__")
             yield number, as_row(vars(item) if is_object else item), size
             number += 1
 
@@ -55,20 +51,18 @@ def _load(file: Any, reading: Reading) -> Any:
         raise damaged_file(reading.path, f"it is not a whole pickle ({error!r})") from None
 
 
-def _items(loaded: Any, path: str) -> Any:
+def _items(loaded: Any, reading: Reading, is_alone: bool) -> Any:
     if type(loaded).__name__ == "DataFrame":
         return loaded.astype(object).where(loaded.notna(), None).to_dict("records")
     if isinstance(loaded, np.ndarray):
         is_one_document = loaded.ndim == 0 or (loaded.ndim == 1 and loaded.dtype.kind in "iu")
         return [loaded] if is_one_document else loaded
-    if isinstance(loaded, _COLUMN):
+    if isinstance(loaded, LISTS):
         return loaded
-    if isinstance(loaded, Mapping) and all(isinstance(c, _COLUMN) for c in loaded.values()):
-        lengths = {name: len(column) for name, column in loaded.items()}
-        if len(set(lengths.values())) > 1:
-            raise TokenmillError(f"{path}: its columns differ in length ({lengths}). Fix the file.")
-        return [dict(zip(loaded, row, strict=True)) for row in zip(*loaded.values(), strict=True)]
-    return [loaded]
+    is_all_lists = isinstance(loaded, Mapping) and all(
+        isinstance(c, LISTS) for c in loaded.values()
+    )
+    return rows_of_table(loaded, reading, is_likely=is_alone and is_all_lists)
 
 
 class _Pieces(io.RawIOBase):

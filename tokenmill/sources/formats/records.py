@@ -4,12 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
 from tokenmill.cells import repaired
+from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.formats.characters import NOT_UTF8
 from tokenmill.sources.segment import Reading, Row, Segment
 from tokenmill.wording import excerpt
 
+LISTS = (list, tuple, np.ndarray)
 _BYTES_AT_A_TIME = 1 << 20
 
 
@@ -86,6 +90,40 @@ def as_row(item: Any) -> Row | Bad:
     if isinstance(item, list | tuple) or getattr(item, "ndim", 0) == 1:
         return {"input_ids": item}
     return Bad(f"it is not an object, a string or a list of ids: {excerpt(item, 60)}")
+
+
+def rows_of_table(item: Any, reading: Reading, is_likely: bool = False) -> list[Any]:
+    """An object whose columns in use all list texts or ids is a table; any other is one row.
+
+    Where a table `is_likely`, lists of anything make one.
+    """
+    if not isinstance(item, Mapping):
+        return [item]
+    used = reading.rules.stored_columns
+    columns = {name: cells for name, cells in item.items() if used is None or name in used}
+    if not columns:
+        return [item]
+    if all(map(_is_by_row_number, columns.values())):  # as pandas writes it
+        numbers = dict.fromkeys(number for cells in columns.values() for number in cells)
+        return [{name: cells.get(n) for name, cells in columns.items()} for n in numbers]
+    if not all(isinstance(cells, LISTS) for cells in columns.values()):
+        return [item]
+    if not is_likely and not any(
+        isinstance(c, (str, *LISTS)) for cells in columns.values() for c in cells
+    ):
+        return [item]
+    lengths = {name: len(cells) for name, cells in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise TokenmillError(
+            f"{reading.path}: its columns differ in length ({lengths}). Fix the file."
+        )
+    return [
+        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+    ] or [{}]
+
+
+def _is_by_row_number(cells: Any) -> bool:
+    return isinstance(cells, Mapping) and bool(cells) and all(str(n).isdecimal() for n in cells)
 
 
 def if_utf8(row: Row, reading: Reading) -> Row | Bad:

@@ -25,7 +25,7 @@ def _parse_lines(lines: list[bytes], segment: Segment) -> None:
         except UnicodeDecodeError:
             segment.add_bad_row(number, characters.NOT_UTF8)
             continue
-        rows.append({"text": "" if text.isspace() else text})
+        rows.append({"text": "" if text.isspace() else text.replace("\r", "\n")})
         numbers.append(number)
     segment.add_rows(rows, numbers)
 
