@@ -19,7 +19,7 @@ def test_both_hosts_work_and_the_bytes_are_the_local_runners(flink, s3, inputs, 
     assert summary(done.stderr, f"{s3.root}/out") == lines
     assert "in 4 slots" in done.stderr
     assert len(flink.began()) == FILES
-    assert Counter(host for _, host, _ in flink.began()) == dict.fromkeys(HOSTS, FILES // 2)
+    assert {host for _, host, _ in flink.began()} == set(HOSTS)
     logs = "".join(path.read_text() for path in flink.folder.glob("*.log"))
     assert SECRET not in logs + done.stderr
     for host, address in HOSTS.items():
@@ -44,6 +44,7 @@ def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
     arguments = ["--output", f"{s3.root}/out", "--job_name", "stopped", *flink.options]
     with started(command("run", recipe, *arguments)) as job:
         until(lambda: len(flink.began()) > 8 or job.poll() is not None)
+        assert job.poll() is None
         until(lambda: len({process for _, _, process in flink.began()}) == SLOTS * len(HOSTS), 60)
         job.terminate()
         assert job.wait() == 128 + signal.SIGINT

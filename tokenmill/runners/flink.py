@@ -131,6 +131,8 @@ class FlinkEngine:
             portable.job_endpoint = stack.enter_context(job_server(options, master, self.workers))
 
     def _loss(self, cause: str) -> TokenmillError:
+        if "CANCELLED: client cancelled" in cause:  # how gRPC reports a connection that was cut
+            cause = "a Python worker died"
         remedy = "If memory ran out, use fewer workers."
         if "JobCancellationException" in cause:
             return TokenmillError("The Flink job was cancelled. The same command finishes it.")
