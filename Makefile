@@ -39,7 +39,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: .venv/.dev .venv-transformers/.ready
 	$(BIN)/python -m benchmarks
 
 .venv/.product: pyproject.toml

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.batch import KEPT, Batch, reject, with_only
-from tokenmill.cells import TEXT, to_json, to_json_column
+from tokenmill.cells import JSON, TEXT, to_json, to_json_column
 from tokenmill.encoding.chat.messages import without_nulls
 from tokenmill.encoding.ready_ids import ready_columns
 from tokenmill.encoding.template import Field, Template
@@ -80,7 +80,7 @@ class Rule:
             columns, causes = columns | ready, causes | wrong
         elif self.shape == "chat":
             columns |= {
-                name: field.texts(batch, causes, _json_text) for name, field in self.fields.items()
+                name: _json_column(field, batch, causes) for name, field in self.fields.items()
             }
             columns["train_on"] = pa.repeat(self.train_on, len(batch))
             needed.append(pc.invert(pc.is_in(columns["messages"], pa.array(["", "[]"], TEXT))))
@@ -123,6 +123,19 @@ def make_rule(
         keep=kept,
         train_on=train_on or "all",
     )
+
+
+def _json_column(field: Field, batch: Batch, causes: dict[int, str]) -> pa.Array:
+    column = field.column(batch)
+    if column is not None and column.type == JSON:
+        # Lists that are JSON already, and have no null to remove, need not be parsed here.
+        is_plain = pc.and_not(
+            pc.starts_with(column.storage, "["),
+            pc.match_substring_regex(column.storage, '": null[,}]'),
+        )
+        if is_plain.true_count == len(column):
+            return column.storage
+    return field.texts(batch, causes, _json_text)
 
 
 def _json_text(cell: object) -> str:
