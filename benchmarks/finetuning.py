@@ -13,7 +13,7 @@ from benchmarks.measure import ROOT, WORK, in_turn, python, table
 from tokenmill.encoding.packing import best_fit
 
 PACK = 4096
-CHATS, TURNS, TURN_CHARACTERS = 30_000, 6, 500
+CHATS, TURNS, TURN_CHARACTERS = 90_000, 6, 500
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRANSFORMERS_PYTHON = str(ROOT / ".venv-transformers/bin/python")
 PEER = """
@@ -64,7 +64,6 @@ def chats():
     ours = python("tokenmill", "run", folder / "recipe.yaml", "--output", output, "--workers", 2)
     commands = {
         "tokenmill, with masks and packing": ours,
-        "tokenmill on tokenizers 0.23": [TRANSFORMERS_PYTHON, *ours[1:]],
         "`datasets.map` with `apply_chat_template`, which needs 0.23": [
             *(TRANSFORMERS_PYTHON, "-c", PEER, SMOL),
             *map(str, [folder / "chats.jsonl", output]),

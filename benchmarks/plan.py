@@ -75,7 +75,7 @@ def rate(pattern, repeats):
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise SystemExit("The run failed.")
-        tokens = sum(map(len, open_dataset(Path(folder, "out"))))
+        tokens = open_dataset(Path(folder, "out")).tokens
         written = sum(file.stat().st_size for file in Path(folder, "out").glob("*.*"))
     read, seconds = repeats * sum(f.stat().st_size for f in files), usage.ru_utime + usage.ru_stime
     figures = tokens / 1e6, seconds, tokens / seconds / 1e6, read / tokens, written / tokens

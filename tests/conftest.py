@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before any cloud client is imported: none may look for a metadata server or real credentials.
 os.environ.update(
@@ -20,6 +21,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("tokenmill")
+
+# A shell's background jobs ignore Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

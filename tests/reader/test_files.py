@@ -1,7 +1,6 @@
 """Local chunks: damage, limits, and readers that share a folder."""
 
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.reader.support import chunk_files, firsts, flat, numbered, write_index
+from tests.reader.support import chunk_files, firsts, numbered, write_index
 from tests.support.datasets import contents
 from tokenmill import TokenLoader, TokenmillError, open_dataset
 from tokenmill.shards.dataset import Shards, overlaps
@@ -57,12 +56,15 @@ def test_damaged_document_bounds_are_noticed(tmp_path):
 
 def test_128_open_files_suffice_for_any_number_of_chunks(tmp_path):
     data = numbered(tmp_path, [1024] * 1200)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    try:
-        rows = flat(firsts(TokenLoader(data, 1024, 100, position_ids=True)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    # In a process of its own, as this one holds other tests' connections.
+    program = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+from tokenmill import TokenLoader
+for batch in TokenLoader(sys.argv[1], 1024, 100, position_ids=True):
+    print(*batch["input_ids"][:, 0].tolist())
+"""
+    rows = map(int, subprocess.check_output([sys.executable, "-c", program, data]).split())
     assert sorted(rows) == list(range(0, 1200 * 1024, 1024))
 
 
