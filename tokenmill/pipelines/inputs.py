@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.encoding.examples import Rule
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, located
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, listed, located
 from tokenmill.shards.write import batch_bytes_for
 from tokenmill.sources.files import InputFile, find_files
 from tokenmill.sources.functions import load_function
@@ -48,16 +48,12 @@ def pin_source(
 def _files(recipe: Recipe, source: Source, scratch: Path) -> tuple[list[InputFile], str | None]:
     storage = recipe.storage if source.storage is None else source.storage
     if source.hub:
-        splits = _listed(source.split) or ["train"]
-        selection = Selection(_listed(source.config), _listed(source.data_dir), splits)
+        splits = listed(source.split) or ["train"]
+        selection = Selection(listed(source.config), listed(source.data_dir), splits)
         if os.path.isdir(folder := located(recipe, source.hub)):
             return find_folder_files(folder, selection), None
         return find_hub_files(source.hub, source.revision, selection, storage)
     if source.path:
-        patterns = [located(recipe, path) for path in _listed(source.path)]
+        patterns = [located(recipe, path) for path in listed(source.path)]
         return find_files(patterns, storage, source.format), None
     return stage_dataset(source.dataset, scratch), None
-
-
-def _listed(value: str | list[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else value or []

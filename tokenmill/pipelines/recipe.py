@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -102,6 +102,9 @@ class DatasetSettings(_Settings, frozen=True, kw_only=True):
     dtype: TokenType | None = None
     chunk_tokens: _Length = DEFAULT_CHUNK_TOKENS
     split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
+    dedup: bool = False
+    exclude: _Texts | None = None
+    shuffle: bool = False
 
     max_bad_rows: Annotated[int, Meta(ge=0)] = 0
     invalid_text: Literal["replace", "fail"] = "replace"
@@ -161,7 +164,8 @@ class Recipe:
             name: convert(settings, DatasetSettings, f"datasets.{name}")
             for name, settings in checked.datasets.items()
         }
-        _check_names(datasets, checked.export)
+        _check_names(datasets)
+        _check_references(datasets, checked.export)
         object.__setattr__(self, "datasets", datasets)
         object.__setattr__(self, "export", checked.export)
 
@@ -185,8 +189,20 @@ def output_name(dataset: str, split: str) -> str:
     return f"{dataset}/{split}".removeprefix("./") if split else dataset
 
 
-def _check_names(datasets: Mapping[str, DatasetSettings], export: Export | None) -> None:
-    outputs = []
+def listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def outputs_of(datasets: Mapping[str, DatasetSettings]) -> dict[str, tuple[str, str]]:
+    """The dataset and the split of each folder that is built, by its name."""
+    return {
+        output_name(name, split): (name, split)
+        for name, settings in datasets.items()
+        for split in settings.split_into or [""]
+    }
+
+
+def _check_names(datasets: Mapping[str, DatasetSettings]) -> None:
     for name, settings in datasets.items():
         parts = name.split("/")
         if name != "." and not all(
@@ -196,14 +212,29 @@ def _check_names(datasets: Mapping[str, DatasetSettings], export: Export | None)
                 f"The dataset name {name!r} is not a plain path inside the output. "
                 "Use a name such as web or web/train, or . for the output itself."
             )
-        for split in settings.split_into or [""]:
-            outputs.append(output := output_name(name, split))
-            if split and output in datasets:
+        for split in settings.split_into or []:
+            if (output := output_name(name, split)) in datasets:
                 raise UsageError(f"{output} is both a dataset and a split. Rename one of them.")
+
+
+def _check_references(datasets: Mapping[str, DatasetSettings], export: Export | None) -> None:
+    outputs = outputs_of(datasets)
     wanted = export.datasets or [] if export else []
     for name in wanted.values() if isinstance(wanted, dict) else wanted:
-        if name not in outputs:
-            raise UsageError(
-                f"export: the recipe builds no {name!r}.{suggestion(name, outputs)} "
-                f"It builds {listing(outputs)}."
-            )
+        _check_built(name, outputs, "export")
+    for own, settings in datasets.items():
+        for name in listed(settings.exclude):
+            _check_built(name, {*outputs, *datasets}, f"datasets.{own}.exclude")
+            if own == (name if name in datasets else outputs[name][0]):
+                raise UsageError(
+                    f"datasets.{own}.exclude: name another dataset. Equal examples always share "
+                    "a split, so a dataset's own splits never overlap."
+                )
+
+
+def _check_built(name: str, known: Collection[str], place: str) -> None:
+    if name not in known:
+        raise UsageError(
+            f"{place}: the recipe builds no {name!r}.{suggestion(name, known)} "
+            f"It builds {listing(known)}."
+        )
