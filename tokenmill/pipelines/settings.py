@@ -11,7 +11,7 @@ import yaml
 from msgspec import inspect
 
 from tokenmill.errors import UsageError
-from tokenmill.wording import listing, suggestion
+from tokenmill.wording import excerpt, listing, suggestion
 
 _T = TypeVar("_T")
 _BRACES_HINT = " In YAML, a template that starts with a brace needs quotes."
@@ -57,6 +57,18 @@ def _check_keys(value: Any, shape: inspect.Type, where: str) -> None:
     elif isinstance(shape, inspect.ListType) and isinstance(value, list):
         for number, item in enumerate(value):
             _check_keys(item, shape.item_type, f"{where}[{number}]")
+    elif isinstance(shape, inspect.LiteralType) and isinstance(value, str):
+        choices = list(map(str, shape.values))
+        if value not in choices:
+            raise UsageError(
+                f"{where}: Invalid enum value {excerpt(value)}.{suggestion(value, choices)} "
+                f"The values are {listing(choices)}."
+            )
+    elif isinstance(shape, inspect.StructType) and isinstance(value, str | int):
+        raise UsageError(
+            f"{where}: Expected a mapping such as {{{shape.fields[0].name}: ...}}, "
+            f"got {excerpt(value)}."
+        )
     elif isinstance(shape, inspect.StructType) and isinstance(value, dict):
         known = {field.name: field.type for field in shape.fields}
         for key, item in value.items():
