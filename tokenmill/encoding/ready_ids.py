@@ -8,10 +8,10 @@ import pyarrow as pa
 from tokenmill.batch import Batch
 from tokenmill.cells import to_column
 from tokenmill.encoding.template import Field
+from tokenmill.labels import IGNORE
 from tokenmill.ragged import Ragged
 from tokenmill.wording import excerpt
 
-IGNORE = -100
 _Causes = dict[int, str]
 
 

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.labels import IGNORE
 from tokenmill.reader.collate import (
-    IGNORE,
     CausalCollator,
     NumpyBatch,
     PairCollator,

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.labels import IGNORE
 from tokenmill.reader.permute import Integers
 from tokenmill.reader.samples import Stretch
 from tokenmill.shards.columns import missing_cells, stored_leaf
 from tokenmill.shards.index import ColumnType
 
-IGNORE = -100
 Sample = tuple[Stretch, int]
 NumpyBatch = dict[str, Any]
 

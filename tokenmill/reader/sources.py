@@ -51,7 +51,7 @@ def open_sources(names: Collection[str], options: Options, cache: Cache) -> dict
 
 
 def tokenizer_of(shards: Shards) -> TokenizerInfo | None:
-    return shards.index.tokenmill.content.tokenizer if shards.index.tokenmill else None
+    return shards.index.content.tokenizer if shards.index.content else None
 
 
 def filler_id(sources: Iterable[Shards]) -> int:
