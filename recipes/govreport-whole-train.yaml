@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # As govreport.yaml, but the upstream train split stays whole, and its validation split is halved.
 output: data/govreport-whole-train
 seed: 1234

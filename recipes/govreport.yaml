@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # GovReport for NeMo, from rows that are tokenized already. A seeded 5% of the upstream train split
 # becomes validation, and the upstream validation split becomes test.
 output: data/govreport

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # Many hub datasets in one corpus. Switch a source off with `enabled: false`.
 tokenizer: HuggingFaceTB/SmolLM2-135M
 output: data/hub-mix

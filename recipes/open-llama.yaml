@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # Shards named part-<source>-NN.jsonl.zst, with a rule for each source.
 tokenizer: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T # or your own Llama tokenizer
 output: data/open-llama

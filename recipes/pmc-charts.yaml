@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # Figures from PubMed Central, pickled in a bucket, for the three stages of an encoder-decoder model.
 # The bucket may be gone, and the layout of its rows is inferred: see pmc_charts.py.
 tokenizer: google-t5/t5-small

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/recipe.schema.json
 # TinyLlama's pretraining mixture, in the folders that LitGPT's TinyLlama data module expects.
 # StarCoder's data is gated: accept its terms on the hub, and set HF_TOKEN.
 tokenizer: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T

@@ -1,0 +1,119 @@
+"""The recipe's JSON Schema: types from its model, and descriptions from the manual's tables.
+
+Usage: make schema
+"""
+
+import json
+import re
+
+from msgspec import NODEFAULT, inspect
+
+from tests.support.manual import PAGES, ROOT
+from tokenmill.encoding.examples import _SHAPES, COLUMN_KEYS, TEMPLATE_KEYS
+from tokenmill.pipelines.recipe import DatasetSettings, Export, Packing, Source, _TopLevel
+
+PATH = ROOT / "docs/recipe.schema.json"
+MODELS = {"Recipe": _TopLevel, "Dataset": DatasetSettings, "Source": Source, "Export": Export}
+ONLY_IN_PYTHON = {(Source, "dataset")}
+_SIMPLE = {inspect.BoolType: "boolean", inspect.NoneType: "null"}
+
+
+def documented():
+    """The default and the meaning of each key, from tables that start like `| Source key |`."""
+    rows = {(Packing, "length"): ("", "The tokens in a pack")}
+    text = "\n".join((ROOT / page).read_text() for page in PAGES)
+    table = r"^\| (\w+) key \| Default \| Meaning \|\n.*\n((?:\|.*\n)+)"
+    for model, body in re.findall(table, text, re.M):
+        for line in re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", body).splitlines():
+            key, default, meaning = (cell.strip() for cell in line.split("|")[1:-1])
+            place = MODELS[model], key.strip("`")
+            assert place not in rows, f"{key} has two rows"
+            rows[place] = default, meaning
+    return rows
+
+
+def schema():
+    rows = documented()
+    about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A tokenmill recipe"}
+    recipe = _described(inspect.type_info(_TopLevel), rows)
+    # The model leaves these open, since Python may give objects for them.
+    dataset = _described(inspect.type_info(DatasetSettings), rows)
+    recipe["properties"]["datasets"]["additionalProperties"] = dataset
+    source = dataset["properties"]["sources"]["items"]
+    source["properties"]["map"]["type"] = ["string", "null"]
+    source["properties"]["text"]["not"] = {"const": True}
+    source |= _source_rules()
+    return about | recipe
+
+
+def as_text():
+    return json.dumps(schema(), indent=2) + "\n"
+
+
+def _given(*keys):
+    """A key that is null counts as left out, which is how YAML takes back a merged one."""
+    return {"required": list(keys), "properties": {key: {"not": {"type": "null"}} for key in keys}}
+
+
+def _source_rules():
+    needs = {key: ["hub"] for key in ("config", "data_dir", "split", "revision")}
+    needs |= {"columns": ["map"], "train_on": ["messages"]}
+    rules = [{"if": _given(key), "then": {"required": other}} for key, other in needs.items()]
+    keys = {*TEMPLATE_KEYS, *COLUMN_KEYS}
+    for key in sorted(keys):
+        shapes = [shape for shape in _SHAPES if key in shape]
+        then = {"properties": {k: {"type": "null"} for k in sorted(keys.difference(*shapes))}}
+        if partners := sorted(frozenset.intersection(*shapes) - {key}):
+            then["required"] = partners
+        rules.append({"if": _given(key), "then": then})
+    rules.append({"not": _given("labels", "loss_mask")})
+    return {"oneOf": [_given("path"), _given("hub")], "allOf": rules}
+
+
+def _described(shape, rows):
+    match shape:
+        case inspect.StructType():
+            fields = [f for f in shape.fields if (shape.cls, f.name) not in ONLY_IN_PYTHON]
+            found = {
+                "type": "object",
+                "properties": {f.name: _key(f, *rows[shape.cls, f.name], rows) for f in fields},
+                "required": [f.name for f in fields if f.required] or None,
+                "additionalProperties": False,
+            }
+        case inspect.UnionType():
+            # No two options share a type, so their constraints do not meet.
+            options = [_described(option, rows) for option in shape.types]
+            found = {name: value for option in options for name, value in option.items()}
+            found["type"] = [option["type"] for option in options]
+            if "enum" in found:
+                found["enum"] = [*found["enum"], None]
+        case inspect.LiteralType():
+            found = {"type": "string", "enum": sorted(shape.values)}
+        case inspect.StrType():
+            pattern = shape.pattern and shape.pattern.replace(r"\A", "^").replace(r"\Z", "$")
+            found = {"type": "string", "minLength": shape.min_length, "pattern": pattern}
+        case inspect.IntType() | inspect.FloatType():
+            found = {"type": "integer" if isinstance(shape, inspect.IntType) else "number"}
+            found |= {"minimum": shape.ge, "exclusiveMinimum": shape.gt, "maximum": shape.le}
+        case inspect.ListType():
+            items = _described(shape.item_type, rows)
+            found = {"type": "array", "items": items, "minItems": shape.min_length}
+        case inspect.DictType():
+            found = {"type": "object", "minProperties": shape.min_length}
+            found["additionalProperties"] = _described(shape.value_type, rows) or None
+        case inspect.AnyType():
+            found = {}
+        case _:
+            found = {"type": _SIMPLE[type(shape)]}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _key(field, default, meaning, rows):
+    about = {"description": f"{meaning}. Default: {default}." if default else f"{meaning}."}
+    if field.default not in (None, NODEFAULT):
+        about["default"] = field.default
+    return about | _described(field.type, rows)
+
+
+if __name__ == "__main__":
+    PATH.write_text(as_text())

@@ -1,0 +1,147 @@
+"""The manual's examples of building datasets, as they are written."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.support.datasets import GPT2, build, documents, ledger, run_without_beam, write_jsonl
+from tests.support.hub import as_jsonl, as_parquet, card, hub  # noqa: F401
+from tests.support.manual import ROOT, example, format_reader, replaced, run_python, run_shell
+from tests.support.texts import decoded, own_ids, sentences, texts_of
+from tokenmill import Recipe
+
+TEXTS = sentences(1200)
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TURNS = [{"role": "user", "content": "Is 7 prime?"}, {"role": "assistant", "content": "Yes."}]
+
+
+@pytest.fixture(autouse=True)
+def inputs(tmp_path):
+    rows = [{"title": "T", "content": text, "text": text} for text in TEXTS]
+    write_jsonl(tmp_path / "raw/part-0.jsonl.zst", rows)
+    write_jsonl(tmp_path / "qa.jsonl", [{"question": "Why?", "answer": "Because."}])
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": TURNS}])
+
+
+def recipe_file(text):
+    Path("recipe.yaml").write_text(text)
+    return Recipe.load("recipe.yaml")
+
+
+def with_gpt2(texts):
+    return [[*own_ids(text, GPT2), 50256] for text in texts]
+
+
+def targets(folder):
+    (arrays,) = format_reader.read_chunks(folder)
+    mask = np.unpackbits(arrays["mask"], count=len(arrays["tokens"]), bitorder="little")
+    return arrays["tokens"], mask.astype(bool)
+
+
+def test_ci_runs_the_readmes_first_commands():
+    commands = example("README.md", "make demo").splitlines()
+    steps = (ROOT / ".ci/run").read_text().splitlines()
+    assert [line for line in commands if line.partition("#")[0].strip() not in steps] == []
+
+
+def test_the_readme():
+    assert "1,200" in run_shell(example("README.md", "tokenmill tokenize")).stdout
+    assert documents("data/web") == with_gpt2(TEXTS)
+    ran = run_python(
+        example("README.md", "TokenLoader("),
+        model=lambda input_ids, labels: SimpleNamespace(loss=labels.shape),
+    )
+    assert (ran.loss, ran.state["step"]) == ((8, 2048), 1)
+
+
+def test_a_recipe_file():
+    run_without_beam(recipe_file(example("docs/recipes.md", "split_into:")))
+    stored = documents("data/web/train") + documents("data/web/val")
+    assert sorted(stored) == sorted(with_gpt2(f"T\n{text}" for text in TEXTS))
+    assert documents("data/sft") == with_gpt2(["Why?\nBecause."])
+
+
+def test_a_recipe_in_python():
+    run_python(example("docs/recipes.md", "import Recipe"))
+    assert documents("cleaned/web") == with_gpt2(TEXTS)
+
+
+def test_a_hub_source(hub):
+    splits = ("train", "val", "test")
+    rows = {f"{split}.jsonl": as_jsonl([{"question": split, "answer": "!"}]) for split in splits}
+    hub.publish(
+        "rvv-karma/Math-QA", rows | {"README.md": card(default={s: f"{s}.*" for s in splits})}
+    )
+    sources = yaml.safe_load(example("docs/sources.md", "hub:"))
+    assert texts_of("out", *sources, storage=hub.options) == ["test !", "train !", "val !"]
+
+
+def test_a_map_function():
+    Path("clean.py").write_text(example("docs/sources.md", "def clean"))
+    parts = sentences(100)
+    rows = write_jsonl(Path("pages.jsonl"), [{"text": "short"}, {"text": "\f".join(parts)}])
+    kept = texts_of("out", {"path": rows, "map": "clean.py:clean"})
+    assert kept == [part for part in parts if part in kept]
+    assert (len(kept), ledger("out")["dropped"]) == (92, {"skipped_by_map": 1})
+
+
+def test_a_fine_tuning_recipe_with_its_export():
+    recipe_file(example("docs/finetuning.md", "pack:") + example("docs/finetuning.md", "export:"))
+    run_shell("tokenmill run recipe.yaml --workers 1")
+    tokens, mask = targets("data/sft")
+    assert decoded(tokens[mask], SMOL) == "Because.<|im_end|>Yes.<|im_end|>"
+    (pack,) = np.load("data/nemo/sft.npy", allow_pickle=True)
+    assert list(pack["input_ids"]) == tokens.tolist()
+
+
+def test_the_export_commands():
+    build("data/web/train", "raw")
+    build("data/sft", "raw", pack={"length": 256}, split_into={"train": 0.9, "val": 0.1})
+    run_shell(example("docs/finetuning.md", "tokenmill export"))
+    written = [str(path) for folder in ("megatron", "nemo") for path in Path(folder).glob("[!.]*")]
+    assert sorted(written) == [
+        *("megatron/web.bin", "megatron/web.idx"),
+        *("nemo/256_metadata.jsonl", "nemo/train.npy", "nemo/val.npy"),
+    ]
+
+
+def test_the_chat_recipe_trains_what_the_brackets_show():
+    agent = {"conversations": TURNS * 2, "tools": json.dumps([{"name": "find"}])}
+    Path("agents.parquet").write_bytes(as_parquet([agent]))
+    run_without_beam(recipe_file(example("docs/chat.md", "train_on:")), output="data")
+    tokens, mask = targets("data/sft")
+    pieces = np.split(tokens, np.flatnonzero(np.diff(mask)) + 1)
+    marked = "".join(("{}", "[{}]")[n % 2].format(decoded(p, SMOL)) for n, p in enumerate(pieces))
+    shown = example("docs/chat.md", "<|im_start|>").strip().replace("\\n", "\n")
+    assert (marked.count(shown), marked.count("["), marked.count("Yes.")) == (2, 2, 3)
+
+
+def test_adding_a_file_format():
+    package = shutil.copytree(ROOT / "tokenmill", Path("tokenmill"))
+    (package / "sources/formats/fasttext.py").write_text(
+        example("docs/architecture.md", "def read_fasttext")
+    )
+    steps = {
+        "sources/formats/choose.py": {
+            "\n_READERS": "from .fasttext import read_fasttext\n_READERS",
+            '"csv": read_csv,': '"csv": read_csv, "fasttext": read_fasttext,',
+        },
+        "sources/rules.py": {"FormatName = Literal[": 'FormatName = Literal["fasttext", '},
+        "cli/arguments.py": {"_FORMATS = [": '_FORMATS = ["fasttext", '},
+        "sources/formats/names.py": {'"csv": (': '"fasttext": (".ft",), "csv": ('},
+    }
+    for name, edits in steps.items():
+        (package / name).write_text(replaced((package / name).read_text(), edits))
+    Path("news.ft").write_text("__label__sport We won\nno label\n__label__art It sold\n")
+    options = ["--format=fasttext", "--text={label}: {text}", "--max-bad-rows=1", "--workers=1"]
+    tokenize = ["tokenize", "news.ft", f"--tokenizer={GPT2}", "--output=out", *options]
+    subprocess.run([sys.executable, "-m", "tokenmill", *tokenize], check=True)
+    assert documents("out") == with_gpt2(["sport: We won", "art: It sold"])
+    assert ledger("out")["dropped"] == {"bad_row": 1}

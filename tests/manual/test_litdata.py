@@ -1,0 +1,40 @@
+"""The page on moving from litdata, against litdata itself."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.datasets import documents, ledger, write_jsonl
+from tests.support.manual import example, run_python, run_shell
+from tests.support.texts import sentences
+
+
+def trained_by(code):
+    blocks = []
+
+    def train(inputs, labels):
+        assert (inputs.shape, inputs[:, 1:].tolist()) == ((8, 2048), labels[:, :-1].tolist())
+        blocks.extend(np.hstack([inputs, labels[:, -1:]]).tolist())
+
+    run_python(code, train=train)
+    return sorted(blocks)
+
+
+def test_either_writes_and_either_reads_the_same_tokens(tmp_path, monkeypatch):
+    for name in ("DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    write_jsonl(Path("raw/a.jsonl"), [{"text": text} for text in sentences(1000)])
+    Path("prepare.py").write_text(example("docs/litdata.md", "optimize(tokenize"))
+    run_shell("python prepare.py")
+    run_shell(example("docs/litdata.md", "tokenmill tokenize"))
+    assert documents("data/old") == documents("data/new")
+
+    tokens = np.concatenate(documents("data/new"))
+    assert len(tokens) // 2049 == 8  # so that the order leaves no block out
+    expected = sorted(tokens[: 8 * 2049].reshape(8, 2049).tolist())
+    assert trained_by(example("docs/litdata.md", "StreamingDataLoader(")) == expected
+    assert trained_by(example("docs/litdata.md", "TokenLoader(")) == expected
+
+    run_python(example("docs/litdata.md", "Dataset.from_dict"))
+    assert documents("data/copy") == documents("data/old")
+    assert ledger("data/copy") == ledger("data/new")

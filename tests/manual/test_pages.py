@@ -1,0 +1,61 @@
+"""Every code block of the manual has a test, and every link and path leads somewhere."""
+
+import ast
+import re
+from functools import cache
+
+import pytest
+
+from tests.support.manual import PAGES, ROOT, code_blocks, example
+
+CANNOT_RUN = {
+    ("docs/engines.md", "docker build"): "It needs a Docker engine and a registry.",
+}
+
+
+@cache
+def fetched_by_tests():
+    """Read from the tests' source, since some of them run in other environments."""
+    fetched = set()
+    for path in ROOT.glob("tests/**/*.py"):
+        if "example(" not in (source := path.read_text()):
+            continue
+        for node in ast.walk(ast.parse(source)):
+            match node:
+                case ast.Call(ast.Name("example"), [ast.Constant(page), ast.Constant(phrase)]):
+                    fetched.add((page, phrase))
+    return fetched
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_code_block_is_run_by_a_test(page):
+    known = [example(*each) for each in {*fetched_by_tests(), *CANNOT_RUN} if each[0] == page]
+    unrun = [code for code in code_blocks(page) if code not in known]
+    assert unrun == [], f'Fetch each in a test, with example("{page}", "a phrase of it").'
+    fences = re.findall(r"^[ >]*(?:```|~~~)", (ROOT / page).read_text(), re.M)
+    assert len(fences) == 2 * len(code_blocks(page))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    path = ROOT / page
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\((docs/\w+\.md)", (ROOT / "README.md").read_text())
+    assert sorted(set(listed)) == PAGES[1:]
+
+
+def test_the_architecture_page_names_every_folder_and_no_missing_file():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "tokenmill"
+    folders = {path.parent.name for path in package.glob("*/__init__.py")}
+    assert set(re.findall(r"^\| `(\w+)/`", page, re.M)) == folders
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    missing = {name for name in named if not (package / name).exists() + (ROOT / name).exists()}
+    assert missing == {"sources/formats/fasttext.py"}
