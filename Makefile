@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal --quiet
 export AWS_EC2_METADATA_DISABLED := true
 export NO_GCE_CHECK := true
 
-.PHONY: demo install test test-others test-flink test-dataflow lint bench
+.PHONY: demo install test test-others test-installs test-flink test-dataflow lint schema bench
 
 demo: .venv/.product
 	$(BIN)/tokenmill demo
@@ -16,10 +16,13 @@ install: .venv/.dev
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)
 
-# Packages whose pins conflict with the main environment's, and the installs that users make.
+# Packages whose pins conflict with the main environment's.
 test-others: .venv-transformers/.ready .venv-litgpt/.ready
 	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/encoding tests/chat
 	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
+
+# The installs that users make, each in an empty environment.
+test-installs: .venv/.dev build/python3.13
 	$(BIN)/python $(PYTEST) tests/with_installs
 
 # A real cluster, which needs Linux, Java 17 and Maven. Beam's Java servers listen on every
@@ -39,6 +42,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+schema: .venv/.dev
+	$(BIN)/python -m tests.manual.schema
+
 bench: .venv/.dev .venv-transformers/.ready
 	$(BIN)/python -m benchmarks
 
@@ -51,6 +57,21 @@ bench: .venv/.dev .venv-transformers/.ready
 .venv/.dev: .venv/.product
 	$(INSTALL) --python .venv --editable '.[dev]'
 	touch $@
+
+# A link to a Python 3.13. PYENV_VERSION lets pyenv's shim answer for a version that is not active.
+build/python3.13: | .venv/.product
+	mkdir -p $(@D)
+	if command -v micromamba > /dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$@-prefix" \
+			--override-channels --channel conda-forge python=3.13 \
+		&& ln -sf python3.13-prefix/bin/python3.13 $@; \
+	elif found=$$(PYENV_VERSION=3.13 $(BIN)/uv python find --system --no-project 3.13); then \
+		ln -sf "$$found" $@; \
+	else \
+		echo "This needs Python 3.13. Put python3.13 or micromamba on the PATH," \
+			"or run: $(BIN)/uv python install 3.13" >&2; \
+		exit 1; \
+	fi
 
 build/flink/job-server.jar: tests/with_flink/pom.xml
 	mvn --batch-mode --quiet --global-settings tests/with_flink/only-central.xml --file $< package

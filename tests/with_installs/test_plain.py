@@ -1,39 +1,121 @@
-"""The README's plain install, in an empty environment away from the checkout."""
+"""The plain install, in each way that a user may make it."""
 
 import os
 import shutil
 import subprocess
-import sys
-import venv
+import tarfile
+import tomllib
+from zipfile import ZipFile
 
-from tests.support.datasets import SMALL_TOKENIZER, documents, write_jsonl
+import pytest
+
+from tests.runners.recipes import built_locally, write_inputs, write_recipe
+from tests.support.datasets import SMALL_TOKENIZER, contents, documents, write_jsonl
 from tests.support.manual import ROOT
 from tests.support.texts import stored
+from tests.with_installs.environments import Environment
+from tokenmill import __version__
+
+PYTHON_313 = ROOT / "build/python3.13"
 
 
-def test_a_plain_install_runs_the_demo_and_tokenizes_without_torch(tmp_path):
-    source, environment, home = tmp_path / "source", tmp_path / "an environment", tmp_path / "home"
-    shutil.copytree(ROOT / "tokenmill", source / "tokenmill")
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    venv.create(environment, symlinks=True)
-    install = ["uv", "pip", "install", "--quiet", "--python", environment / "bin/python", source]
-    subprocess.run([sys.executable, "-m", *install], check=True)
-    shutil.rmtree(source)
-    home.mkdir()
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return write_inputs(tmp_path_factory.mktemp("inputs"))
 
-    def tokenmill(*arguments):
-        offline = {"HOME": str(home), "HF_HUB_OFFLINE": "1", "LC_ALL": "C", "PYTHONUTF8": "0"}
-        command = [environment / "bin/tokenmill", *arguments]
-        return subprocess.run(
-            command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True
-        )
 
-    assert not list(environment.glob("lib/*/site-packages/torch"))
-    assert "step 2: input_ids" in tokenmill("demo").stdout
-    write_jsonl(tmp_path / "in.jsonl.zst", [{"text": "Zoë"}])
-    tokenmill("tokenize", "in.jsonl.zst", "--tokenizer", SMALL_TOKENIZER, "--output", "out")
-    assert documents(tmp_path / "out") == stored(["Zoë"])
-    assert tokenmill("inspect", "out").returncode == 0
-    assert "pip install boto3" in tokenmill("inspect", "s3://bucket/data").stderr
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory, inputs):
+    """What the checkout writes: text through a function, and packed chats."""
+    return built_locally(tmp_path_factory.mktemp("checkout"), inputs)[0]
+
+
+@pytest.fixture
+def tokenmill(tmp_path):
+    """Runs an environment's command offline, in an ASCII locale. It may leave nothing at home."""
+    (home := tmp_path / "home").mkdir()
+    offline = {"HOME": str(home), "HF_HUB_OFFLINE": "1", "LC_ALL": "C", "PYTHONUTF8": "0"}
+
+    def run(environment, *arguments, code=0):
+        command, settings = [environment.tokenmill, *arguments], os.environ | offline
+        done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+        assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
+        return done.stdout + done.stderr
+
+    yield run
     assert list(home.iterdir()) == []
+
+
+@pytest.fixture
+def check_job(tokenmill, inputs, expected, tmp_path):
+    def check(environment):
+        environment.check()
+        assert "torch" not in environment.versions()
+        printed = tokenmill(environment, "run", write_recipe(tmp_path, inputs), "--output=built")
+        assert contents(tmp_path / "built") == expected
+        return printed
+
+    return check
+
+
+def test_the_wheel_and_the_sdist_hold_the_package_and_nothing_else(source, wheel):
+    package = {str(p.relative_to(source)) for p in source.glob("tokenmill/**/*") if p.is_file()}
+    name = f"tokenmill-{__version__}"
+    about = ["METADATA", "RECORD", "WHEEL", "entry_points.txt", "licenses/LICENSE", "top_level.txt"]
+    with ZipFile(wheel) as archive:
+        assert set(archive.namelist()) == package | {f"{name}.dist-info/{each}" for each in about}
+    with tarfile.open(wheel.with_name(f"{name}.tar.gz")) as archive:
+        files = {each.name.removeprefix(f"{name}/") for each in archive if each.isfile()}
+    beside = {"LICENSE", "PKG-INFO", "README.md", "pyproject.toml", "setup.cfg", "setup.py"}
+    assert {file for file in files if ".egg-info/" not in file} == package | beside
+
+
+def test_the_wheel(source, wheel, tokenmill, check_job, tmp_path):
+    shutil.rmtree(source)
+    (environment := Environment(tmp_path / "an environment")).install(wheel)
+
+    assert "note:" not in check_job(environment)
+    assert "step 2: input_ids" in tokenmill(environment, "demo")
+    write_jsonl(tmp_path / "in.jsonl.zst", [{"text": "Zoë"}])
+    options = ["--tokenizer", SMALL_TOKENIZER, "--output", "out"]
+    tokenmill(environment, "tokenize", "in.jsonl.zst", *options)
+    assert documents(tmp_path / "out") == stored(["Zoë"])
+    tokenmill(environment, "inspect", "out")
+    assert "pip install boto3" in tokenmill(environment, "inspect", "s3://bucket/data", code=2)
+
+
+def test_a_git_url_on_python_313(source, tokenmill, check_job, tmp_path):
+    assert PYTHON_313.exists(), "run this with make test-installs"
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.test"]
+    unconfigured = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    for step in (["init"], ["add", "."], ["commit", "--message=All"]):
+        subprocess.run([*git, *step], cwd=source, env=unconfigured, check=True, capture_output=True)
+    environment = Environment(tmp_path / "environment", PYTHON_313.resolve())
+    environment.install(f"tokenmill @ git+{source.as_uri()}")
+    shutil.rmtree(source)
+
+    assert environment.site.parent.name == "python3.13"
+    check_job(environment)
+    assert "step 2: input_ids" in tokenmill(environment, "demo")
+
+
+def test_beside_transformers(wheel, check_job, tmp_path):
+    (environment := Environment(tmp_path / "environment")).install("transformers")
+    before = environment.versions()
+    environment.install(wheel)
+
+    kept = ("transformers", "tokenizers")
+    assert [environment.versions()[name] for name in kept] == [before[name] for name in kept]
+    assert f"note: tokenizers {before['tokenizers']} is installed" in check_job(environment)
+
+
+def test_the_oldest_dependencies(wheel, tokenmill, check_job, inputs, tmp_path):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    environment = Environment(tmp_path / "environment")
+    environment.install("--resolution=lowest-direct", "--only-binary=:all:", *needs)
+    environment.install("--no-deps", wheel)
+
+    check_job(environment)
+    (tmp_path / "tokenizer.json").write_text("{")
+    damaged = ["tokenize", inputs, "--tokenizer=tokenizer.json", "--output=out"]
+    assert "tokenizer.json" in tokenmill(environment, *damaged, code=2)

@@ -1,19 +1,16 @@
 """The install for training machines, as docs/training.md gives it."""
 
-import re
-import shutil
+import shlex
 import subprocess
-import sys
-import sysconfig
-import venv
+import tomllib
 from importlib.metadata import distribution
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from tests.support.datasets import build_from_ids
+from tests.support.manual import ROOT, example
+from tests.with_installs.environments import Environment
 
-ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import sys
 from importlib.util import find_spec
@@ -42,22 +39,16 @@ def borrow(name, extras, site, done):
             borrow(need.name, frozenset(need.extras), site, done)
 
 
-def test_the_documented_slim_install_trains_without_the_pipelines_packages(tmp_path):
-    source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT / "tokenmill", source / "tokenmill")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    venv.create(environment, symlinks=True)
-    python = environment / "bin/python"
-    section = (ROOT / "docs/training.md").read_text().partition("## Slim install")[2]
-    commands = re.findall(r"^pip (install [^#\n]*)", section.split("```")[1], re.MULTILINE)
-    assert len(commands) == 2
-    for command in commands:
-        uv = [sys.executable, "-m", "uv", "pip", *command.split(), "--quiet", "--python", python]
-        subprocess.run(uv, cwd=source, check=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": environment}))
-    borrow("torch", frozenset(), site, set())
+def test_the_documented_slim_install_trains_without_the_pipelines_packages(source, tmp_path):
+    environment = Environment(tmp_path / "environment")
+    own, needs = map(shlex.split, example("docs/training.md", "--no-deps").splitlines())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(needs[2:]) < set(project["dependencies"])
+    for pip, install, *arguments in (own, needs):
+        assert (pip, install) == ("pip", "install")
+        environment.install(*arguments, cwd=source)
+    borrow("torch", frozenset(), environment.site, set())
 
     data = build_from_ids(tmp_path / "data", [[1, 2, 3], [4, 5, 6]])
-    printed = subprocess.check_output([python, "-I", "-c", PROGRAM, data], text=True)
+    printed = subprocess.check_output([environment.python, "-I", "-c", PROGRAM, data], text=True)
     assert printed.splitlines() == ["[]", "[4, 5, 6]", "[[[3, 4]], [[5, 6]]]"]
