@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.shards.index import ChunkEntry, DamageError, damaged
+from tokenmill.shards.index import ChunkEntry, DamageError, Metadata, damaged
 from tokenmill.shards.layout import (
     BLOCK_BYTES,
     Array,
@@ -85,16 +86,21 @@ class _RemoteFile(NamedTuple):
 
 class Chunk:
     def __init__(
-        self, folder: Folder, entry: ChunkEntry, dtype: np.dtype[Any], ours: bool, opener: Opener
+        self,
+        folder: Folder,
+        entry: ChunkEntry,
+        dtype: np.dtype[Any],
+        metadata: Metadata | None,
+        opener: Opener,
     ) -> None:
-        self.entry = entry
+        self.entry, self.metadata = entry, metadata
         self._folder, self._dtype, self._opener = folder, dtype, opener
         self._names = {"bin": entry.filename, "side": side_name(entry.filename)}
         self._paths = {kind: folder.file(name) for kind, name in self._names.items()}
         self._files: dict[str, ChunkFile] = {}
-        self._head = None if ours else litdata_head(entry, dtype)
+        self._head: Head | None = None
         self._bounds: NDArray[np.int64] | None = None
-        self._offsets: dict[int, Array] = {}  # the header's blocks, by number
+        self._blocks: dict[int, Array] = {}  # of `bounds`, as the header's blocks divide them
         self._lock = threading.RLock()  # threads that share a chunk fetch its tables once
 
     @property
@@ -114,7 +120,7 @@ class Chunk:
         """Items `start` to `stop` of the named array, read-only."""
         spec = self.head.arrays.get(name)
         if spec is None or (stop or 0) > spec.count:
-            raise damaged(self._paths["side"], f"its array {name!r} is missing or too short")
+            raise self.damaged(f"its array {name!r} is missing or too short")
         width = int(spec.dtype[2])
         first, last = start * width, (spec.count if stop is None else stop) * width
         begin = first - first % BLOCK_BYTES
@@ -124,52 +130,75 @@ class Chunk:
         data = self._file(spec.file).read(base + begin, base + end, check)
         return data[first - begin : last - begin].view(spec.dtype)
 
+    def read_cuts(self, name: str, start: int, stop: int, total: int) -> NDArray[np.int64]:
+        """Items of an array that cuts `total` things into runs, so must rise from 0 to that."""
+        stored = self.read(name, start, stop)
+        if stored.dtype.kind in "iu":
+            cuts = stored.astype(np.int64, copy=False)
+            if _rises(cuts, total, start == 0, stop == self.head.arrays[name].count):
+                return cuts
+        raise self.damaged(f"its array {name!r} does not rise from 0 to {total:,}")
+
+    def read_bounds(self, start: int, stop: int) -> NDArray[np.int64]:
+        """`bounds[start:stop]`, without reading the rest."""
+        header = self.read("header", start + 1, stop + 1)  # it opens with a count
+        return self._as_bounds(header, start == 0, stop > self.entry.chunk_size)
+
+    def damaged(self, cause: str, file: Literal["bin", "side"] = "side") -> DamageError:
+        return damaged(self._paths[file], cause)
+
     def document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
         """The `bounds` from `start` to before `stop`, found without reading all of them.
 
         With short documents, the whole header would outweigh the tokens that a rank wants.
         """
-        if self.head.checksums is None:
-            near = self.bounds
-        else:
-            base, width = self.head.arrays["tokens"].offset, self._dtype.itemsize
-            offsets = self._offsets_around(base + start * width, base + stop * width)
-            near = (offsets.astype(np.int64) - base) // width
+        near = self._bounds_around(start, stop) if self.metadata else self.bounds
         return near[slice(*near.searchsorted([start, stop]))]
 
-    def _offsets_around(self, first: int, end: int) -> Array:
+    def _bounds_around(self, first: int, end: int) -> NDArray[np.int64]:
         last_block = (self.entry.chunk_size + 1) // _OFFSETS_A_BLOCK
         low, high = 0, last_block
-        low_byte, high_byte = self.head.arrays["tokens"].offset, self.entry.chunk_bytes
+        low_token, high_token = 0, self.entry.dim or 0
         while low < high:  # by interpolation, which mostly hits at once
-            ahead = (first - low_byte) * (high - low + 1) // max(high_byte - low_byte, 1)
-            block = self._offset_block(guess := min(max(low + ahead, low), high))
+            ahead = (first - low_token) * (high - low + 1) // max(high_token - low_token, 1)
+            block = self._bounds_block(guess := min(max(low + ahead, low), high))
             if block[-1] < first:
-                low, low_byte = guess + 1, int(block[-1])
+                low, low_token = guess + 1, int(block[-1])
             elif block[0] > first:
-                high, high_byte = guess - 1, int(block[0])
+                high, high_token = guess - 1, int(block[0])
             else:
                 low = high = guess
-        blocks = [self._offset_block(min(low, last_block))]
+        blocks = [self._bounds_block(min(low, last_block))]
         while blocks[-1][-1] < end and low + len(blocks) <= last_block:
-            blocks.append(self._offset_block(low + len(blocks)))
-        return np.concatenate(blocks)
+            blocks.append(self._bounds_block(low + len(blocks)))
+        if any(before[-1] > after[0] for before, after in pairwise(blocks)):
+            raise self._wrong_header()
+        return np.concatenate(blocks, dtype=np.int64)
 
-    def _offset_block(self, number: int) -> Array:
+    def _bounds_block(self, number: int) -> Array:
         with self._lock:
-            if number not in self._offsets:
-                start = max(number * _OFFSETS_A_BLOCK, 1)  # the header opens with a count
-                stop = min((number + 1) * _OFFSETS_A_BLOCK, self.entry.chunk_size + 2)
-                self._offsets[number] = self.read("header", start, stop)
-            return self._offsets[number]
+            if number not in self._blocks:
+                start = max(number * _OFFSETS_A_BLOCK - 1, 0)  # the header opens with a count
+                stop = min((number + 1) * _OFFSETS_A_BLOCK - 1, self.entry.chunk_size + 1)
+                self._blocks[number] = self.read_bounds(start, stop).astype(np.uint32)
+            return self._blocks[number]
 
     def _read_bounds(self) -> NDArray[np.int64]:
-        header = self.read("header").astype(np.int64)
-        bounds = (header[1:] - self.head.arrays["tokens"].offset) // self._dtype.itemsize
-        ends = (header[0], bounds[0], bounds[-1])
-        if ends != (self.entry.chunk_size, 0, self.entry.dim) or (np.diff(bounds) < 0).any():
-            raise damaged(self._paths["bin"], "its header disagrees with index.json")
-        return bounds
+        header = self.read("header")
+        if header[0] != self.entry.chunk_size:
+            raise self._wrong_header()
+        return self._as_bounds(header[1:], has_first=True, has_last=True)
+
+    def _as_bounds(self, header: Array, has_first: bool, has_last: bool) -> NDArray[np.int64]:
+        offsets = header.astype(np.int64) - self.head.arrays["tokens"].offset
+        width = self._dtype.itemsize
+        is_aligned = np.bitwise_or.reduce(offsets) % width == 0
+        if is_aligned and _rises(offsets, (self.entry.dim or 0) * width, has_first, has_last):
+            return offsets // width
+        raise self._wrong_header()
+
+    def _wrong_header(self) -> DamageError:
+        return self.damaged("its header disagrees with index.json", "bin")
 
     def _file(self, kind: str) -> ChunkFile:
         if kind not in self._files:
@@ -177,8 +206,11 @@ class Chunk:
         return self._files[kind]
 
     def _read_head(self) -> Head:
+        if (metadata := self.metadata) is None:
+            return litdata_head(self.entry, self._dtype)
+
         def decode(data: ByteArray) -> Head:
-            return decode_head(data.tobytes(), self.entry, self._dtype, self._paths["side"])
+            return decode_head(data.tobytes(), self.entry, metadata, self._paths["side"])
 
         # Not kept open: a process may hold only so many mappings, and plain text needs no more.
         side = self._opener(self._folder, self._names["side"])
@@ -197,3 +229,13 @@ class Chunk:
                 raise damaged(self._paths[kind], f"the block at byte {at:,} fails its checksum")
 
         return check
+
+
+def _rises(cuts: NDArray[np.int64], total: int, has_first: bool, has_last: bool) -> bool:
+    """Whether these could be part of an array that rises from 0 to `total`."""
+    first, last = int(cuts[0]), int(cuts[-1])
+    return (
+        (first == 0 if has_first else first >= 0)
+        and (last == total if has_last else last <= total)
+        and not (cuts[1:] < cuts[:-1]).any()
+    )

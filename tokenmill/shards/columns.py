@@ -1,18 +1,34 @@
 """Kept columns: text, numbers and ragged lists of them, as flat arrays and their bounds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.index import MOST_COLUMN_DEPTH, ColumnType, Leaf
 from tokenmill.shards.layout import Array
+from tokenmill.wording import excerpt
 
 _LEAVES: dict[type, Leaf] = {bool: "bool", int: "int", float: "float", str: "text"}
 _NUMBERS: list[Leaf] = ["bool", "int", "float"]  # each can hold those before it
 _DTYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64, "none": np.float64}
+_STORED = {  # a chunk may hold a narrower type than its dataset
+    "none": [],
+    "text": ["|u1"],
+    "bool": ["|b1"],
+    "int": ["|b1", "<i8"],
+    "float": ["|b1", "<i8", "<f8"],
+}
+_KINDS_OF_CUTS = ["text", *(f"bounds{level}" for level in range(MOST_COLUMN_DEPTH))]
+_MOST_NULLS = 2**28  # in a chunk; they take no room, so no file's size limits them
+
+
+class _Level(NamedTuple):
+    array: str | None  # None if every item is null
+    items: int
 
 
 def type_of(value: Any, depth: int = 0) -> ColumnType:
@@ -70,30 +86,50 @@ def encode_column(name: str, values: Sequence[Any]) -> dict[str, Array]:
     return arrays
 
 
-def decode_column(
-    name: str,
-    column: ColumnType,
-    arrays: Mapping[str, object],
-    read: Callable[[str, int, int], Array],
-    start: int,
-    stop: int,
-) -> Any:
+def read_column(chunk: Chunk, name: str, column: ColumnType, start: int, stop: int) -> Any:
     """The cells of some documents of a chunk. An innermost list of numbers is an array."""
+    levels = _levels(chunk, name, column)
 
     def items(level: int, start: int, stop: int) -> Any:
-        if f"bounds{level}:{name}" in arrays:
-            bounds = read(f"bounds{level}:{name}", start, stop + 1).tolist()
-            inner = items(level + 1, bounds[0], bounds[-1])
-            return [inner[low - bounds[0] : high - bounds[0]] for low, high in pairwise(bounds)]
-        if f"text:{name}" in arrays:
-            bounds = read(f"text:{name}", start, stop + 1).tolist()
-            data, base = read(f"values:{name}", bounds[0], bounds[-1]).tobytes(), bounds[0]
-            return [data[low - base : high - base].decode() for low, high in pairwise(bounds)]
-        if f"values:{name}" in arrays:
-            return read(f"values:{name}", start, stop).astype(_DTYPES[stored_leaf(column)])
-        return missing_cells(column, level, stop - start)
+        array = levels[level].array
+        if array is None:
+            return missing_cells(column, level, stop - start)
+        if level == len(levels) - 1:
+            return chunk.read(array, start, stop).astype(_DTYPES[stored_leaf(column)])
+        cuts = chunk.read_cuts(array, start, stop + 1, levels[level + 1].items).tolist()
+        base = cuts[0]
+        if level < column.depth:
+            inner = items(level + 1, base, cuts[-1])
+            return [inner[low - base : high - base] for low, high in pairwise(cuts)]
+        data = chunk.read(f"values:{name}", base, cuts[-1]).tobytes()
+        return [data[low - base : high - base].decode() for low, high in pairwise(cuts)]
 
-    return items(0, start, stop)
+    try:
+        return items(0, start, stop)
+    except UnicodeDecodeError:
+        raise chunk.damaged(f"its column {excerpt(name)} is not UTF-8") from None
+
+
+def _levels(chunk: Chunk, name: str, column: ColumnType) -> list[_Level]:
+    """The column's arrays in this chunk, outermost first, if they are what its type implies."""
+    specs, values = chunk.head.arrays, f"values:{name}"
+    cuts = [f"bounds{level}:{name}" for level in range(column.depth)]
+    cuts += [f"text:{name}"] * (column.leaf == "text")
+    present = list(takewhile(specs.__contains__, cuts))
+    levels = [_Level(array, specs[array].count - 1) for array in present]
+    is_right = all(specs[array].dtype[1] in "iu" and specs[array].count for array in present)
+    if values in specs:
+        levels.append(_Level(values, specs[values].count))
+        is_right &= present == cuts and specs[values].dtype in _STORED[stored_leaf(column)]
+    elif is_right:  # then every item of the next level is null
+        nulls = int(chunk.read(present[-1], levels[-1].items)[0]) if present else None
+        nulls = chunk.entry.chunk_size if nulls is None else nulls
+        is_right = 0 <= nulls <= (_MOST_NULLS if len(levels) <= column.null_depth else 0)
+        levels.append(_Level(None, nulls))
+    is_right &= sum(f"{kind}:{name}" in specs for kind in _KINDS_OF_CUTS) == len(present)
+    if not is_right or levels[0].items != chunk.entry.chunk_size:
+        raise chunk.damaged(f"it disagrees with index.json about the column {excerpt(name)}")
+    return levels
 
 
 def missing_cells(column: ColumnType, level: int, count: int) -> Any:

@@ -21,7 +21,7 @@ from tokenmill.shards.index import (
     read_index,
     token_dtype,
 )
-from tokenmill.shards.layout import Array
+from tokenmill.shards.layout import Array, check_entries
 from tokenmill.storage import Folder, open_folder
 from tokenmill.storage.base import WORK_FOLDER
 
@@ -41,6 +41,7 @@ class Shards:
         self.folder, self._opener, self._open_chunks = folder, opener, open_chunks
         self.index = index or _fetch_index(folder) or _no_index(folder)
         self.dtype = token_dtype(self.index, folder.file(INDEX))
+        check_entries(self.index, self.dtype.itemsize, folder.file(INDEX))
         self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
         self.token_bounds = _running([chunk.dim or 0 for chunk in self.index.chunks])
         self.documents = int(self.document_bounds[-1])
@@ -58,8 +59,8 @@ class Shards:
         return self.open_chunk(number)
 
     def open_chunk(self, number: int) -> Chunk:
-        ours = self.index.tokenmill is not None
-        return Chunk(self.folder, self.index.chunks[number], self.dtype, ours, self._opener)
+        entry = self.index.chunks[number]
+        return Chunk(self.folder, entry, self.dtype, self.index.tokenmill, self._opener)
 
     @cached_property
     def identity(self) -> str:

@@ -1,5 +1,6 @@
 """`index.json`: litdata's keys, with ours under `tokenmill`."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -26,6 +27,9 @@ _LITDATA_TYPES = {
     **{f"no_header_tensor:{code}": f"<{dtype}" for code, dtype in _TORCH_CODES.items()},
 }
 _DATA_SPEC = '[1, {"type": null, "context": null, "children_spec": []}]'
+_OUR_LOADER = "tokenmill.TokenLoader"
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_ESCAPES = re.compile(r"[\0%\\]")  # a server may read the last two as dots and slashes
 
 _T = TypeVar("_T")
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
@@ -71,7 +75,7 @@ class ChunkEntry(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 class Metadata(msgspec.Struct, frozen=True):
-    format_version: int
+    format_version: Annotated[int, msgspec.Meta(ge=1)]
     content: Content
     ledger: Ledger
     inputs: Annotated[str, msgspec.Meta(pattern=r"\Ainputs-[0-9a-f]{32}\.json\Z")]
@@ -107,9 +111,7 @@ def make_index(chunks: list[ChunkEntry], metadata: Metadata) -> Index:
         "data_spec": _DATA_SPEC,
         "encryption": None,
         # litdata would ignore masks and packs, so it must refuse anything but plain text.
-        "item_loader": "TokensLoader"
-        if metadata.content.kind == "text"
-        else "tokenmill.TokenLoader",
+        "item_loader": "TokensLoader" if metadata.content.kind == "text" else _OUR_LOADER,
     }
     # litdata keys its cache by `updated_at`, so that holds a digest of the rest, and no time.
     unsealed = msgspec.json.encode(Index(chunks, config, metadata))
@@ -129,13 +131,25 @@ def read_index(folder: Folder) -> Index | None:
             f"version {FORMAT_VERSION}. Upgrade tokenmill."
         )
     index = decode_json(data, Index, path)
-    for chunk in index.chunks:
-        name = chunk.filename
-        if name.startswith("/") or ".." in name.split("/") or "\0" in name:
-            raise damaged(path, f"the chunk name {excerpt(name)} leads outside the dataset")
+    names = [chunk.filename for chunk in index.chunks]
+    if names and _leads_outside("/".join(names)):  # all at once, as there may be millions
+        name = next(filter(_leads_outside, names))
+        raise damaged(path, f"the chunk name {excerpt(name)} leads outside the dataset")
     if index.tokenmill and not _is_sealed(data, index):
         raise damaged(path, "it was changed after it was written")
+    # Read as litdata's, it would lose its checksums and its masks.
+    if not index.tokenmill and _was_ours(index):
+        raise damaged(path, "its key 'tokenmill' is missing")
     return index
+
+
+def _leads_outside(name: str) -> bool:
+    return "//" in f"/{name}/" or "/../" in f"/{name}/" or bool(_ESCAPES.search(name))
+
+
+def _was_ours(index: Index) -> bool:
+    has_seal = _DIGEST.fullmatch(index.updated_at or "")
+    return bool(has_seal) or index.config.get("item_loader") == _OUR_LOADER
 
 
 def _is_sealed(data: bytes, index: Index) -> bool:

@@ -6,7 +6,7 @@ each of its documents, less the chunk's entry in `first_rows`, so an append chan
 
 import msgspec
 
-from tokenmill.shards.index import Metadata, decode_json, read_named_by_digest
+from tokenmill.shards.index import Metadata, damaged, decode_json, read_named_by_digest
 from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.storage import Folder
 
@@ -40,4 +40,9 @@ class Inputs(msgspec.Struct, frozen=True):
 
 def read_inputs(folder: Folder, metadata: Metadata) -> Inputs:
     data = read_named_by_digest(folder, metadata.inputs)
-    return decode_json(data, Inputs, folder.file(metadata.inputs))
+    inputs = decode_json(data, Inputs, path := folder.file(metadata.inputs))
+    if not {file.source for file in inputs.files} <= {each.source for each in inputs.sources}:
+        raise damaged(path, "it has a file of a source that it does not list")
+    if sum(file.rows for file in inputs.files) >= 2**63:
+        raise damaged(path, "it has more rows than can be numbered")
+    return inputs

@@ -6,7 +6,7 @@ every array. So a name vouches for all of its bytes, and a range can be checked 
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
-from tokenmill.shards.index import ChunkEntry, damaged, decode_json
+from tokenmill.shards.index import ChunkEntry, Index, Metadata, damaged, decode_json
 from tokenmill.shards.ledger import Count
+from tokenmill.wording import excerpt
 
 BLOCK_BYTES = 8192
 # Beside the index, only files with these names are ours to delete.
@@ -106,7 +107,28 @@ def encode_chunk(key: str, tokens: Array, bounds: Array, side: Mapping[str, Arra
     return EncodedChunk(entry, bin_parts, [memoryview(head), *side_parts])
 
 
-def decode_head(data: bytes, entry: ChunkEntry, dtype: np.dtype[Any], path: str) -> Head:
+def check_entries(index: Index, width: int, path: str) -> None:
+    """The order and the loader's sizes come from these numbers, before any chunk is opened."""
+    content = index.content
+    kind, is_packed = (content.kind, bool(content.pack_length)) if content else ("text", False)
+    if content and not index.chunks:
+        raise damaged(path, "it lists no chunks")
+    if is_packed and kind != "examples":
+        raise damaged(path, f"a dataset of kind {kind} cannot be packed")
+    for entry in index.chunks:
+        documents, tokens = entry.chunk_size, entry.dim or 0
+        header = entry.chunk_bytes - tokens * width
+        if (
+            # Some versions of litdata leave the header out of `chunk_bytes`.
+            (header != header_bytes(documents) and (content or header))
+            or (not documents and (content or tokens))
+            or (tokens if kind == "columns" else kind != "text" and tokens < documents)
+            or (not 0 < entry.packs <= documents if is_packed else entry.packs)
+        ):
+            raise damaged(path, f"the sizes of {excerpt(entry.filename)} contradict each other")
+
+
+def decode_head(data: bytes, entry: ChunkEntry, metadata: Metadata, path: str) -> Head:
     if f"chunk-{digest(data)}.bin" != entry.filename or len(data) < _LENGTH.size:
         raise damaged(path, "its checksum does not match")
     table_start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
@@ -117,11 +139,28 @@ def decode_head(data: bytes, entry: ChunkEntry, dtype: np.dtype[Any], path: str)
         for spec in arrays.values()
     ):
         raise damaged(path, "it has too few checksums")
-    for name, expected in litdata_head(entry, dtype).arrays.items():
+    for name in _unexpected(arrays, entry, metadata):
+        raise damaged(path, f"it disagrees with index.json about the chunk's {name}")
+    return Head(arrays, np.frombuffer(data[table_start : table_start + 8 * blocks], "<u8"))
+
+
+def _unexpected(
+    arrays: Mapping[str, ArraySpec], entry: ChunkEntry, metadata: Metadata
+) -> Iterator[str]:
+    """The arrays that are not as the index implies: missing, surplus or of another shape."""
+    for name, expected in litdata_head(entry, np.dtype(metadata.content.dtype)).arrays.items():
         spec = arrays.get(name)
         if spec is None or msgspec.structs.replace(spec, first_block=0) != expected:
-            raise damaged(path, f"it disagrees with index.json about the chunk's {name}")
-    return Head(arrays, np.frombuffer(data[table_start : table_start + 8 * blocks], "<u8"))
+            yield name
+    mask, packs = arrays.get("mask"), arrays.get("packs")
+    has_mask = metadata.content.kind in ("examples", "pairs")
+    mask_shape = ("|u1", -(-(entry.dim or 0) // 8)) if has_mask else None
+    if (mask and (mask.dtype, mask.count)) != mask_shape:
+        yield "mask"
+    if (packs and packs.count) != (entry.packs + 1 if entry.packs else None):
+        yield "packs"
+    if (rows := arrays.get("rows")) and (rows.dtype[1], rows.count) != ("u", entry.chunk_size):
+        yield "rows"
 
 
 def litdata_head(entry: ChunkEntry, dtype: np.dtype[Any]) -> Head:

@@ -1,20 +1,36 @@
 """Read what a chunk holds beside its tokens."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import decode_column
-from tokenmill.shards.index import ColumnType
+from tokenmill.shards.columns import read_column
+from tokenmill.shards.layout import Array
+
+__all__ = ["check_ids", "read_bounds", "read_column", "read_mask", "read_packs"]
 
 
 def read_bounds(chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:
     """The first token of each of these documents, then the end of the last."""
-    tokens = chunk.head.arrays["tokens"]
-    offsets = chunk.read("header", first + 1, end + 2).astype(np.int64)
-    return (offsets - tokens.offset) // np.dtype(tokens.dtype).itemsize
+    bounds, metadata = chunk.read_bounds(first, end + 1), chunk.metadata
+    if metadata and metadata.content.kind != "text" and not chunk.entry.packs:
+        lengths = bounds[1:] - bounds[:-1]
+        if metadata.content.kind == "pairs":
+            lengths -= _targets_in_each(chunk, bounds)
+        _check_lengths(chunk, lengths, metadata.longest)
+    return bounds
+
+
+def read_packs(chunk: Chunk, first: int, end: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first example of each of these packs, then the end of the last; and their bounds."""
+    packs = chunk.read_cuts("packs", first, end + 1, chunk.entry.chunk_size)
+    if (packs[1:] == packs[:-1]).any():
+        raise chunk.damaged("it has an empty pack")
+    bounds = chunk.read_bounds(int(packs[0]), int(packs[-1]) + 1)
+    starts = bounds[packs - packs[0]]
+    limit = chunk.metadata.content.pack_length if chunk.metadata else None
+    _check_lengths(chunk, starts[1:] - starts[:-1], limit or 0)
+    return packs, bounds
 
 
 def read_mask(chunk: Chunk, start: int, stop: int) -> NDArray[np.bool_]:
@@ -25,6 +41,21 @@ def read_mask(chunk: Chunk, start: int, stop: int) -> NDArray[np.bool_]:
     return bits[start % 8 : start % 8 + stop - start].view(bool)
 
 
-def read_column(chunk: Chunk, name: str, column: ColumnType, start: int, stop: int) -> Any:
-    """The cells of these documents."""
-    return decode_column(name, column, chunk.head.arrays, chunk.read, start, stop)
+def check_ids(chunk: Chunk, ids: Array) -> None:
+    """A pass over every token, which the loader leaves to `verify`."""
+    if chunk.metadata and len(ids):
+        tokenizer = chunk.metadata.content.tokenizer
+        if ids.min() < 0 or (tokenizer and int(ids.max()) >= tokenizer.vocab_size):
+            raise chunk.damaged("it holds an id that is outside the vocabulary", "bin")
+
+
+def _targets_in_each(chunk: Chunk, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
+    targets = np.flatnonzero(read_mask(chunk, int(bounds[0]), int(bounds[-1])))
+    before: NDArray[np.int64] = targets.searchsorted(bounds - bounds[0])
+    return before[1:] - before[:-1]
+
+
+def _check_lengths(chunk: Chunk, lengths: NDArray[np.int64], limit: int) -> None:
+    """The loader sizes its rows by the index."""
+    if (longest := lengths.max(initial=0)) > limit:
+        raise chunk.damaged(f"it has a row of {longest:,} tokens, but index.json allows {limit:,}")

@@ -5,12 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tokenmill.errors import TokenmillError
+from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.columns import read_column
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import INDEX, Metadata, damaged, read_named_by_digest
 from tokenmill.shards.inputs import read_inputs
 from tokenmill.shards.layout import side_name
+from tokenmill.shards.samples import check_ids, read_bounds, read_packs
 
 _THREADS = 8
+_CELLS_AT_ONCE = 2**14
 
 
 def find_damage(shards: Shards) -> Iterator[str]:
@@ -20,7 +24,7 @@ def find_damage(shards: Shards) -> Iterator[str]:
     ]
     if metadata := shards.index.tokenmill:
         checks += [partial(_check_index, shards, metadata)]
-        checks += [partial(read_inputs, shards.folder, metadata)]
+        checks += [partial(_check_inputs, shards, metadata)]
         if tokenizer := metadata.content.tokenizer:
             checks += [partial(read_named_by_digest, shards.folder, tokenizer.file)]
     with ThreadPoolExecutor(_THREADS) as threads:
@@ -42,13 +46,36 @@ def _check_index(shards: Shards, metadata: Metadata) -> None:
         raise damaged(path, "its ledger does not add up")
 
 
+def _check_inputs(shards: Shards, metadata: Metadata) -> None:
+    inputs = read_inputs(shards.folder, metadata)
+    if len(inputs.first_rows) != len(shards.index.chunks):
+        raise damaged(shards.folder.file(metadata.inputs), "it is for another number of chunks")
+
+
+def _check_contents(chunk: Chunk, metadata: Metadata) -> None:
+    """Checksums only show that these are the writer's bytes, not that the writer was right."""
+    documents = chunk.entry.chunk_size
+    if "rows" not in chunk.head.arrays:
+        raise chunk.damaged("its array 'rows' is missing")
+    if chunk.entry.packs:
+        read_packs(chunk, 0, chunk.entry.packs)
+    else:
+        read_bounds(chunk, 0, documents)
+    for name, column in metadata.columns.items():
+        for start in range(0, documents, _CELLS_AT_ONCE):
+            read_column(chunk, name, column, start, min(start + _CELLS_AT_ONCE, documents))
+
+
 def _check_chunk(shards: Shards, number: int) -> None:
     chunk = shards.open_chunk(number)
     for name in chunk.head.arrays:
-        chunk.read(name)
+        array = chunk.read(name)
+        if name == "tokens":
+            check_ids(chunk, array)
     _ = chunk.bounds
     if shards.index.tokenmill is None:
         return
+    _check_contents(chunk, shards.index.tokenmill)
     entry, folder = chunk.entry, shards.folder
     side_arrays = [spec for spec in chunk.head.arrays.values() if spec.file == "side"]
     side_bytes = entry.head_bytes + sum(spec.nbytes + -spec.nbytes % 8 for spec in side_arrays)
