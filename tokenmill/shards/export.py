@@ -1,9 +1,7 @@
 """Write datasets again in the formats of Megatron and NeMo."""
 
 import json
-import os
 import struct
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -17,8 +15,9 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.index import Content
-from tokenmill.shards.samples import read_mask
+from tokenmill.shards.index import Content, DamageError, decode_json
+from tokenmill.shards.samples import read_mask, read_packs
+from tokenmill.storage.local import writing
 
 ExportFormat = Literal["megatron", "nemo-npy", "nemo-parquet"]
 SUFFIXES = {"megatron": ".bin", "nemo-npy": ".npy", "nemo-parquet": ".parquet"}
@@ -26,6 +25,7 @@ SUFFIXES = {"megatron": ".bin", "nemo-npy": ".npy", "nemo-parquet": ".parquet"}
 _RECORD = ".tokenmill-export.json"  # which files in a folder are ours, and what each was made from
 _MEGATRON_TYPES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
 _Writer = Callable[[BinaryIO], object]
+_Record = dict[str, tuple[str, int] | None]  # a fingerprint and a size; None while being written
 
 
 def check_exportable(format_: ExportFormat, content: Content | None, name: str) -> None:
@@ -85,43 +85,39 @@ def _files(
 
 
 def _write_all(folder: Path, files: Mapping[str, tuple[_Writer, str]], overwrite: bool) -> None:
-    record: dict[str, Any] = {}
-    with suppress(FileNotFoundError, ValueError, TypeError):
-        record = dict(json.loads((folder / _RECORD).read_bytes()))
+    record = _read_record(folder / _RECORD)
     sizes = {name: (folder / name).stat().st_size for name in files if (folder / name).exists()}
-    edited = {n for n in sizes if record.get(n) and sizes[n] not in record[n] and not overwrite}
+    edited = {n for n in sizes if (was := record.get(n)) and was[1] != sizes[n] and not overwrite}
     for name in sizes.keys() - record.keys() | edited:
         raise TokenmillError(
             f"{folder / name} was not written by tokenmill, so it will not be replaced. "
             "Choose another output, or move that file."
         )
     stale = [
-        n for n, (_, made) in files.items() if overwrite or record.get(n) != [made, sizes.get(n)]
+        n for n, (_, made) in files.items() if overwrite or record.get(n) != (made, sizes.get(n))
     ]
     if not stale:
         return
-    folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / _RECORD, _json_writer(record | dict.fromkeys(stale)))
+    _write_record(folder / _RECORD, record | dict.fromkeys(stale))
     for name in stale:  # or a crash could leave a new .bin beside an old .idx
         (folder / name).unlink(missing_ok=True)
     for name in stale:
-        _replace(folder / name, files[name][0])
-        record[name] = [files[name][1], (folder / name).stat().st_size]
-    _replace(folder / _RECORD, _json_writer(record))
-
-
-def _json_writer(value: object) -> _Writer:
-    return lambda file: file.write(json.dumps(value, sort_keys=True).encode())
-
-
-def _replace(path: Path, write: _Writer) -> None:
-    unfinished = path.with_name(f".tokenmill-{uuid.uuid4().hex}.tmp")
-    try:
-        with open(unfinished, "xb") as file:
+        write, made = files[name]
+        with writing(folder / name) as file:
             write(file)
-        os.replace(unfinished, path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+        record[name] = made, (folder / name).stat().st_size
+    _write_record(folder / _RECORD, record)
+
+
+def _read_record(path: Path) -> _Record:
+    with suppress(FileNotFoundError, DamageError):
+        return decode_json(path.read_bytes(), _Record, str(path))
+    return {}
+
+
+def _write_record(path: Path, record: _Record) -> None:
+    with writing(path) as file:
+        file.write(json.dumps(record, sort_keys=True).encode())
 
 
 def _chunks(shards: Shards) -> Iterator[Chunk]:
@@ -152,12 +148,13 @@ def _write_megatron_index(shards: Shards, file: BinaryIO) -> None:
 
 
 def _nemo_packs(chunk: Chunk, shift: bool) -> Iterator[dict[str, Any]]:
-    tokens, bounds = chunk.read("tokens").astype(np.int32), chunk.bounds
+    tokens = chunk.read("tokens").astype(np.int32)
+    packs, bounds = read_packs(chunk, 0, chunk.entry.packs)
     mask = read_mask(chunk, 0, len(tokens)).astype(np.int8)
     if shift:  # since 2.2, NeMo's mask says whether the next token is a target
         mask = np.roll(mask, -1)
         mask[bounds[1:] - 1] = 0
-    for first, end in pairwise(chunk.read("packs").tolist()):
+    for first, end in pairwise(packs.tolist()):
         own = slice(bounds[first], bounds[end])
         starts = (bounds[first:end] - bounds[first]).astype(np.int32)
         yield {"input_ids": tokens[own], "loss_mask": mask[own], "seq_start_id": starts}
@@ -186,17 +183,17 @@ def _write_nemo_parquet(shards: Shards, shift: bool, file: BinaryIO) -> None:
 
 
 def _write_nemo_metadata(datasets: list[Shards], file: BinaryIO) -> None:
-    _json_writer(list(map(_nemo_metadata, datasets)))(file)
+    file.write(json.dumps(list(map(_nemo_metadata, datasets)), sort_keys=True).encode())
 
 
 def _nemo_metadata(shards: Shards) -> dict[str, Any]:
     """NeMo counts an example as one token less: its last is only a label."""
     examples, lengths, longest = [], [], 0
     for chunk in _chunks(shards):
-        packs = chunk.read("packs").astype(np.int64)
+        packs, bounds = read_packs(chunk, 0, chunk.entry.packs)
         examples.append(np.diff(packs))
-        lengths.append(np.diff(chunk.bounds[packs]) - examples[-1])
-        longest = max(longest, int(np.diff(chunk.bounds).max()) - 1)
+        lengths.append(np.diff(bounds[packs]) - examples[-1])
+        longest = max(longest, int(np.diff(bounds).max()) - 1)
     in_each, filled = np.concatenate(examples), np.concatenate(lengths)
     size = (shards.index.content.pack_length if shards.index.content else None) or 1
     return {

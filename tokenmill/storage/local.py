@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.base import Bytes, FileInfo, Place
+from tokenmill.wording import excerpt
 
 UNFINISHED = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -25,6 +26,8 @@ class LocalPlace(Place):
     is_local = True
 
     def normalize(self, path: str) -> str:
+        if "\0" in path:
+            raise UsageError(f"The path {excerpt(path)} holds a NUL character. Remove it.")
         return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
     def info(self, path: str) -> FileInfo | None:
@@ -78,18 +81,8 @@ class LocalPlace(Place):
                 _check_unchanged(file, stream)
 
     def write(self, path: str, parts: Sequence[Bytes]) -> None:
-        folder = os.path.dirname(path)
-        unfinished = os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
-        with _explained("write", path):
-            try:
-                os.makedirs(folder, exist_ok=True)
-                with open(unfinished, "xb") as stream:
-                    stream.writelines(parts)
-                os.replace(unfinished, path)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(unfinished)
-                raise
+        with writing(path) as stream:
+            stream.writelines(parts)
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -109,6 +102,23 @@ class LocalPlace(Place):
                 with suppress(OSError):  # closing alone would leave it with a child forked since
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A stream to a file that appears whole when the block ends, or not at all if that fails."""
+    folder = os.path.dirname(path) or "."
+    unfinished = os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
+    with _explained("write", os.fspath(path)):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with open(unfinished, "xb") as stream:
+                yield stream
+            os.replace(unfinished, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(unfinished)
+            raise
 
 
 def _flock(descriptor: int, wait: bool) -> bool:
