@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.batch import ROW, Batch, no_such_column, opening_spans
-from tokenmill.cells import TEXT, to_json
+from tokenmill.cells import SURROGATE, TEXT, to_json
 from tokenmill.errors import UsageError
 
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
@@ -107,6 +107,8 @@ class Template:
 
     @classmethod
     def parse(cls, text: str) -> "Template":
+        if SURROGATE.search(text):
+            raise UsageError(f"The template {text!r} is not valid Unicode. Write it in UTF-8.")
         literals, fields = [""], []
         for part in _PART.findall(text):
             if part in ("{", "}", "{}", "{?}"):

@@ -1,5 +1,6 @@
 """The saved state of a loader."""
 
+import json
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any
@@ -37,7 +38,8 @@ class State(msgspec.Struct, frozen=True):
 
 
 def encode_state(state: State) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(state), type=dict)
+    # Not msgspec's JSON, which refuses the name of a folder that is not UTF-8.
+    return dict(json.loads(json.dumps(msgspec.to_builtins(state))))
 
 
 def decode_state(saved: Any) -> State:

@@ -20,6 +20,7 @@ from tokenmill.sources.formats.records import (
     rows_of_table,
 )
 from tokenmill.sources.segment import Reading, Segment
+from tokenmill.wording import excerpt
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _LONGEST_TOKEN = 16  # an error this near the end of the text may only mean that more is to come
@@ -95,7 +96,10 @@ class _Scanner:
     def failure(self, problem: str) -> TokenmillError:
         if self._at >= len(self._text):
             return damaged_file(self._path, "the JSON ends before it is complete")
-        return TokenmillError(f"{self._place()}: it is not valid JSON ({problem}). Fix the file.")
+        found = excerpt(self._text[self._at : self._at + 30].partition("\n")[0])
+        return TokenmillError(
+            f"{self._place()}: it is not valid JSON ({problem}) at {found}. Fix the file."
+        )
 
     def _place(self) -> str:
         line = self._lines_before + self._text.count("\n", 0, self._at) + 1
