@@ -41,10 +41,10 @@ def borrow(name, extras, site, done):
 
 def test_the_documented_slim_install_trains_without_the_pipelines_packages(source, tmp_path):
     environment = Environment(tmp_path / "environment")
-    own, needs = map(shlex.split, example("docs/training.md", "--no-deps").splitlines())
+    needs, own = map(shlex.split, example("docs/training.md", "--no-deps").splitlines())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(needs[2:]) < set(project["dependencies"])
-    for pip, install, *arguments in (own, needs):
+    for pip, install, *arguments in (needs, own):
         assert (pip, install) == ("pip", "install")
         environment.install(*arguments, cwd=source)
     borrow("torch", frozenset(), environment.site, set())
@@ -52,3 +52,9 @@ def test_the_documented_slim_install_trains_without_the_pipelines_packages(sourc
     data = build_from_ids(tmp_path / "data", [[1, 2, 3], [4, 5, 6]])
     printed = subprocess.check_output([environment.python, "-I", "-c", PROGRAM, data], text=True)
     assert printed.splitlines() == ["[]", "[4, 5, 6]", "[[[3, 4]], [[5, 6]]]"]
+
+    for command in ("inspect", "verify"):
+        subprocess.run([environment.tokenmill, command, data], check=True)
+    job = subprocess.run([environment.tokenmill, "run", "a.yaml"], capture_output=True, text=True)
+    refusal = "error: A job needs apache_beam. Install tokenmill without --no-deps.\n"
+    assert (job.returncode, job.stderr) == (2, refusal)

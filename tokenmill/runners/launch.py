@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from tokenmill.errors import UsageError
@@ -59,6 +60,8 @@ def start_engine(
         raise UsageError(f"The runner must be 'direct', 'flink' or 'dataflow', not {runner!r}.")
     if detach and runner != "dataflow":
         raise UsageError("Only a job on Dataflow can be detached. Leave out --detach.")
+    if find_spec("apache_beam") is None:  # or the workers would each print a traceback
+        raise UsageError("A job needs apache_beam. Install tokenmill without --no-deps.")
     if runner == "direct":
         _refuse_options_of_others(beam_options)
         with start_pool(count, lean=True) as pool:
