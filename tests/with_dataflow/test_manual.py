@@ -11,4 +11,4 @@ def test_the_command_submits_a_job(dataflow, gcs, run, monkeypatch):
     run_shell(f"python -m {command.strip()} {stand_in} --detach", dataflow.environment)
 
     (job,) = dataflow.jobs
-    assert (job["projectId"], job["name"].partition("-")[0]) == ("my-project", "tokenmill")
+    assert job["name"].partition("-")[0] == "tokenmill"

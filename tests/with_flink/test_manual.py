@@ -11,8 +11,8 @@ from tests.with_flink.cluster import JAR, listening, started, until
 def test_the_commands_give_the_local_runners_bytes(flink, inputs, local, tmp_path, monkeypatch):
     setting = example("docs/engines.md", "min-buffers")
     assert setting in (flink.folder / "left/flink-conf.yaml").read_text()
-    monkeypatch.chdir(write_recipe(tmp_path, inputs, datasets=["sft"]).parent)
-    expected = {name: digest for name, digest in local[0].items() if name.startswith("sft/")}
+    monkeypatch.chdir(write_recipe(tmp_path, inputs, datasets=["web"]).parent)
+    expected = {name: digest for name, digest in local[0].items() if name.startswith("web/")}
     jobs = replaced(example("docs/engines.md", "--runner flink"), {"jobmanager:8081": flink.master})
     serve = shlex.split(example("docs/engines.md", "worker-pool"), comments=True)
 
