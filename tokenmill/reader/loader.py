@@ -9,6 +9,7 @@ import msgspec
 from tokenmill.errors import UsageError
 from tokenmill.reader.batching import Options, samples_a_token
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
+from tokenmill.reader.checks import whole
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
 from tokenmill.reader.sources import Path, Weights, by_name, open_sources
@@ -58,24 +59,24 @@ class TokenLoader:
         if on_exhausted not in ("restart", "stop"):
             raise UsageError(f"on_exhausted must be 'restart' or 'stop', not {on_exhausted!r}.")
         order = _checked_order(
-            seq_len=None if seq_len is None else _whole("seq_len", seq_len),
+            seq_len=None if seq_len is None else whole("seq_len", seq_len),
             seed=operator.index(seed) if hasattr(seed, "__index__") else seed,
             shuffle=bool(shuffle and not evaluate),
-            shuffle_width=_whole("shuffle_width", shuffle_width),
+            shuffle_width=whole("shuffle_width", shuffle_width),
             shift_labels=bool(shift_labels),
             evaluate=bool(evaluate),
         )
         options = Options(
-            _whole("batch_size", batch_size),
+            whole("batch_size", batch_size),
             position_ids,
             varlen,
-            None if epoch_samples is None else _whole("epoch_samples", epoch_samples),
+            None if epoch_samples is None else whole("epoch_samples", epoch_samples),
             stop_when_exhausted=on_exhausted == "stop",
-            pad_to_multiple_of=_whole("pad_to_multiple_of", pad_to_multiple_of),
+            pad_to_multiple_of=whole("pad_to_multiple_of", pad_to_multiple_of),
             pad_labels=pad_labels,
         )
         weights = by_name(data)
-        cache = cache_in(cache_dir, _whole("cache_bytes", cache_bytes, least=0))
+        cache = cache_in(cache_dir, whole("cache_bytes", cache_bytes, least=0))
         sources = open_sources(weights, storage_options, cache)
         periods = {0: weights} | {at: by_name(later) for at, later in (schedule or {}).items()}
         scales = {name: samples_a_token(shards) for name, shards in sources.items()}
@@ -146,7 +147,7 @@ class TokenLoader:
     def seek(self, step: int) -> None:
         """Go to a step, counting those in between at today's world size and batch size."""
         stream = self._stream
-        step = _whole("step", step, least=0)
+        step = whole("step", step, least=0)
         position = stream.position + (step - stream.step) * stream.step_size(self._rank())
         if not 0 <= position <= LAST_POSITION:
             raise UsageError(f"Step {step} is outside the run.")
@@ -173,12 +174,6 @@ class TokenLoader:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask.
         return vars(self) | {"_inherited_rank": process_group_rank() or self._inherited_rank}
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return operator.index(value)
 
 
 def _checked_order(**settings: Any) -> OrderSettings:

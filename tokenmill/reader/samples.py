@@ -1,18 +1,19 @@
 """Cut a dataset into samples, and read a stretch of neighbouring ones at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.reader.order import Size
 from tokenmill.reader.permute import Integers
+from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.dataset import Shards, overlaps
 from tokenmill.shards.layout import Array
-from tokenmill.shards.samples import read_bounds, read_column, read_mask
+from tokenmill.shards.samples import read_bounds, read_column, read_mask, read_packs
 
 _TOKENS_A_ROW_OF_COLUMNS = 64  # what a row without tokens counts for when runs are cut
 
@@ -26,6 +27,14 @@ class Stretch:
     document_starts: Sequence[int] | None  # a list, as rows search it one at a time
     mask: memoryview | None = None  # a byte for each token; None trains them all
     cells: Mapping[str, Sequence[Any]] | None = None  # kept columns, with a cell for each sample
+
+
+class Extent(NamedTuple):
+    """What a sample takes from one chunk. The first and last document may be cut."""
+
+    chunk: int
+    first: int  # document, within the chunk
+    bounds: list[int]  # the first token taken from each document, then the end of the last
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,8 @@ class Windows:
         return Size(tokens // self.length, tokens - tokens % self.length)
 
     def read(self, start: int, stop: int) -> Stretch:
-        first, end = start * self.length, min(stop * self.length, self.shards.tokens)
         tokens, starts, offset = [], [], 0
-        for number, low, high in overlaps(self.shards.token_bounds, first, end):
+        for number, low, high in self._overlaps(start, stop):
             chunk = self.shards.chunk(number)
             tokens.append(chunk.read("tokens", low, high))
             if self.with_documents:
@@ -57,6 +65,16 @@ class Windows:
         bounds = [*range(0, offset, self.length), offset]
         view = joined(tokens).astype(self.dtype, copy=False).data
         return Stretch(view, bounds, joined(starts).tolist() if starts else None)
+
+    def extents(self, sample: int) -> Iterator[Extent]:
+        for number, low, high in self._overlaps(sample, sample + 1):
+            bounds = self.shards.chunk(number).bounds
+            after, end = int(bounds.searchsorted(low, "right")), int(bounds.searchsorted(high))
+            yield Extent(number, after - 1, [low, *bounds[after:end].tolist(), high])
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        end = min(stop * self.length, self.shards.tokens)
+        return overlaps(self.shards.token_bounds, start * self.length, end)
 
 
 @dataclass(frozen=True)
@@ -82,9 +100,8 @@ class Examples:
         cells: dict[str, list[Any]] = {name: [] for name in columns}
         for number, low, high in overlaps(self._sample_bounds, start, stop):
             chunk = self.shards.chunk(number)
-            packs = chunk.read("packs", low, high + 1).tolist() if chunk.entry.packs else None
+            packs, documents = _read_samples(chunk, low, high)
             first, end = (packs[0], packs[-1]) if packs else (low, high)
-            documents = read_bounds(chunk, first, end)
             begin, finish = int(documents[0]), int(documents[-1])
             tokens.append(chunk.read("tokens", begin, finish))
             masks.append(read_mask(chunk, begin, finish))
@@ -102,8 +119,21 @@ class Examples:
         view = joined(tokens).astype(self.dtype, copy=False).data
         return Stretch(view, bounds, starts, joined(masks).data, cells)
 
+    def extents(self, sample: int) -> Iterator[Extent]:
+        for number, low, high in overlaps(self._sample_bounds, sample, sample + 1):
+            packs, documents = _read_samples(self.shards.chunk(number), low, high)
+            yield Extent(number, packs[0] if packs else low, documents.tolist())
+
 
 Samples = Windows | Examples
+
+
+def _read_samples(chunk: Chunk, start: int, stop: int) -> tuple[list[int] | None, Integers]:
+    """If these samples are packs, their bounds in documents; and those documents' bounds."""
+    if not chunk.entry.packs:
+        return None, read_bounds(chunk, start, stop)
+    packs, documents = read_packs(chunk, start, stop)
+    return packs.tolist(), documents
 
 
 def joined(arrays: list[Array]) -> Array:

@@ -28,6 +28,10 @@ _LOCAL_THREADS, _REMOTE_THREADS = 2, 16
 _DIGEST_CHARACTERS = 16
 
 
+def digest_in_state(shards: Shards) -> str:
+    return shards.identity[:_DIGEST_CHARACTERS]
+
+
 class Stream:
     def __init__(
         self,
@@ -98,7 +102,7 @@ class Stream:
         return State(
             ORDER_VERSION,
             self.settings,
-            data=[source.shards.identity[:_DIGEST_CHARACTERS] for source in self.sources],
+            data=[digest_in_state(source.shards) for source in self.sources],
             paths=self.paths,
             weights=[period for period in self._timeline if period[0] < max(self.position, 1)],
             position=self.position,
