@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenmill.errors import TokenmillError
+    from tokenmill.inspection.trace import trace
     from tokenmill.pipelines.job import run
     from tokenmill.pipelines.recipe import Recipe
     from tokenmill.reader.loader import TokenLoader
     from tokenmill.shards.dataset import open_dataset
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "TokenLoader", "TokenmillError", "open_dataset", "run"]
+__all__ = ["Recipe", "TokenLoader", "TokenmillError", "open_dataset", "run", "trace"]
 
 # Loaded on first use: a training machine has no Beam, and a pipeline worker has no torch.
 _MODULES = {
@@ -20,6 +21,7 @@ _MODULES = {
     "TokenmillError": "errors",
     "open_dataset": "shards.dataset",
     "run": "pipelines.job",
+    "trace": "inspection.trace",
 }
 
 

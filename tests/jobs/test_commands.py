@@ -5,10 +5,12 @@ import sys
 import pytest
 
 from tests.support.datasets import SMALL_TOKENIZER, build, cli, documents, write_jsonl
-from tests.support.texts import own_ids, stored
+from tests.support.texts import own_ids, sentences, stored
 from tokenmill import Recipe, TokenmillError, run
+from tokenmill.cli import arguments
 from tokenmill.cli.main import main
 from tokenmill.runners import cores
+from tokenmill.sources.formats.names import FORMATS
 
 RECIPE = f"""
 tokenizer: {SMALL_TOKENIZER}
@@ -64,6 +66,18 @@ def test_a_typed_line_break_in_a_template_and_beams_own_options(folder):
     assert documents(folder / "out") == stored(["T\none"])
 
 
+def test_tokenize_can_dedup_and_shuffle_by_a_seed(tmp_path):
+    texts = sentences(20)
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts * 2])
+    options = ["--tokenizer", SMALL_TOKENIZER, "--dedup", "--shuffle", "--seed", 7, "--workers", 1]
+    assert cli("tokenize", path, "--output", tmp_path / "out", *options).returncode == 0
+    found = documents(tmp_path / "out")
+    assert sorted(found) == sorted(stored(texts))
+    for seed in (0, 7):
+        built = build(tmp_path / f"seed-{seed}", path, dedup=True, shuffle=True, seed=seed)
+        assert (documents(built) == found) == (seed == 7)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -107,7 +121,11 @@ def test_inspect_and_verify(tmp_path, capsys):
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"\x01")
     assert main(["verify", output]) == 1
     assert f"error: {chunk} is damaged" in capsys.readouterr().err
-    assert main(["inspect", str(tmp_path)]) == 1
+    assert main(["inspect", str(tmp_path / "none")]) == 1
+
+
+def test_tokenize_offers_every_format():
+    assert list(FORMATS) == arguments._FORMATS
 
 
 def test_help_and_the_package_import_nothing_heavy():

@@ -7,6 +7,7 @@ from typing import Any
 from tokenmill import __version__
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+# The readers' own list would import NumPy. A test keeps the two equal.
 _FORMATS = ["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "pickle"]
 _SWITCHES = {"true": True, "false": False}
 
@@ -35,15 +36,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     preview = command("preview", "show what a recipe would build; writes nothing")
     preview.add_argument("recipe", metavar="RECIPE", help="a YAML file")
+    preview.add_argument("--examples", metavar="N", type=_count, default=2, help="how many to show")
 
-    inspect = command("inspect", "show what a dataset holds, and what was dropped")
-    inspect.add_argument("dataset", metavar="DIR")
-    inspect.add_argument("--json", action="store_true", help="print JSON")
-
-    for each in (preview, inspect):
-        each.add_argument(
-            "--examples", metavar="N", type=_count, default=2, help="how many to show"
-        )
+    _add_inspect_options(command("inspect", "show what a dataset holds, and what was dropped"))
+    _add_trace_options(command("trace", "find the source rows of a document or a training step"))
 
     verify = command("verify", "check every byte of a dataset against its checksums")
     verify.add_argument("dataset", metavar="DIR")
@@ -87,9 +83,40 @@ def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
     add("--eos", **delimiter, help="end each document with it; default: true for text")
     add("--dtype", choices=["uint16", "int32"], help="default: the smallest that fits")
     add("--chunk-tokens", metavar="N", type=int, help="the most tokens in a chunk")
+    add("--dedup", action="store_true", help="remove exact duplicates, keeping the first")
+    add("--shuffle", action="store_true", help="store the documents in a seeded random order")
+    add("--seed", metavar="N", type=int, default=0, help="for --shuffle; default 0")
     add("--max-bad-rows", metavar="N", type=int, help="skip and count this many; default 0")
     add("--damaged-files", choices=["fail", "skip"], help="skip keeps the rows before the damage")
     add("--invalid-text", choices=["replace", "fail"], help="for half a surrogate pair")
+
+
+def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dataset", metavar="DIR", help="a dataset, or a folder of splits or datasets")
+    add("--json", action="store_true", help="print JSON")
+    add("--html", metavar="FILE", help="write a self-contained page, with charts and samples")
+    add("--examples", metavar="N", type=_count, help="how many to show of each dataset")
+
+
+def _add_trace_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s DIR --document N [--json]\n"
+        "       %(prog)s --state FILE [--last N | --step N] [--world-size N --batch-size N]\n"
+        "                       [--data DIR ...] [--json]"
+    )
+    number: dict[str, Any] = {"metavar": "N", "type": _count}
+    add = parser.add_argument
+    add("dataset", nargs="?", metavar="DIR", help="a dataset")
+    add("--document", **number, help="a document of DIR, from 0")
+    add("--state", metavar="FILE", help="a loader's state_dict(), as JSON; shows its last step")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--last", **number, help="instead, this many samples just before the state")
+    which("--step", **number, help="instead, this step of the same run, from 0")
+    add("--world-size", **number, help="with --batch-size: shows each sample's rank and row")
+    add("--batch-size", **number, help="for each rank")
+    add("--data", nargs="+", action="extend", metavar="DIR", help="where moved datasets lie now")
+    add("--json", action="store_true", help="print JSON, with the whole text")
 
 
 def _add_job_options(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,9 @@ from tokenmill.wording import counted, printable
 
 if TYPE_CHECKING:
     from tokenmill.pipelines.recipe import Recipe
+    from tokenmill.shards.dataset import Shards
 
+_EXAMPLES, _EXAMPLES_ON_A_PAGE = 2, 6
 _DATASET_OPTIONS = (
     "bos",
     "eos",
@@ -24,6 +26,8 @@ _DATASET_OPTIONS = (
     "max_bad_rows",
     "invalid_text",
     "damaged_files",
+    "dedup",
+    "shuffle",
 )
 _SOURCE_OPTIONS = ("text", "input_ids", "format", "text_by", "encoding", "trusted")
 
@@ -46,7 +50,7 @@ def _recipe_of_options(arguments: Namespace) -> "Recipe":
     settings = {name: given[name] for name in _DATASET_OPTIONS if given[name] is not None}
     try:
         datasets = {".": {"sources": [source], **settings}}
-        return Recipe(tokenizer=arguments.tokenizer, datasets=datasets)
+        return Recipe(tokenizer=arguments.tokenizer, seed=arguments.seed, datasets=datasets)
     except UsageError as error:  # the user wrote no recipe, so places in one mean nothing
         message = str(error).removeprefix("datasets...").removeprefix("sources[0]: ")
         raise UsageError(message) from None
@@ -96,18 +100,63 @@ def export(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    from tokenmill.cli.examples import first_examples
-    from tokenmill.shards.dataset import Shards
-    from tokenmill.shards.summary import report, summarize
+    from tokenmill.inspection.families import group_splits, summarize_all
+    from tokenmill.inspection.find import find_datasets
+    from tokenmill.inspection.page import page_file, write_page
+    from tokenmill.inspection.report import report
     from tokenmill.storage import open_folder
 
-    shards = Shards(open_folder(arguments.dataset))
+    page = None if arguments.html is None else page_file(arguments.html)
+    folder, examples = open_folder(arguments.dataset), arguments.examples
+    datasets = find_datasets(folder)
+    families = group_splits(datasets)
+    if page:
+        write_page(page, folder, families, _EXAMPLES_ON_A_PAGE if examples is None else examples)
     if arguments.json:
-        print(json.dumps(summarize(shards), indent=2))
+        print(json.dumps(summarize_all(families), indent=2))
+    elif page:
+        print(printable(str(page)))
     else:
-        print(printable(report(summarize(shards))), flush=True)
-        for line in first_examples(shards, arguments.examples, _wants_colour()):
-            print(line)
+        print(report(summarize_all(families)), flush=True)
+        _print_examples(datasets, examples)
+
+
+def _print_examples(datasets: Mapping[str, "Shards"], count: int | None) -> None:
+    from tokenmill.inspection.examples import first_examples
+
+    count = (_EXAMPLES if "" in datasets else 0) if count is None else count
+    for name, shards in datasets.items() if count else ():
+        if name:
+            print(f"\n{printable(name)}")
+        _print_lines(first_examples(shards, count, _wants_colour()))
+
+
+def trace(arguments: Namespace) -> None:
+    from tokenmill.inspection.saved import read_state_file
+    from tokenmill.inspection.trace import trace_document, trace_state
+    from tokenmill.inspection.trace_text import as_json, document_lines, sample_lines
+
+    of_state = [getattr(arguments, name) for name in ("step", "last", "world_size", "batch_size")]
+    if arguments.state is not None and arguments.dataset is None and arguments.document is None:
+        step, last, world_size, batch_size = of_state
+        saved = read_state_file(arguments.state)
+        spans = trace_state(saved, step, last, world_size, batch_size, arguments.data or ())
+        _print_lines(as_json(spans) if arguments.json else sample_lines(spans, _wants_colour()))
+    elif None in (arguments.dataset, arguments.document) or any(
+        each is not None for each in (arguments.state, arguments.data, *of_state)
+    ):
+        raise UsageError(
+            "Give either DIR and --document N, or --state FILE with its own options. For a state "
+            "whose datasets have moved, add --data DIR."
+        )
+    else:
+        span = trace_document(arguments.dataset, arguments.document)
+        _print_lines(as_json([span]) if arguments.json else document_lines(span, _wants_colour()))
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line)
 
 
 def verify(arguments: Namespace) -> None:

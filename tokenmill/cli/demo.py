@@ -9,6 +9,7 @@ import msgspec
 
 from tokenmill.encoding.engine import compile_engine
 from tokenmill.encoding.tokenizer import load_tokenizer
+from tokenmill.inspection.report import report
 from tokenmill.pipelines.job import run_on
 from tokenmill.pipelines.recipe import Recipe
 from tokenmill.reader.batching import Options
@@ -17,7 +18,7 @@ from tokenmill.reader.state import OrderSettings
 from tokenmill.reader.stream import Stream
 from tokenmill.runners.launch import start_engine
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.summary import report, summarize
+from tokenmill.shards.summary import summarize
 from tokenmill.storage import open_folder
 from tokenmill.wording import printable
 
@@ -31,7 +32,7 @@ def run_demo(output: str | None) -> None:
         print("1. Tokenize the sample text with Beam", flush=True)
         _build(Path(scratch, "sample.jsonl"), folder)
         shards = Shards(open_folder(folder))
-        print(f"\n2. What was written\n{printable(report(summarize(shards)))}")
+        print(f"\n2. What was written\n{report(summarize(shards))}")
         print(f"\n3. Shuffled batches of {_BATCH_SIZE} x {_SEQ_LEN} tokens")
         _show_batches(shards)
     kept = repr(output) if output else "path"

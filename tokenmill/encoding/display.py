@@ -1,17 +1,18 @@
-"""Examples as text for a terminal, with the trained tokens marked."""
+"""Examples as text, with the trained tokens marked."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from os.path import commonprefix
 from typing import Any
 
 from tokenmill.wording import counted, excerpt, printable
 
 Decode = Callable[[Sequence[int]], str]
+Run = tuple[str, bool]  # text, and whether it is trained on
 
+MOST_TOKENS = 1 << 17  # of an example that is only shown in part
+SHOWN_RUNS = 24
 _SHOWN_CHARACTERS = 300  # of each run of trained or untrained tokens
-_SHOWN_RUNS = 24
-_MOST_TOKENS = 1 << 17
 _COLOURS, _BRACKETS = ("\x1b[30;42m", "\x1b[0m"), ("⟦", "⟧")
 
 
@@ -29,9 +30,12 @@ def example_text(
     trained = "" if mask is None else f", {sum(mask):,} trained"
     parts = [f"({counted(len(ids), 'token')}{trained})"]
     if ids:
-        parts.append(_marked(ids[:_MOST_TOKENS], mask, decode, colour))
-    parts += [printable(f"{name}={excerpt(value)}") for name, value in columns.items()]
-    return " ".join(parts)
+        parts.append(marked_line(decoded_runs(ids[:MOST_TOKENS], mask, decode), colour))
+    return " ".join([*parts, *cells_text(columns)])
+
+
+def cells_text(columns: dict[str, Any]) -> list[str]:
+    return [printable_line(f"{name}={excerpt(value)}") for name, value in columns.items()]
 
 
 def ids_as_text(ids: Sequence[int]) -> str:
@@ -39,25 +43,52 @@ def ids_as_text(ids: Sequence[int]) -> str:
     return "".join(f"{id_} " for id_ in ids)
 
 
-def _marked(ids: Sequence[int], mask: Sequence[bool] | None, decode: Decode, colour: bool) -> str:
-    shown: list[str] = []
-    whole, token, character = decode(ids), 0, 0
+def decoded_runs(ids: Sequence[int], mask: Sequence[bool] | None, decode: Decode) -> Iterator[Run]:
+    """The decoded text, cut where the mask changes.
+
+    A run decoded alone would lose its leading space, or half a character. So each is decoded after
+    the run before it, only to learn where it ends in the whole text.
+    """
+    whole = decode(ids)
+    context = settled = token = 0  # in tokens; the text before `settled` cannot change
+    base = character = 0  # in characters; `base` is where `settled` lies
     for is_trained, run in groupby(mask[: len(ids)] if mask else [False] * len(ids)):
-        if len(shown) == _SHOWN_RUNS:
-            return "".join(shown) + " ..."
-        token += len(list(run))
-        # A run decoded alone would lose its leading space, so the text is cut where it ends.
-        end = max(character, len(commonprefix([whole, decode(ids[:token])])))  # noqa: RUF071
-        text, character = _shortened(whole[character:end]), end
-        shown.append(text.join(_marks(colour)) if is_trained else text)
-    return "".join(shown)
+        token, end = token + len(list(run)), len(whole)
+        if token < len(ids):
+            added = decode(ids[context:token])[len(decode(ids[context:settled])) :]
+            agreed = len(commonprefix([whole[base : base + len(added)], added]))  # noqa: RUF071
+            end = max(character, base + agreed)
+            if agreed == len(added):
+                context, settled, base = settled, token, base + agreed
+        yield whole[character:end], is_trained
+        character = end
+
+
+def marked(runs: Iterable[Run], colour: bool) -> str:
+    """All of the text, safe for a terminal, with its line breaks."""
+    shown = ((_escaped(text), is_trained) for text, is_trained in runs)
+    return "".join(text.join(_marks(colour)) if is_trained else text for text, is_trained in shown)
+
+
+def marked_line(runs: Iterable[Run], colour: bool) -> str:
+    """The ends of the first runs, on one line."""
+    first = [(_shortened(text), is_trained) for text, is_trained in islice(runs, SHOWN_RUNS + 1)]
+    more = " ..." if len(first) > SHOWN_RUNS else ""
+    return marked(first[:SHOWN_RUNS], colour).replace("\n", "\\n") + more
+
+
+def printable_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def _shortened(text: str) -> str:
-    if len(text) > _SHOWN_CHARACTERS:
-        text = f"{text[: _SHOWN_CHARACTERS * 2 // 3]} ... {text[-_SHOWN_CHARACTERS // 3 :]}"
-    text = printable(text).replace("\n", "\\n")
-    return text.replace(_BRACKETS[0], "\\u27e6").replace(_BRACKETS[1], "\\u27e7")
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[: _SHOWN_CHARACTERS * 2 // 3]} ... {text[-_SHOWN_CHARACTERS // 3 :]}"
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace(_BRACKETS[0], "\\u27e6").replace(_BRACKETS[1], "\\u27e7")
 
 
 def _marks(colour: bool) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What a dataset holds, for people and for programs."""
+"""What a dataset holds, as plain data."""
 
 from typing import Any
 
@@ -8,10 +8,9 @@ from tokenmill.shards.columns import describe
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.inputs import Inputs, read_inputs
 from tokenmill.shards.ledger import Ledger
-from tokenmill.wording import bytes_text, counted
+from tokenmill.wording import counted
 
 _LITDATA_BLOCK = 2049  # a common block size, to show what litdata would leave out
-_MOST_PROBLEMS_SHOWN = 10
 
 
 def summarize(shards: Shards) -> dict[str, Any]:
@@ -71,72 +70,14 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
     ]
 
 
-def report(summary: dict[str, Any]) -> str:
-    """The result of `tokenmill inspect`."""
-    rows = [
-        ("kind", summary["kind"].replace("_", " ")),
-        ("documents", f"{summary['documents']:,}"),
-        ("tokens", f"{summary['tokens']:,} ({summary['dtype']})"),
-        ("chunks", f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})"),
-        *([("packs", _packs_text(summary))] if summary["packs"] else []),
-        *(("column", f"{name}: {kind}") for name, kind in summary["columns"].items()),
-        ("rows read", f"{summary['rows_read']:,}"),
-        *([("rows added", f"{summary['rows_added']:,}")] if summary["rows_added"] else []),
-        ("dropped", _by_reason(summary["dropped"]) or "none"),
-        *([("changes", _by_reason(summary["changes"]))] if summary["changes"] else []),
-        ("tokenizer", _tokenizer_text(summary["tokenizer"])),
-        *((f"source {each['source']}", _source_text(each)) for each in summary["sources"]),
-        *(
-            (
-                "damaged",
-                f"{each['path']}, after {counted(each['rows_kept'], 'row')}: {each['cause']}",
-            )
-            for each in summary["damaged_files"]
-        ),
-        *(
-            ("bad row", f"{each['path']}, row {each['row']}: {each['cause']}")
-            for each in summary["bad_rows"][:_MOST_PROBLEMS_SHOWN]
-        ),
-    ]
-    if len(summary["bad_rows"]) > _MOST_PROBLEMS_SHOWN:
-        rows.append(("", "--json lists the other bad rows"))
-    if loss := summary["litdata"]:
-        share = loss["tokens_left_out"] / (summary["tokens"] or 1)
-        left_out = f"{counted(loss['tokens_left_out'], 'token')} ({share:.2%})"
-        rows.append(("litdata", f"would leave out {left_out} in blocks of {loss['block_size']:,}"))
-    return "\n".join(f"{name:<11}{text}" for name, text in rows)
-
-
 def one_line(shards: Shards) -> str:
     ledger = shards.index.tokenmill.ledger if shards.index.tokenmill else Ledger()
-    notes = {"dropped": _by_reason(ledger.dropped), "changes": _by_reason(ledger.changes)}
+    notes = {"dropped": by_reason(ledger.dropped), "changes": by_reason(ledger.changes)}
     return (
         f"{shards.folder}: {counted(shards.documents, 'document')}, "
         f"{counted(shards.tokens, 'token')} in {counted(len(shards.index.chunks), 'chunk')}"
     ) + "".join(f"; {name}: {text}" for name, text in notes.items() if text)
 
 
-def _packs_text(summary: dict[str, Any]) -> str:
-    return "{packs:,} of {pack_length:,} tokens, {pack_fill:.2%} full".format(**summary)
-
-
-def _by_reason(counts: dict[str, int]) -> str:
+def by_reason(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
-
-
-def _tokenizer_text(info: dict[str, Any] | None) -> str:
-    if info is None:
-        return "not recorded"
-    roles = [
-        f"{r.upper()} {info[f'{r}_id']}" for r in ("bos", "eos") if info[f"{r}_id"] is not None
-    ]
-    return ", ".join(
-        [counted(info["vocab_size"], "id"), *roles, f"vocabulary {info['vocabulary'][:12]}"]
-    )
-
-
-def _source_text(source: dict[str, Any]) -> str:
-    more = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
-    amounts = f"{counted(source['documents'], 'document')}, {counted(source['tokens'], 'token')}"
-    hub = f"{source['hub']}, " if source["hub"] else ""
-    return f"{hub}{source['first_file']}{more}: {amounts}"

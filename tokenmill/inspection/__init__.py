@@ -1,0 +1,1 @@
+"""Look into stored datasets: `inspect` and `trace`. Neither needs Beam or torch."""

@@ -1,0 +1,111 @@
+"""Stored documents, or parts of them, with their masks, columns and origins."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+from typing import Any
+
+from tokenmill.encoding.display import Decode, ids_as_text
+from tokenmill.inspection.provenance import NO_ORIGIN, Origin, Provenance
+from tokenmill.reader.samples import Extent
+from tokenmill.reader.sources import tokenizer_of
+from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import read_named_by_digest
+from tokenmill.shards.samples import read_bounds, read_column, read_mask
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some tokens of one document."""
+
+    document: int
+    origin: Origin
+    start: int  # within the document
+    length: int  # of the whole document
+    ids: list[int]
+    mask: list[bool] | None
+    columns: dict[str, Any]
+
+
+class Documents:
+    def __init__(self, shards: Shards) -> None:
+        self.shards = shards
+        metadata = shards.index.tokenmill
+        self.provenance = Provenance(shards, metadata) if metadata else None
+        self._columns = metadata.columns if metadata else {}
+
+    def piece(self, document: int, most_tokens: int | None = None) -> Piece:
+        """A document, from its start."""
+        number, within = self.shards.locate(document)
+        start, stop = read_bounds(self.shards.chunk(number), within, within + 1).tolist()
+        stop = min(stop, start + most_tokens) if most_tokens else stop
+        return next(self.pieces(Extent(number, within, [start, stop])))
+
+    def pieces(self, extent: Extent) -> Iterator[Piece]:
+        """Each array is read once, since a pack may hold hundreds of documents."""
+        number, first, bounds = extent
+        chunk, end, base = self.shards.chunk(number), first + len(bounds) - 1, bounds[0]
+        whole = read_bounds(chunk, first, end).tolist()
+        ids = chunk.read("tokens", base, bounds[-1]).tolist()
+        mask = read_mask(chunk, base, bounds[-1]).tolist() if "mask" in chunk.head.arrays else None
+        origins = self.provenance and self.provenance.origins(number, chunk, first, end)
+        cells = self._cells(chunk, first, end)
+        for at, (low, high) in enumerate(pairwise(bounds)):
+            yield Piece(
+                document=int(self.shards.document_bounds[number]) + first + at,
+                origin=origins[at] if origins else NO_ORIGIN,
+                start=low - whole[at],
+                length=whole[at + 1] - whole[at],
+                ids=ids[low - base : high - base],
+                mask=mask and mask[low - base : high - base],
+                columns={name: column[at] for name, column in cells.items()},
+            )
+
+    def _cells(self, chunk: Chunk, first: int, end: int) -> dict[str, Any]:
+        return {
+            name: _plain(read_column(chunk, name, column, first, end))
+            for name, column in self._columns.items()
+        }
+
+    @cached_property
+    def decode(self) -> Decode:
+        tokenizer = tokenizer_of(self.shards)
+        if tokenizer is None or not _has_tokenizers():
+            return ids_as_text
+        if tokenizer.file not in _DECODERS:
+            from tokenmill.encoding.engine import compile_engine
+
+            decode = compile_engine(read_named_by_digest(self.shards.folder, tokenizer.file)).decode
+            _DECODERS.clear()
+            _DECODERS[tokenizer.file] = decode
+            return decode
+        return _DECODERS[tokenizer.file]
+
+
+# The latest one, by its content's name: datasets seen together mostly share a tokenizer.
+_DECODERS: dict[str, Decode] = {}
+
+
+@cache
+def _has_tokenizers() -> bool:
+    try:
+        import tokenizers  # noqa: F401
+    except ModuleNotFoundError:  # as on a training machine
+        logging.getLogger("tokenmill").warning(
+            "Tokens are shown as ids. For their text: pip install tokenizers"
+        )
+        return False
+    return True
+
+
+def _plain(cell: Any) -> Any:
+    """What JSON can hold. A missing number is stored as NaN."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, list):
+        return list(map(_plain, cell))
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

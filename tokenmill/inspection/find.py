@@ -1,0 +1,81 @@
+"""The datasets at a path: one, the splits of one, or all that a recipe wrote."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from tokenmill.errors import TokenmillError
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import INDEX
+from tokenmill.storage import Folder
+
+_DEPTH = 6  # of folders below the one that was named
+_MOST_FOLDERS = 10_000  # a wrong path must not walk a whole disk
+_THREADS = 8
+
+
+def find_datasets(folder: Folder) -> dict[str, Shards]:
+    """By their paths within the folder. A folder that is itself a dataset has the name ""."""
+    found = {} if has_index(folder) else dict(sorted(_with_chunks(folder)))
+    names = [name for name, is_finished in found.items() if is_finished]
+    if not names:
+        return {"": Shards(folder)}  # or its error, which tells an unfinished job from a wrong path
+    for name in sorted(found.keys() - {"", *names}):
+        logging.getLogger("tokenmill").warning(
+            "%s has no %s, so it is left out. If the job that writes it did not finish, run the "
+            "same command again.",
+            folder / name,
+            INDEX,
+        )
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return dict(zip(names, threads.map(Shards, (folder / n for n in names)), strict=True))
+
+
+def has_index(folder: Folder) -> bool:
+    return folder.read(INDEX, 0, 1) is not None
+
+
+def _with_chunks(folder: Folder) -> Iterator[tuple[str, bool]]:
+    """Each folder that holds chunks, and whether it has an index. Other programs use that name."""
+    for name, files in _local(folder) if folder.place.is_local else _remote(folder):
+        if any(file.startswith("chunk-") and file.endswith(".bin") for file in files):
+            yield name, INDEX in files
+
+
+def _remote(folder: Folder) -> Iterator[tuple[str, list[str]]]:
+    by_folder: dict[str, list[str]] = {}
+    for info in folder.place.walk(folder.path, _DEPTH + 1):
+        name, _, file = info.path[len(folder.path) + 1 :].rpartition("/")
+        by_folder.setdefault(name, []).append(file)
+    return iter(by_folder.items())
+
+
+def _local(root: Folder) -> Iterator[tuple[str, list[str]]]:
+    """Not `walk`, which would ask for the size of every chunk."""
+    pending, seen = deque([""]), set[str]()
+    while pending:
+        name = pending.popleft()
+        if (path := os.path.realpath((root / name).path)) in seen:
+            continue
+        seen.add(path)
+        if len(seen) > _MOST_FOLDERS:
+            raise TokenmillError(
+                f"{root} has no {INDEX}, and too many folders to search for datasets. Name a "
+                "dataset's folder, or a recipe's output."
+            )
+        entries: list[os.DirEntry[str]] = []
+        with suppress(OSError), os.scandir(path) as listing:  # such as lost+found
+            entries = sorted(listing, key=lambda entry: entry.name)
+        yield name, [entry.name for entry in entries]
+        if name.count("/") + 1 < _DEPTH:
+            inside = (e for e in entries if not e.name.startswith(".") and _is_folder(e))
+            pending.extend(f"{name}/{entry.name}".lstrip("/") for entry in inside)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # such as a link to itself
+        return entry.is_dir()
+    return False

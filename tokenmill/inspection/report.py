@@ -1,0 +1,111 @@
+"""What `tokenmill inspect` prints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.encoding.display import printable_line
+from tokenmill.inspection.families import Summary
+from tokenmill.shards.summary import by_reason
+from tokenmill.wording import bytes_text, counted
+
+_MOST_PROBLEMS_SHOWN = 10
+
+Row = tuple[str, str]
+
+
+def report(summary: Summary) -> str:
+    """Of one dataset, or of a folder of them. It is safe for a terminal."""
+    if "datasets" in summary:
+        table, rows = [*_table(summary["datasets"]), ""], [*_amounts(summary), *_ledger(summary)]
+    else:
+        table, rows = [], _dataset(summary)
+    return "\n".join([*table, *(printable_line(f"{name:<11}{text}") for name, text in rows)])
+
+
+def _table(datasets: dict[str, Summary]) -> Iterator[str]:
+    rows = [("dataset", "kind", "documents", "tokens")] + [
+        (printable_line(name), kind_text(each), f"{each['documents']:,}", f"{each['tokens']:,}")
+        for name, each in datasets.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, "<<>>", widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
+
+
+def _dataset(summary: Summary) -> list[Row]:
+    return [
+        ("kind", kind_text(summary)),
+        *_amounts(summary),
+        ("chunks", f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})"),
+        *([("packs", _packs_text(summary))] if summary["packs"] else []),
+        *(("column", f"{name}: {kind}") for name, kind in summary["columns"].items()),
+        *_ledger(summary),
+        ("tokenizer", tokenizer_text(summary["tokenizer"])),
+        *((f"source {each['source']}", _source_text(each)) for each in summary["sources"]),
+        *problems(summary),
+        *_litdata(summary),
+    ]
+
+
+def _amounts(summary: Summary) -> Iterator[Row]:
+    dtype = f" ({summary['dtype']})" if "dtype" in summary else ""
+    yield "documents", f"{summary['documents']:,}"
+    yield "tokens", f"{summary['tokens']:,}{dtype}"
+
+
+def _ledger(summary: Summary) -> Iterator[Row]:
+    yield "rows read", f"{summary['rows_read']:,}"
+    if summary["rows_added"]:
+        yield "rows added", f"{summary['rows_added']:,}"
+    yield "dropped", by_reason(summary["dropped"]) or "none"
+    if summary["changes"]:
+        yield "changes", by_reason(summary["changes"])
+
+
+def problems(summary: Summary) -> Iterator[Row]:
+    damaged, bad_rows = summary["damaged_files"], summary["bad_rows"]
+    for file in damaged[:_MOST_PROBLEMS_SHOWN]:
+        kept = counted(file["rows_kept"], "row")
+        yield "damaged", f"{file['path']}, after {kept}: {file['cause']}"
+    for row in bad_rows[:_MOST_PROBLEMS_SHOWN]:
+        yield "bad row", f"{row['path']}, row {row['row']}: {row['cause']}"
+    if hidden := len(damaged[_MOST_PROBLEMS_SHOWN:]) + len(bad_rows[_MOST_PROBLEMS_SHOWN:]):
+        yield "", f"--json lists {hidden:,} more"
+
+
+def _litdata(summary: Summary) -> Iterator[Row]:
+    if loss := summary["litdata"]:
+        share = loss["tokens_left_out"] / (summary["tokens"] or 1)
+        left_out = f"{counted(loss['tokens_left_out'], 'token')} ({share:.2%})"
+        yield "litdata", f"would leave out {left_out} in blocks of {loss['block_size']:,}"
+
+
+def kind_text(summary: Summary) -> str:
+    return str(summary["kind"]).replace("_", " ")
+
+
+def _packs_text(summary: Summary) -> str:
+    return "{packs:,} of {pack_length:,} tokens, {pack_fill:.2%} full".format(**summary)
+
+
+def tokenizer_text(info: dict[str, Any] | None) -> str:
+    if info is None:
+        return "not recorded"
+    roles = [
+        f"{r.upper()} {info[f'{r}_id']}" for r in ("bos", "eos") if info[f"{r}_id"] is not None
+    ]
+    return ", ".join(
+        [counted(info["vocab_size"], "id"), *roles, f"vocabulary {info['vocabulary'][:12]}"]
+    )
+
+
+def source_name(source: dict[str, Any]) -> str:
+    more = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
+    hub = f"{source['hub']}, " if source["hub"] else ""
+    return f"{hub}{source['first_file']}{more}"
+
+
+def _source_text(source: dict[str, Any]) -> str:
+    amounts = f"{counted(source['documents'], 'document')}, {counted(source['tokens'], 'token')}"
+    return f"{source_name(source)}: {amounts}"

@@ -1,0 +1,125 @@
+"""`tokenmill.trace`: from a document or a training step back to source files and rows."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import UsageError
+from tokenmill.inspection.documents import Documents
+from tokenmill.inspection.saved import state_in, stream_of
+from tokenmill.inspection.selection import (
+    last_positions,
+    positions_of_step,
+    steps_of,
+    warn_of_guesses,
+)
+from tokenmill.inspection.spans import Span, document_span, spans_at
+from tokenmill.reader.checks import whole
+from tokenmill.reader.sources import Path
+from tokenmill.reader.stream import Stream
+from tokenmill.shards.dataset import Shards
+from tokenmill.storage import Options, open_folder
+from tokenmill.wording import counted
+
+if TYPE_CHECKING:
+    from tokenmill.reader.loader import TokenLoader
+
+
+def trace(
+    target: "Path | TokenLoader | Mapping[str, Any]",
+    *,
+    document: int | None = None,
+    step: int | None = None,
+    last: int | None = None,
+    world_size: int | None = None,
+    batch_size: int | None = None,
+    data: Path | Iterable[Path] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[Span]:
+    """Where tokens came from, and their text: a dict for each document, or part of one.
+
+    Give a dataset's path and a `document`. Or give a loader or a saved state, for the samples of
+    all ranks in its last step, in `step` (from 0), or among the `last` so many. Nothing is
+    replayed, and a loader does not move. `docs/inspecting.md` describes the arguments and keys.
+    """
+    places = [data] if isinstance(data, str | os.PathLike) else list(data)
+    if isinstance(target, str | os.PathLike):
+        if document is None or places or {step, last, world_size, batch_size} != {None}:
+            raise UsageError(
+                "With a dataset's path, give only document. For steps, pass a loader or its state."
+            )
+        return [trace_document(target, document, storage_options)]
+    if document is not None:
+        raise UsageError("document goes with a dataset's path, not with a loader or its state.")
+    if isinstance(target, Mapping):
+        return list(
+            trace_state(target, step, last, world_size, batch_size, places, storage_options)
+        )
+    if not isinstance(getattr(target, "_stream", None), Stream):  # its class would import torch
+        raise UsageError(
+            "trace takes a dataset's path, a TokenLoader or a loader's state, not "
+            f"{type(target).__name__}."
+        )
+    if places or storage_options:
+        raise UsageError("A loader has its data open already. Leave out data and storage_options.")
+    stream = target._stream
+    world_size = target._rank().world_size if world_size is None else world_size
+    batch_size = stream.options.batch_size if batch_size is None else batch_size
+    return list(_trace_stream(stream, step, last, world_size, batch_size, knows_plan=True))
+
+
+def trace_document(path: Path, document: int, options: Options = None) -> Span:
+    shards = Shards(open_folder(path, options))
+    if (document := whole("document", document, least=0)) >= shards.documents:
+        raise UsageError(
+            f"{shards.folder} has no document {document}. It has "
+            f"{counted(shards.documents, 'document')}, numbered from 0."
+        )
+    return document_span(Documents(shards), document)
+
+
+def trace_state(
+    saved: Any,
+    step: int | None,
+    last: int | None,
+    world_size: int | None,
+    batch_size: int | None,
+    places: Iterable[Path],
+    options: Options = None,
+) -> Iterator[Span]:
+    if (world_size is None) != (batch_size is None):
+        raise UsageError("Give the world size and the batch size together, or neither.")
+    stream = stream_of(state_in(saved), places, options)
+    return _trace_stream(stream, step, last, world_size, batch_size, knows_plan=False)
+
+
+def _trace_stream(
+    stream: Stream,
+    step: int | None,
+    last: int | None,
+    world_size: int | None,
+    batch_size: int | None,
+    knows_plan: bool,
+) -> Iterator[Span]:
+    if step is not None and last is not None:
+        raise UsageError("Give step or last, not both.")
+    steps = steps_of(stream, _given("world_size", world_size), _given("batch_size", batch_size))
+    end = stream.epochs.end
+    if stream.options.stop_when_exhausted and steps.size and not stream.settings.evaluate:
+        end -= (end - steps.position) % steps.size  # training takes only whole steps
+    if step is None:
+        positions = last_positions(steps, _given("last", last), end)
+    else:
+        positions = positions_of_step(steps, whole("step", step, least=0), end)
+    warn_of_guesses(steps)
+    if not knows_plan and len(stream.sources) > 1 and positions.stop > stream.position:
+        logging.getLogger("tokenmill").warning(
+            "This step lies after the state, so it holds only if the weights did not change in "
+            "between. A later state knows of such changes."
+        )
+    return spans_at(stream, steps, positions)
+
+
+def _given(name: str, value: int | None) -> int | None:
+    return None if value is None else whole(name, value)
