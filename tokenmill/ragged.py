@@ -14,9 +14,7 @@ class Ragged(NamedTuple):
 
     @classmethod
     def of_lengths(cls, values: NDArray[Any], lengths: Any) -> "Ragged":
-        bounds = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=bounds[1:])
-        return cls(values, bounds)
+        return cls(values, bounds_of(lengths))
 
     @classmethod
     def of_column(cls, column: pa.Array) -> "Ragged":
@@ -41,8 +39,37 @@ class Ragged(NamedTuple):
         found, firsts = np.unique(lists, return_index=True)
         return dict(zip(found.tolist(), positions[firsts].tolist(), strict=True))
 
+    def take(self, lists: NDArray[np.int64]) -> "Ragged":
+        """As strings of bytes, which Arrow copies whole. Lists it would copy value by value."""
+        buffers = [None, pa.py_buffer(self.bounds * self.values.itemsize)]
+        buffers.append(pa.py_buffer(np.ascontiguousarray(self.values).view(np.uint8)))
+        strings = pa.Array.from_buffers(pa.large_binary(), len(self.bounds) - 1, buffers)
+        bounds = bounds_of(self.lengths[lists])
+        data = strings.take(lists).buffers()[2] or b""
+        return Ragged(np.frombuffer(data, self.values.dtype, bounds[-1]), bounds)
+
     def to_column(self) -> pa.Array:
         return pa.LargeListArray.from_arrays(self.bounds, self.values)
+
+
+def bounds_of(lengths: Any) -> NDArray[np.int64]:
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=bounds[1:])
+    return bounds
+
+
+def take_rows(rows: pa.RecordBatch, order: NDArray[np.int64]) -> pa.RecordBatch:
+    """`rows.take`, but several times as fast on ids."""
+    columns = [
+        Ragged.of_column(c).take(order).to_column() if _is_ids(c) else c.take(order)
+        for c in rows.columns
+    ]
+    return pa.record_batch(columns, schema=rows.schema)
+
+
+def _is_ids(column: pa.Array) -> bool:
+    is_stored_type = column.type in (pa.large_list(pa.uint16()), pa.large_list(pa.int32()))
+    return is_stored_type and not column.null_count and not column.values.null_count
 
 
 def runs(bounds: NDArray[np.int64], size: int) -> list[tuple[int, int]]:

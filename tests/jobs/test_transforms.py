@@ -68,6 +68,14 @@ def test_transforms_give_a_recipes_bytes_even_across_a_shuffle(source, tmp_path)
     assert contents(tmp_path / "out") == contents(build(tmp_path / "recipe", source))
 
 
+def test_write_chunks_shuffles_as_a_recipe_does(source, tmp_path):
+    with beam.Pipeline(LocalRunner(2)) as pipeline:
+        packs = pipeline | Read(source) | Format() | Tokenize(SMALL_TOKENIZER) | Pack(128)
+        _ = packs | WriteChunks(tmp_path / "out", shuffle=True, seed=3)
+    recipe = build(tmp_path / "recipe", source, pack={"length": 128}, shuffle=True, seed=3)
+    assert contents(tmp_path / "out") == contents(recipe)
+
+
 def test_dicts_give_the_same_bytes_in_any_order(tmp_path):
     for name, texts in {"a": TEXTS, "b": TEXTS[::-1]}.items():
         run(

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.reader import oracle
+from tokenmill.hashing import hashed
 from tokenmill.reader.order import Order, Size
-from tokenmill.reader.permute import hashed, permuted
+from tokenmill.reader.permute import permuted
 
 
 def picks(samples, length, positions, seed=0, width=256):

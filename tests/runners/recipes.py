@@ -1,4 +1,4 @@
-"""One recipe for every engine: pretraining text through a user's function, and packed chats."""
+"""One recipe for every engine: pretraining text through a user's function, and shuffled chats."""
 
 import json
 from pathlib import Path
@@ -58,7 +58,9 @@ def write_recipe(folder, inputs, storage=None, datasets=("web", "sft"), **settin
             "chunk_tokens": 200_000,
         },
         "sft": {
-            "sources": [{"path": f"{inputs}/chats", "messages": "messages"}],
+            "sources": [{"path": f"{inputs}/chats", "messages": "messages"}] * 2,
+            "dedup": True,
+            "shuffle": True,
             "chat_template": "chat.jinja",
             "pack": {"length": 256},
         },

@@ -7,17 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import msgspec
 import zstandard
 
 from tokenmill import Recipe, open_dataset
+from tokenmill.corpus import shuffle
 from tokenmill.encoding.packing import pack_rows
 from tokenmill.pipelines.plan import plan_recipe
 from tokenmill.pipelines.recipe import located
 from tokenmill.pipelines.resume import prepare_work
 from tokenmill.shards.commit import commit, plan_merges
 from tokenmill.shards.guard import check_may_write
-from tokenmill.shards.workspace import Receipt
 from tokenmill.shards.write import write_batch, write_merge
 from tokenmill.sources.read import read_task
 from tokenmill.storage import open_folder
@@ -46,15 +45,51 @@ def _build_plan(plan, goal, workers):
     workspace = goal.workspace
     check_may_write(workspace, plan.splits, goal.build, goal.overwrite)
     work = prepare_work(plan, goal, workers)
-    earlier = workspace.root.read(work.earlier_file) if work.earlier_file else b""
-    receipts = msgspec.json.Decoder(Receipt).decode_lines(earlier)
-    for task in work.tasks:
+    sieve = plan.sieve(workspace)
+    if work.hashing:
+        _judge(sieve, work.hashing, plan.hashing_steps())
+    receipts = workspace.receipts.kept(work.writing.earlier_file)
+    for batch in _batches(work.writing.tasks, plan.steps(sieve)):
+        receipts.append(write_batch(batch, workspace, goal.chunk_tokens, goal.shuffle_seed))
+    if goal.shuffle_seed is None:
+        made = [write_merge(merge, workspace, pack_rows) for merge in plan_merges(goal, receipts)]
+    else:
+        made = _shuffle(goal, receipts)
+    commit(goal, receipts, made)
+
+
+def _batches(tasks, steps):
+    for task in tasks:
         for batch in read_task(task):
-            for step in plan.steps().values():
+            for step in steps.values():
                 batch = step(batch)
-            receipts.append(write_batch(batch, workspace, goal.chunk_tokens))
-    merges = plan_merges(goal, receipts)
-    commit(goal, receipts, dict(write_merge(merge, workspace, pack_rows) for merge in merges))
+            yield batch
+
+
+def _grouped(pairs):
+    """Backwards, since a runner promises no order."""
+    groups = {}
+    for key, value in reversed(list(pairs)):
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def _judge(sieve, left, steps):
+    hashed = sieve.workspace.hashed.kept(left.earlier_file)
+    hashed += map(sieve.hash_batch, _batches(left.tasks, steps))
+    partitions = _grouped(m for group in sieve.plan_groups(hashed) for m in sieve.scatter(group))
+    for messages in _grouped(m for p in partitions.items() for m in sieve.judge(*p)).values():
+        sieve.write_verdicts(messages)
+
+
+def _shuffle(goal, receipts):
+    piles = list(shuffle.plan_piles(goal, receipts))
+    for rounds_left in range(shuffle.ROUNDS, 0, -1):
+        tasks = [task for pile in piles for task in shuffle.plan_deals(pile, rounds_left)]
+        dealt = [shuffle.deal(task, goal.workspace) for task in tasks]
+        piles = map(shuffle.join, _grouped((pile.buckets.name, pile) for pile in dealt).values())
+    tasks = [task for pile in piles for task in shuffle.plan_gathers(pile)]
+    return [shuffle.gather(task, goal.workspace, goal.chunk_tokens) for task in tasks]
 
 
 def build(

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import requests
 
+from tests.corpus.support import write_hook
 from tests.support.datasets import command
 
 BUILD = Path(__file__).parents[2] / "build/flink"
@@ -72,6 +73,7 @@ class Flink(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.notes, self.processes = folder, folder / "notes", {}
+        self.hook = folder / "hook"
         self._ports = dict(zip(("rpc", "rest", "pool"), _free_ports(3), strict=True))
         self.master = f"localhost:{self._ports['rest']}"
         self.options = ["--runner", "flink", "--flink_master", self.master, *JAR]
@@ -81,6 +83,7 @@ class Flink(ExitStack):
         self._java("jobs", "jobmanager.sh", "127.0.0.1")
         for host, ip in HOSTS.items():
             address, settings = f"{ip}:{self._ports['pool']}", {"NOTES": self.notes, "HOST": host}
+            settings["PYTHONPATH"] = write_hook(self.hook)
             self._start(f"{host}-pool", command("worker-pool", "--address", address), settings)
             self._java(host, "taskmanager.sh", ip)
         self.wait_for_slots()

@@ -3,8 +3,9 @@ import signal
 import subprocess
 from collections import Counter
 
+from tests.corpus.support import recipe_keys
 from tests.runners.recipes import FILES, summary, write_recipe
-from tests.support.datasets import cli, command, contents
+from tests.support.datasets import cli, command, contents, ledger
 from tests.support.s3 import SECRET
 from tests.with_flink.cluster import HOSTS, SLOTS, listening, started, until
 
@@ -56,6 +57,26 @@ def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
 
     until(lambda: state() != "CANCELLING")
     assert state() == "CANCELED"
+
+
+def test_every_stage_of_dedup_and_shuffle_gives_the_local_bytes_despite_a_dead_worker(
+    flink, s3, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(flink.hook))
+    datasets = recipe_keys(tmp_path / "in", 2000, length=8, chunk_tokens=1000)
+    text = json.dumps({"datasets": datasets, "storage": s3.options})
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        text.replace(str(tmp_path / "in"), s3.upload(tmp_path / "in", "in"))
+    )
+    assert cli("run", recipe, "--output", tmp_path / "local").returncode == 0
+    (flink.hook / "fatal").write_text(r"\.bin$")
+    done = cli("run", recipe, "--output", f"{s3.root}/out", *flink.options)
+
+    assert done.returncode == 0, done.stderr
+    assert "Submitting what is still missing" in done.stderr
+    assert contents(s3.download("out", tmp_path / "out")) == contents(tmp_path / "local")
+    assert ledger(tmp_path / "out/train")["dropped"].keys() == {"duplicate", "excluded"}
+    assert s3.keys("out/train/.tokenmill/scratch") == []
 
 
 def test_a_killed_task_manager_costs_no_finished_work(flink, s3, inputs, local, tmp_path):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.batch import PACK, SPLIT, Batch
 from tokenmill.errors import TokenmillError
-from tokenmill.ragged import Ragged
+from tokenmill.ragged import Ragged, take_rows
 
 
 def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
@@ -46,7 +46,7 @@ def pack_rows(rows: pa.RecordBatch, capacity: int) -> pa.RecordBatch:
         # Numbered by their first example, or the packs would be sorted by length.
         packs[members] = members[np.unique(found, return_index=True)[1]][found]
     order = np.argsort(packs, kind="stable")
-    return rows.take(order).append_column(PACK, pa.array(packs[order]))
+    return take_rows(rows, order).append_column(PACK, pa.array(packs[order]))
 
 
 def pack_batch(batch: Batch, capacity: int) -> Batch:

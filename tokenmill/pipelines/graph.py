@@ -1,15 +1,17 @@
-"""The Beam graph of a recipe: one chain of fused steps for each dataset."""
+"""The Beam graph of a recipe: for each dataset, one chain of fused steps a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import apache_beam as beam
 
 from tokenmill.batch import Batch
-from tokenmill.pipelines.resume import Work
+from tokenmill.pipelines.plan import Step
+from tokenmill.pipelines.resume import Pass, Work
 from tokenmill.runners.package import Versions, check_versions, versions
 from tokenmill.shards.index import read_named_by_digest
 from tokenmill.storage import Folder
+from tokenmill.transforms.dedup import JudgeBatches
 from tokenmill.transforms.plumbing import BatchSteps
 from tokenmill.transforms.read import ReadTasks
 from tokenmill.transforms.write import WriteGoal
@@ -28,17 +30,31 @@ class _BuildDataset(beam.PTransform):
         self._work, self._expected = work, expected
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
-        work = self._work
-        earlier = []
-        if work.earlier_file:
-            load = beam.FlatMap(_lines, work.goal.workspace.root, work.earlier_file)
+        work, workspace = self._work, self._work.goal.workspace
+        sieve, verdicts, earlier = work.plan.sieve(workspace), [], []
+        if sieve and work.hashing:
+            formatted = self._read(start, "Hash", work.hashing, work.plan.hashing_steps(), [])
+            verdicts.append(formatted | "Dedup" >> JudgeBatches(sieve, work.hashing.earlier_file))
+        if work.writing.earlier_file:
+            load = beam.FlatMap(_lines, workspace.root, work.writing.earlier_file)
             earlier.append(start | beam.Impulse() | "EarlierReceipts" >> load)
-        batches = start | "Read" >> ReadTasks(work.tasks)
-        if self._expected:
-            batches |= "CheckVersions" >> BatchSteps(partial(_checked, self._expected))
-        for name, step in work.plan.steps().items():
-            batches |= name >> BatchSteps(step)
+        batches = self._read(start, "", work.writing, work.plan.steps(sieve), verdicts)
         return batches | "WriteChunks" >> WriteGoal(work.goal, earlier)
+
+    def _read(
+        self,
+        start: beam.pvalue.PBegin,
+        label: str,
+        left: Pass,
+        steps: Mapping[str, Step],
+        after: Sequence[beam.PCollection],
+    ) -> beam.PCollection:
+        if self._expected:
+            steps = {"CheckVersions": partial(_checked, self._expected), **steps}
+        batches = start | f"{label}Read" >> ReadTasks(left.tasks, after)
+        for name, step in steps.items():
+            batches |= f"{label}{name}" >> BatchSteps(step)
+        return batches
 
 
 def _checked(expected: Versions, batch: Batch) -> Batch:

@@ -25,6 +25,7 @@ from tokenmill.shards.commit import Goal
 from tokenmill.shards.dataset import Dataset, Shards
 from tokenmill.shards.guard import check_may_write
 from tokenmill.shards.summary import one_line
+from tokenmill.shards.workspace import Workspace
 from tokenmill.storage import Folder, open_folder
 from tokenmill.wording import bytes_text, count_text, duration_text, printable
 
@@ -75,12 +76,16 @@ def run_on(
         jobs = [(plan, plan.goal(root, overwrite)) for plan in plan_recipe(recipe, scratch)]
         check_export(recipe, [plan for plan, _ in jobs], root)
         engine.check(_needs(recipe, [plan for plan, _ in jobs], root, overwrite))
-        pending = [job for job in jobs if overwrite or not is_up_to_date(*job)]
+        pending = []
+        for plan, goal in jobs:
+            if overwrite or not is_up_to_date(plan, goal):
+                pending.append((plan, goal))
+            else:
+                _sweep(goal.workspace)
         _claim(pending, stack)
         work = [prepare_work(plan, goal, engine.workers) for plan, goal in pending]
         if work:
-            meter = Meter(sum(w.total_bytes for w in work), sum(w.earlier_bytes for w in work))
-            with nullcontext() if quiet else show_progress(meter, [w.goal.workspace for w in work]):
+            with nullcontext() if quiet else show_progress(_meters(work)):
                 if not _finish(engine, work, quiet):
                     return {}
         built = {
@@ -119,6 +124,26 @@ def _claim(jobs: list[tuple[DatasetPlan, Goal]], locks: ExitStack) -> None:
             )
 
 
+def _sweep(workspace: Workspace) -> None:
+    """Scratch files outlive a job that was killed just after it wrote the index."""
+    if workspace.has_scratch():
+        with workspace.run_lock() as is_alone:
+            if is_alone:
+                workspace.clear_scratch()
+
+
+def _meters(work: Sequence[Work]) -> list[Meter]:
+    hashing, writing = Meter("hashing: "), Meter()
+    for each in work:
+        workspace, left = each.goal.workspace, each.writing
+        writing.add(workspace.receipts, left.total_bytes, left.earlier_bytes)
+        if each.plan.settings.shuffle:
+            writing.sequel = "shuffling"
+        if each.hashing:
+            hashing.add(workspace.hashed, each.hashing.total_bytes, each.hashing.earlier_bytes)
+    return [hashing, writing] if hashing.stores else [writing]
+
+
 def _finish(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
     """After the loss of a worker, what is missing is submitted again as long as that helps."""
     tries = 0
@@ -140,7 +165,8 @@ def _execute(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
 
         build_graph(pipeline, work, check_workers=not engine.is_local)
 
-    tokenizers = set(filter(None, (each.plan.encoder.tokenizer for each in work if each.tasks)))
+    tokenizing = [each for each in work if each.writing.tasks]
+    tokenizers = set(filter(None, (each.plan.encoder.tokenizer for each in tokenizing)))
     if tokenizers and not IS_FAST:
         _LOG.warning(SLOW_NOTICE)
     warm_ups = [partial(text_engine, each) for each in tokenizers]
@@ -150,13 +176,13 @@ def _execute(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
 def _closing(work: Sequence[Work], built: dict[str, Shards], seconds: float) -> str:
     if not work:
         return "Up to date; nothing to do."
-    kept = sum(each.earlier_bytes for each in work)
-    read = sum(each.total_bytes for each in work) - kept
+    kept = sum(each.writing.earlier_bytes for each in work)
+    read = sum(each.writing.total_bytes for each in work) - kept
     tokens = sum(
         built[output_name(each.plan.name, split)].tokens
         for each in work
         for split in each.plan.splits
-    ) - sum(each.earlier_tokens for each in work)
+    ) - sum(each.writing.earlier_tokens for each in work)
     earlier = f" Kept earlier work on {bytes_text(kept)}." if kept else ""
     return (
         f"Read {bytes_text(read)} in {duration_text(seconds)}, "

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from tokenmill.batch import Batch
+from tokenmill.corpus.dedup import Sieve
 from tokenmill.encoding.chat import load_chat_format
 from tokenmill.encoding.encoder import Encoder, decoder_start_of
 from tokenmill.encoding.examples import Rule, Shape
@@ -16,8 +19,9 @@ from tokenmill.encoding.splits import Splitter
 from tokenmill.encoding.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
+from tokenmill.pipelines.exclusion import Excluded, chained, check_comparable
 from tokenmill.pipelines.inputs import Pinned, pin_source
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, located
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, listed, located, outputs_of
 from tokenmill.shards.commit import Goal
 from tokenmill.shards.index import FORMAT_VERSION, Kind
 from tokenmill.shards.workspace import Build, Workspace
@@ -27,6 +31,7 @@ from tokenmill.storage import Folder
 
 # Raise this whenever the same input and settings would give other bytes, so receipts expire.
 _WRITER_REVISION = 1
+Step = Callable[[Batch], Batch]
 _OWN_KINDS: dict[Shape, Kind] = {"pair": "pairs", "encoder": "encoder_inputs", "columns": "columns"}
 
 
@@ -43,16 +48,32 @@ class DatasetPlan:
     limits: Limits | None
     units: list[Unit]
     build: Build
+    seed: int
+    excluded: Excluded = field(default_factory=Excluded)
 
     @property
     def splits(self) -> tuple[str, ...]:
         return self.splitter.names if self.splitter else ("",)
 
-    def steps(self) -> dict[str, Callable[[Batch], Batch]]:
+    @property
+    def hashed_units(self) -> list[Unit]:
+        """What must be read beforehand, to know which examples to drop."""
+        is_sieved = self.settings.dedup or self.settings.exclude
+        return [*self.excluded.units, *self.units] if is_sieved else []
+
+    def sieve(self, workspace: Workspace) -> Sieve | None:
+        return Sieve(workspace, self.settings.dedup) if self.hashed_units else None
+
+    def hashing_steps(self) -> dict[str, Step]:
+        own = {number: rule.apply for number, rule in self.rules.items()}
+        return {"Format": partial(_by_source, own | self.excluded.steps)}
+
+    def steps(self, sieve: Sieve | None = None) -> dict[str, Step]:
         """What lies between reading and writing. All sources share it, and so share the workers."""
         pack = self.settings.pack
         steps = {
-            "Format": partial(_apply_own_rule, self.rules),
+            "Format": partial(_by_source, {n: rule.apply for n, rule in self.rules.items()}),
+            "Sieve": sieve and sieve.apply,
             "Split": self.splitter and self.splitter.apply,
             "Tokenize": self.encoder.encode,
             "LimitLength": self.limits and self.limits.apply,
@@ -64,7 +85,8 @@ class DatasetPlan:
         workspace = Workspace(root if self.name == "." else root / self.name)
         hubs = {number: source.hub for number, source in self.sources.items() if source.hub}
         chunk_tokens, max_bad_rows = self.settings.chunk_tokens, self.settings.max_bad_rows
-        return Goal(workspace, chunk_tokens, overwrite, max_bad_rows, self.build, hubs)
+        seed = self.seed if self.settings.shuffle else None
+        return Goal(workspace, chunk_tokens, overwrite, seed, max_bad_rows, self.build, hubs)
 
 
 def plan_recipe(recipe: Recipe, scratch: Path) -> list[DatasetPlan]:
@@ -73,10 +95,27 @@ def plan_recipe(recipe: Recipe, scratch: Path) -> list[DatasetPlan]:
     if location:
         location = beside if os.path.exists(beside := located(recipe, location)) else location
         tokenizer = load_tokenizer(location)
-    return [
-        _plan_dataset(recipe, name, tokenizer, location, scratch / str(number))
+    plans = {
+        name: _plan_dataset(recipe, name, tokenizer, location, scratch / str(number))
         for number, name in enumerate(recipe.datasets)
-    ]
+    }
+    return [_with_sieve(plan, plans, recipe) for plan in plans.values()]
+
+
+def _with_sieve(plan: DatasetPlan, plans: dict[str, DatasetPlan], recipe: Recipe) -> DatasetPlan:
+    """What a unit gives now depends on other units, and so must its fingerprint."""
+    if not plan.hashed_units:
+        return plan
+    excluded, outputs = Excluded(), outputs_of(recipe.datasets)
+    for output in sorted(set(listed(plan.settings.exclude))):
+        name, split = (output, "") if output in plans else outputs[output]
+        other = plans[name]
+        check_comparable(plan.rules, other.rules, f"datasets.{plan.name}.exclude: {output}")
+        excluded.add(other.units, other.rules, other.splitter if split else None, split)
+    units = chained(plan.units, excluded.units, plan.settings.dedup)
+    whole = fingerprint(plan.build.plan, units[-1].fingerprint)
+    build = msgspec.structs.replace(plan.build, plan=whole)
+    return replace(plan, units=units, excluded=excluded, build=build)
 
 
 def _plan_dataset(
@@ -97,6 +136,8 @@ def _plan_dataset(
         "the kind of example": fingerprint(encoder.kind, encoder.decoder_start_id),
         "the splits or their seed": fingerprint(splitter),
         "pack or the limits on length": fingerprint(settings.pack, limits),
+        "dedup or exclude": fingerprint(settings.dedup, sorted(set(listed(settings.exclude)))),
+        "shuffle or its seed": str(recipe.seed) if settings.shuffle else "",
         "the way that tokenmill writes": f"{FORMAT_VERSION}.{_WRITER_REVISION}",
     }
     recorded, sources, units = dict(shared), {}, []
@@ -120,7 +161,9 @@ def _plan_dataset(
         plan=fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows, hubs),
     )
     limited = limits if length or settings.max_decoder_length else None
-    return DatasetPlan(name, settings, sources, rules, splitter, encoder, limited, units, build)
+    return DatasetPlan(
+        name, settings, sources, rules, splitter, encoder, limited, units, build, recipe.seed
+    )
 
 
 def _encoder(
@@ -173,5 +216,5 @@ def _effect_of(rules: ReadRules) -> object:
     return seeded, rules.function and rules.function.fingerprint
 
 
-def _apply_own_rule(rules: dict[int, Rule], batch: Batch) -> Batch:
-    return rules[batch.key.source].apply(batch)
+def _by_source(steps: dict[int, Step], batch: Batch) -> Batch:
+    return steps[batch.key.source](batch)

@@ -1,5 +1,6 @@
 """Find what an output still lacks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -9,19 +10,32 @@ from tokenmill.pipelines.plan import DatasetPlan
 from tokenmill.shards.commit import Goal, files_of
 from tokenmill.shards.guard import existing_index
 from tokenmill.shards.layout import DATASET_FILE
-from tokenmill.shards.workspace import OVERWRITING, Receipt, Stock, whole_units
-from tokenmill.sources.units import Task, plan_tasks
+from tokenmill.shards.receipts import AnyDone, Receipts, whole_units
+from tokenmill.shards.workspace import OVERWRITING, Stock
+from tokenmill.sources.units import Task, Unit, plan_tasks
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What is left of one pass over the input."""
+
+    tasks: list[Task]
+    total_bytes: int
+    earlier_bytes: int
+    earlier_tokens: int
+    earlier_file: str | None  # in the workspace: the receipts that still hold, one on each line
 
 
 @dataclass(frozen=True)
 class Work:
     plan: DatasetPlan
     goal: Goal
-    tasks: list[Task]
-    total_bytes: int
-    earlier_bytes: int
-    earlier_tokens: int
-    earlier_file: str | None  # in the workspace: the receipts that still hold, one on each line
+    hashing: Pass | None
+    writing: Pass
+
+    @property
+    def earlier_bytes(self) -> int:
+        return self.writing.earlier_bytes + (self.hashing.earlier_bytes if self.hashing else 0)
 
 
 def is_up_to_date(plan: DatasetPlan, goal: Goal) -> bool:
@@ -47,20 +61,28 @@ def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
         _forget_once(goal)
     if tokenizer := plan.encoder.tokenizer:
         plan = replace(plan, encoder=replace(plan.encoder, tokenizer=tokenizer.kept_in(workspace)))
-    receipts = _receipts_that_hold(plan, goal)
+    stock, hashing = Stock(workspace), None
+    writing = _what_is_left(plan.units, workspace.receipts, stock, workers)
+    if plan.hashed_units and writing.tasks:
+        hashing = _what_is_left(plan.hashed_units, workspace.hashed, stock, workers)
+    return Work(plan, goal, hashing, writing)
+
+
+def _what_is_left(
+    units: Sequence[Unit], store: Receipts[AnyDone], stock: Stock, workers: int
+) -> Pass:
+    receipts = _receipts_that_hold(units, store, stock)
     whole = whole_units(receipts)
     done: dict[str, list[int]] = {}
     for receipt in receipts:
         done.setdefault(receipt.unit, []).append(receipt.key[3])
-    left = [unit for unit in plan.units if not whole.get(unit.key)]
-    return Work(
-        plan,
-        goal,
+    left = [unit for unit in units if not whole.get(unit.key)]
+    return Pass(
         plan_tasks(left, workers, done),
-        total_bytes=sum(unit.stored_bytes for unit in plan.units),
+        total_bytes=sum(unit.stored_bytes for unit in units),
         earlier_bytes=sum(receipt.stored_bytes for receipt in receipts),
         earlier_tokens=sum(receipt.tokens for receipt in receipts),
-        earlier_file=workspace.keep_receipts(receipts) if receipts else None,
+        earlier_file=store.keep(receipts) if receipts else None,
     )
 
 
@@ -68,19 +90,20 @@ def _forget_once(goal: Goal) -> None:
     """A forced rebuild starts from nothing, but resumes like any job if it is interrupted."""
     workspace, mark = goal.workspace, fingerprint(goal.build.settings).encode()
     if workspace.root.read(OVERWRITING) != mark:
-        workspace.receipts.delete(workspace.receipt_names())
+        workspace.receipts.folder.delete(workspace.receipts.names())
+        workspace.clear_scratch()
         workspace.root.write(OVERWRITING, mark)
 
 
-def _receipts_that_hold(plan: DatasetPlan, goal: Goal) -> list[Receipt]:
-    workspace, stock = goal.workspace, Stock(goal.workspace)
-    units = {unit.fingerprint: unit for unit in plan.units}
-    names = workspace.receipt_names()
+def _receipts_that_hold(
+    units: Sequence[Unit], store: Receipts[AnyDone], stock: Stock
+) -> list[AnyDone]:
+    counts, names = {unit.fingerprint: unit.units_in_source for unit in units}, store.names()
     holding = [
-        msgspec.structs.replace(receipt, units_in_source=units[receipt.unit].units_in_source)
-        for receipt in workspace.read_receipts(names)
-        if receipt.unit in units and stock.backs(receipt)
+        msgspec.structs.replace(receipt, units_in_source=counts[receipt.unit])
+        for receipt in store.read(names)
+        if receipt.unit in counts and stock.backs(receipt)
     ]
     # Progress counts receipts as they appear, so those of work to be redone must go first.
-    workspace.receipts.delete(set(names) - {receipt.name for receipt in holding})
+    store.folder.delete(set(names) - {receipt.name for receipt in holding})
     return holding

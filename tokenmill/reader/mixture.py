@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.reader.permute import Integers, hashed
+from tokenmill.hashing import hashed
+from tokenmill.reader.permute import Integers
 from tokenmill.reader.shuffle import LANES
 
 QUOTA_BITS = 30

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.reader.permute import Integers, Keys, hashed, permuted
+from tokenmill.hashing import Keys, hashed
+from tokenmill.reader.permute import Integers, permuted
 
 LANES = 64
 _LONGEST_RUN_TOKENS = 2**18

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import TextIO
+from dataclasses import dataclass, field
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from tokenmill.errors import TokenmillError
-from tokenmill.shards.workspace import Workspace
+from tokenmill.shards.receipts import Receipts
 from tokenmill.wording import bytes_text, count_text, duration_text
 
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -21,33 +21,58 @@ _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 @dataclass
 class Meter:
-    total_bytes: int
+    """One pass over the input of some datasets."""
+
+    label: str = ""
+    sequel: str = ""  # what the job does once the pass is complete
+    total_bytes: int = 0
     earlier_bytes: int = 0
     new_bytes: int = 0
     new_tokens: int = 0
+    stores: dict[Receipts[Any], set[str]] = field(default_factory=dict)  # with the names seen
+
+    def add(self, store: Receipts[Any], total_bytes: int, earlier_bytes: int) -> None:
+        self.stores[store] = set(store.names())
+        self.total_bytes += total_bytes
+        self.earlier_bytes += earlier_bytes
+
+    def look(self) -> bool:
+        """Whether anything is new."""
+        before = self.new_bytes
+        for store, seen in self.stores.items():
+            new = set(store.names()) - seen
+            for receipt in store.read(new):
+                self.new_bytes += receipt.stored_bytes
+                self.new_tokens += receipt.tokens
+            seen |= new
+        return self.new_bytes > before
 
     @property
-    def done_bytes(self) -> int:
-        return min(self.earlier_bytes + self.new_bytes, self.total_bytes)
+    def share(self) -> float:
+        return min((self.earlier_bytes + self.new_bytes) / (self.total_bytes or 1), 1)
 
     def describe(self, seconds: float) -> str:
-        text = f"{bytes_text(self.done_bytes)} of {bytes_text(self.total_bytes)}"
-        if not self.new_bytes:
-            return text
-        left = (self.total_bytes - self.done_bytes) * seconds / self.new_bytes
-        rate = count_text(self.new_tokens / seconds)
-        return f"{text}, {rate} tokens/s, {duration_text(left)} left"
+        done, total = self.share * self.total_bytes, self.total_bytes
+        parts = [f"{self.label}{bytes_text(done)} of {bytes_text(total)}"]
+        if self.sequel and self.share == 1:
+            return f"{parts[0]}, {self.sequel}"
+        if self.new_tokens:
+            parts.append(f"{count_text(self.new_tokens / seconds)} tokens/s")
+        if self.new_bytes:
+            parts.append(f"{duration_text((total - done) * seconds / self.new_bytes)} left")
+        return ", ".join(parts)
 
 
 class _Watcher:
-    def __init__(self, meter: Meter, workspaces: Sequence[Workspace], stream: TextIO) -> None:
-        self._meter, self._stream = meter, stream
-        self._seen = {workspace: set(workspace.receipt_names()) for workspace in workspaces}
-        self._started = self._printed = time.monotonic()
+    """Shows the pass that moved last, timed over the periods in which it was shown."""
+
+    def __init__(self, meters: Sequence[Meter], stream: TextIO) -> None:
+        self._meters, self._stream = meters, stream
+        self._shown, self._seconds = 0, [0.0] * len(meters)
+        self._started = self._printed = self._looked = time.monotonic()
         self._bar = None
         if stream.isatty():
-            total = meter.total_bytes or 1
-            self._bar = tqdm(total=total, file=stream, bar_format=_BAR, leave=False, ncols=None)
+            self._bar = tqdm(total=1, file=stream, bar_format=_BAR, leave=False, ncols=None)
 
     def watch(self, stop: threading.Event) -> None:
         pause = _SECONDS_BETWEEN_LOOKS
@@ -62,23 +87,20 @@ class _Watcher:
             self._bar.close()
 
     def _look(self) -> None:
-        for workspace, seen in self._seen.items():
-            new = set(workspace.receipt_names()) - seen
-            for receipt in workspace.read_receipts(new):
-                self._meter.new_bytes += receipt.stored_bytes
-                self._meter.new_tokens += receipt.tokens
-            seen |= new
+        for number, meter in enumerate(self._meters):
+            if meter.look():
+                self._shown = number
 
     def _show(self) -> None:
-        now, meter = time.monotonic(), self._meter
-        text = meter.describe(now - self._started)
+        now, meter = time.monotonic(), self._meters[self._shown]
+        self._seconds[self._shown] += now - self._looked
+        self._looked, text = now, meter.describe(self._seconds[self._shown])
         if self._bar is not None:
-            self._bar.n = meter.done_bytes
+            self._bar.n = meter.share
             self._bar.set_description_str(text)
         elif now - self._printed >= max(_SECONDS_BETWEEN_LINES, (now - self._started) / 50):
             self._printed = now
-            share = meter.done_bytes / (meter.total_bytes or 1)
-            print(f"{share:4.0%} {text}", file=self._stream, flush=True)
+            print(f"{meter.share:4.0%} {text}", file=self._stream, flush=True)
 
 
 def tell(text: str) -> None:
@@ -87,10 +109,10 @@ def tell(text: str) -> None:
 
 
 @contextmanager
-def show_progress(meter: Meter, workspaces: Sequence[Workspace]) -> Iterator[None]:
+def show_progress(meters: Sequence[Meter]) -> Iterator[None]:
     """A bar on a terminal, and plain lines elsewhere."""
     stop = threading.Event()
-    watcher = _Watcher(meter, workspaces, sys.stderr)
+    watcher = _Watcher(meters, sys.stderr)
     thread = threading.Thread(target=watcher.watch, args=[stop], daemon=True)
     thread.start()
     try:

@@ -1,7 +1,7 @@
 """Work out a dataset from the receipts of its batches. Nothing here touches a file."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 
 from tokenmill.batch import too_many_bad_rows
@@ -11,12 +11,8 @@ from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import ColumnType
 from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
 from tokenmill.shards.ledger import total
-from tokenmill.shards.workspace import Part, Receipt, Written, whole_units
+from tokenmill.shards.receipts import Done, Part, Receipt, Spill, Written, whole_units
 from tokenmill.shards.write import Merge
-
-
-def in_order(receipts: Iterable[Receipt]) -> list[Receipt]:
-    return sorted(receipts, key=lambda receipt: receipt.key)
 
 
 def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
@@ -33,6 +29,12 @@ def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> Non
                 f"{first.key[2]} and {second.key[2]} were prepared in different ways, so they "
                 "cannot share a dataset."
             )
+    check_all_arrived(receipts)
+    _check_rows(receipts, max_bad_rows)
+    column_types(receipts)
+
+
+def check_all_arrived(receipts: Sequence[Done]) -> None:
     units = whole_units(receipts)
     found = Counter(source for (source, _, _), is_whole in units.items() if is_whole)
     if any(found[receipt.key[0]] != receipt.units_in_source for receipt in receipts):
@@ -40,18 +42,18 @@ def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> Non
             "Some batches never reached WriteChunks. A step must pass on every batch, even an "
             "empty one; remove rows with Batch.filter."
         )
-    _check_rows(receipts, max_bad_rows)
-    column_types(receipts)
 
 
 def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
     if max_bad_rows is not None and sum(len(r.problems) for r in receipts) > max_bad_rows:
         problem = _files_and_problems(receipts)[1][max_bad_rows]
         raise too_many_bad_rows(f"{problem.path}, row {problem.row}", problem.cause, max_bad_rows)
+    has_documents = any(map(_has_documents, receipts))
     for _, group in groupby(receipts, lambda receipt: receipt.key[0]):
-        own = list(group)
-        if not any(output.ledger.documents for r in own for output in r.splits.values()):
+        if not any(map(_has_documents, own := list(group))):
             ledger = total(next(iter(receipt.splits.values())).ledger for receipt in own)
+            if has_documents and ledger.dropped.keys() & {"duplicate", "excluded"}:
+                continue  # its rules work, and another source or dataset had it all
             reasons = ", ".join(f"{count:,} {why}" for why, count in ledger.dropped.items())
             raise TokenmillError(
                 f"The source that starts with {own[0].key[2]} gave no documents (rows read: "
@@ -62,6 +64,10 @@ def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
             raise TokenmillError(
                 f"No document fell into the split {split!r}. Give it a larger share, or more data."
             )
+
+
+def _has_documents(receipt: Receipt) -> bool:
+    return any(output.ledger.documents for output in receipt.splits.values())
 
 
 def column_types(receipts: Sequence[Receipt]) -> dict[str, ColumnType]:
@@ -90,9 +96,10 @@ def chunks_of(
     """A split's chunks in order, each with the number that its `rows` count from."""
     chunks: list[tuple[int, Written | Merge]] = []
     room, pack_length = 0, receipts[0].content.pack_length
-    for first_row, key, file in _files(receipts, split):
-        if not isinstance(file, Part):
+    for first_row, key, file in files_in_order(receipts, split):
+        if isinstance(file, Written):
             chunks.append((first_row, file))
+        if not isinstance(file, Part):
             continue
         start, merge = chunks[-1] if chunks else (0, None)
         if not isinstance(merge, Merge) or file.weight > room:
@@ -103,7 +110,10 @@ def chunks_of(
     return chunks
 
 
-def _files(receipts: Sequence[Receipt], split: str) -> Iterator[tuple[int, str, Written | Part]]:
+def files_in_order(
+    receipts: Sequence[Receipt], split: str
+) -> Iterator[tuple[int, str, Written | Part | Spill]]:
+    """Each with the number that its rows count from, and a name for its place."""
     first_row = 0
     for receipt in receipts:
         for ordinal, file in enumerate(receipt.splits[split].files):

@@ -1,7 +1,7 @@
 """Publish a dataset: check that all of it is there, write its index, then clear out the old."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -13,20 +13,10 @@ from tokenmill.shards.guard import check_may_write, existing_index
 from tokenmill.shards.index import FORMAT_VERSION, INDEX, Index, Metadata, make_index
 from tokenmill.shards.layout import DATASET_FILE, side_name
 from tokenmill.shards.ledger import Ledger, total
-from tokenmill.shards.workspace import (
-    OVERWRITING,
-    PART_FILE,
-    RECEIPT_FILE,
-    Build,
-    Part,
-    Receipt,
-    Stock,
-    Workspace,
-    Written,
-)
+from tokenmill.shards.receipts import RECEIPT_FILE, Made, Part, Receipt, Written, in_order
+from tokenmill.shards.workspace import OVERWRITING, PART_FILE, Build, Stock, Workspace, clear
 from tokenmill.shards.write import Merge
 from tokenmill.storage import Folder
-from tokenmill.storage.local import UNFINISHED
 
 _WORK_FILE = re.compile(rf"tokenizer-[0-9a-f]{{32}}\.json\.zst|{OVERWRITING}")
 
@@ -38,13 +28,14 @@ class Goal:
     workspace: Workspace
     chunk_tokens: int
     overwrite: bool
+    shuffle_seed: int | None = None
     max_bad_rows: int | None = None
     build: Build = field(default_factory=Build)
     hubs: Mapping[int, str] = field(default_factory=dict)  # `owner/name@commit`, by source
 
 
 def plan_merges(goal: Goal, receipts: Iterable[Receipt]) -> list[Merge]:
-    ordered = assembly.in_order(receipts)
+    ordered = in_order(receipts)
     assembly.check_complete(ordered, goal.max_bad_rows)
     return [
         chunk
@@ -54,13 +45,14 @@ def plan_merges(goal: Goal, receipts: Iterable[Receipt]) -> list[Merge]:
     ]
 
 
-def commit(goal: Goal, receipts: Iterable[Receipt], merged: Mapping[str, Written]) -> None:
+def commit(goal: Goal, receipts: Iterable[Receipt], made: Iterable[Made]) -> None:
     """Safe to repeat, and to interrupt at any point."""
-    workspace, ordered = goal.workspace, assembly.in_order(receipts)
+    workspace, ordered = goal.workspace, in_order(receipts)
+    by_key = {each.key: each for each in made}
     with workspace.commit_lock():
         stock = Stock(workspace)
         indexes = {
-            split: _prepare(goal, ordered, split, merged, stock)
+            split: _prepare(goal, ordered, split, by_key, stock)
             for split in assembly.split_names(ordered)
         }
         earlier = workspace.read_build() or Build()
@@ -75,10 +67,10 @@ def commit(goal: Goal, receipts: Iterable[Receipt], merged: Mapping[str, Written
             if index != current[split]:
                 (workspace.output / split).write(INDEX, msgspec.json.encode(index))
         for split, index in indexes.items():
-            _clear(workspace.output / split, DATASET_FILE, keep=files_of(index))
+            clear(workspace.output / split, DATASET_FILE, keep=files_of(index))
         for split, updated_at in retired.items():
             _retire(workspace, split, updated_at)
-        _clear_workspace(workspace, ordered)
+        _clear_workspace(goal, ordered)
         if retired:
             workspace.write_build(msgspec.structs.replace(build, retired={}))
 
@@ -92,19 +84,19 @@ def files_of(index: Index) -> set[str]:
 
 
 def _prepare(
-    goal: Goal, receipts: Sequence[Receipt], split: str, merged: Mapping[str, Written], stock: Stock
+    goal: Goal, receipts: Sequence[Receipt], split: str, made: Mapping[str, Made], stock: Stock
 ) -> Index:
     """Write all of a split but its index."""
     folder, content = goal.workspace.output / split, receipts[0].content
-    planned = assembly.chunks_of(receipts, split, goal.chunk_tokens)
-    chunks = [merged[c.key] if isinstance(c, Merge) else c for _, c in planned]
+    placed = _placed_chunks(goal, receipts, split, made)
+    chunks = [chunk for _, chunk in placed]
     for chunk in chunks:
         if path := stock.lacks(split, chunk):
             raise TokenmillError(
                 f"{path} was written, but is now missing or of another size, so no index was "
                 "written. Make sure that no other job uses this output, and run the command again."
             )
-    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in planned], goal.hubs)
+    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in placed], goal.hubs)
     encoded = msgspec.json.encode(inputs)
     inputs_name = f"inputs-{digest(encoded)}.json"
     _write_if_changed(folder, inputs_name, encoded)
@@ -112,6 +104,12 @@ def _prepare(
         name = content.tokenizer.file
         _write_if_changed(folder, name, goal.workspace.kept_tokenizer(name))
     ledger = total(source.ledger for source in inputs.sources)
+    stored = sum(c.entry.chunk_size for c in chunks), sum(c.entry.dim or 0 for c in chunks)
+    if stored != (ledger.documents, ledger.tokens):
+        raise TokenmillError(
+            f"The chunks of {folder} do not add up to what was read, so no index was written. "
+            f"Delete {goal.workspace.root}, and run the command again."
+        )
     if content.pack_length:
         room = content.pack_length * sum(chunk.entry.packs for chunk in chunks)
         ledger += Ledger(changes={"padding_tokens": room - ledger.tokens})
@@ -120,6 +118,19 @@ def _prepare(
         FORMAT_VERSION, content, ledger, inputs_name, assembly.column_types(receipts), longest
     )
     return make_index([chunk.entry for chunk in chunks], metadata)
+
+
+def _placed_chunks(
+    goal: Goal, receipts: Sequence[Receipt], split: str, made: Mapping[str, Made]
+) -> list[tuple[int, Written]]:
+    """In order, each with the number that its `rows` count from."""
+    if goal.shuffle_seed is not None:
+        buckets = (made[key] for key in sorted(made) if made[key].split == split)
+        return [(0, chunk) for bucket in buckets for chunk in bucket.chunks]
+    return [
+        (first_row, made[chunk.key].chunks[0] if isinstance(chunk, Merge) else chunk)
+        for first_row, chunk in assembly.chunks_of(receipts, split, goal.chunk_tokens)
+    ]
 
 
 def _write_if_changed(folder: Folder, name: str, data: bytes) -> None:
@@ -139,20 +150,14 @@ def _retire(workspace: Workspace, split: str, updated_at: str) -> None:
     if (index and index.updated_at != updated_at) or (split and Workspace(folder).root.sizes()):
         return
     folder.delete([INDEX])
-    _clear(folder, DATASET_FILE, keep=())
+    clear(folder, DATASET_FILE)
 
 
-def _clear_workspace(workspace: Workspace, receipts: Sequence[Receipt]) -> None:
-    files = (file for r in receipts for output in r.splits.values() for file in output.files)
-    tokenizer = receipts[0].content.tokenizer
-    _clear(workspace.receipts, RECEIPT_FILE, keep={receipt.name for receipt in receipts})
-    _clear(workspace.parts, PART_FILE, keep={f.filename for f in files if isinstance(f, Part)})
-    _clear(workspace.root, _WORK_FILE, keep={f"{tokenizer.file}.zst"} if tokenizer else ())
-
-
-def _clear(folder: Folder, ours: re.Pattern[str], keep: Collection[str]) -> None:
-    folder.delete(
-        name
-        for name in folder.sizes()
-        if name not in keep and (ours.fullmatch(name) or UNFINISHED.fullmatch(name))
-    )
+def _clear_workspace(goal: Goal, receipts: Sequence[Receipt]) -> None:
+    workspace, tokenizer = goal.workspace, receipts[0].content.tokenizer
+    holding = receipts if goal.shuffle_seed is None else []  # theirs were only scratch files
+    parts = {file.filename for r in holding for _, file in r.files() if isinstance(file, Part)}
+    clear(workspace.receipts.folder, RECEIPT_FILE, keep={receipt.name for receipt in holding})
+    clear(workspace.parts, PART_FILE, keep=parts)
+    workspace.clear_scratch()
+    clear(workspace.root, _WORK_FILE, keep={f"{tokenizer.file}.zst"} if tokenizer else ())

@@ -1,77 +1,39 @@
-"""The hidden folder beside a dataset: receipts of finished work, small parts, and locks.
+"""The hidden folder beside a dataset: receipts of finished work, small parts, scratch and locks.
 
 Readers never look at it. Deleting it loses only the ability to resume and append.
 """
 
 import re
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
 
 import msgspec
 import zstandard
 
-from tokenmill.hashing import digest, fingerprint
-from tokenmill.shards.index import ChunkEntry, ColumnType, Content, damaged
+from tokenmill.hashing import digest
+from tokenmill.shards.index import damaged
 from tokenmill.shards.layout import side_name
-from tokenmill.shards.ledger import Ledger
+from tokenmill.shards.receipts import (
+    RECEIPT_FILE,
+    Done,
+    Hashed,
+    Part,
+    Receipt,
+    Receipts,
+    WorkFile,
+    Written,
+    readable,
+)
 from tokenmill.storage import Folder
 from tokenmill.storage.base import WORK_FOLDER
+from tokenmill.storage.local import UNFINISHED
 
-RECEIPT_FILE = re.compile(r"[0-9a-f]{32}-\d+\.json")
 PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
 OVERWRITING = "overwriting"  # holds the settings of a forced rebuild that has yet to finish
-_EARLIER_FILE = re.compile(r"earlier-[0-9a-f]{32}\.jsonl")
+_SCRATCH_FILE = re.compile(r"(hashes|verdict|spill|done|earlier)-[0-9a-f]{32}[-\d]*\.\w+")
 _RECORD = "build.json"
-_THREADS = 16
-
-_T = TypeVar("_T")
-Key = tuple[int, int, str, int]
-
-
-class Part(msgspec.Struct, frozen=True, tag=True):
-    """Too few documents for a chunk of their own, kept to be merged with their neighbours."""
-
-    filename: str
-    weight: int  # what it counts for against `chunk_tokens`
-    size: int
-
-
-class Written(msgspec.Struct, frozen=True, tag=True):
-    entry: ChunkEntry
-    side_bytes: int
-
-
-class Output(msgspec.Struct, frozen=True):
-    """What one batch gave to one split."""
-
-    ledger: Ledger
-    files: list[Written | Part]
-    columns: dict[str, ColumnType]
-    longest: int
-
-
-class Receipt(msgspec.Struct, frozen=True):
-    key: Key
-    unit: str
-    following: int | None
-    units_in_source: int
-    stored_bytes: int
-    spans: list[tuple[str, int, str | None]]  # a file's name, how many of its rows, and any damage
-    problems: list[tuple[int, str]]
-    content: Content
-    splits: dict[str, Output]  # under "" if the dataset is not split
-
-    @property
-    def name(self) -> str:
-        return f"{fingerprint(self.unit, self.key[:3])}-{self.key[3]}.json"
-
-    @property
-    def tokens(self) -> int:
-        return sum(output.ledger.tokens for output in self.splits.values())
 
 
 class Build(msgspec.Struct, frozen=True):
@@ -84,37 +46,6 @@ class Build(msgspec.Struct, frozen=True):
     retired: dict[str, str] = {}  # the same for splits of earlier builds, until they are deleted
 
 
-class Stock:
-    """The files that an output holds, to check receipts against. Each folder is listed once."""
-
-    def __init__(self, workspace: "Workspace") -> None:
-        self._workspace = workspace
-        self.sizes = cache(Folder.sizes)
-
-    def lacks(self, split: str, file: Written | Part) -> str | None:
-        """The path of a file that is missing or of the wrong size."""
-        if isinstance(file, Part):
-            folder, expected = self._workspace.parts, {file.filename: file.size}
-        else:
-            folder, name = self._workspace.output / split, file.entry.filename
-            expected = {name: file.entry.chunk_bytes, side_name(name): file.side_bytes}
-        found = self.sizes(folder)
-        return next((folder.file(n) for n, size in expected.items() if found.get(n) != size), None)
-
-    def backs(self, receipt: Receipt) -> bool:
-        return not any(
-            self.lacks(split, file) for split, out in receipt.splits.items() for file in out.files
-        )
-
-
-def whole_units(receipts: Iterable[Receipt]) -> dict[tuple[int, int, str], bool]:
-    """Whether each unit's batches are all there: each names the next, up to the last."""
-    chains: dict[tuple[int, int, str], dict[int, int | None]] = {}
-    for receipt in receipts:
-        chains.setdefault(receipt.key[:3], {})[receipt.key[3]] = receipt.following
-    return {unit: {0, *chain.values()} == {*chain, None} for unit, chain in chains.items()}
-
-
 @dataclass(frozen=True)
 class Workspace:
     output: Folder
@@ -124,12 +55,21 @@ class Workspace:
         return self.output / WORK_FOLDER
 
     @property
-    def receipts(self) -> Folder:
-        return self.root / "receipts"
-
-    @property
     def parts(self) -> Folder:
         return self.root / "parts"
+
+    @property
+    def scratch(self) -> Folder:
+        """What removing duplicates and shuffling need until the dataset is finished."""
+        return self.root / "scratch"
+
+    @property
+    def receipts(self) -> Receipts[Receipt]:
+        return Receipts(self.root, Receipt)
+
+    @property
+    def hashed(self) -> Receipts[Hashed]:
+        return Receipts(self.scratch, Hashed)
 
     def run_lock(self) -> AbstractContextManager[bool]:
         """Only saves wasted work. An object store could not tell a killed run from a live one."""
@@ -154,35 +94,48 @@ class Workspace:
             raise damaged(self.root.file(f"{name}.zst"), "its checksum does not match")
         return definition
 
-    def write_receipt(self, receipt: Receipt) -> None:
-        self.receipts.write(receipt.name, msgspec.json.encode(receipt))
-
-    def receipt_names(self) -> list[str]:
-        return [name for name in self.receipts.sizes() if RECEIPT_FILE.fullmatch(name)]
-
-    def read_receipts(self, names: Iterable[str]) -> list[Receipt]:
-        """Those that are unreadable are left out, so their work is done again."""
-        with ThreadPoolExecutor(_THREADS) as threads:
-            decoded = (_decode(data, Receipt) for data in threads.map(self.receipts.read, names))
-            return [receipt for receipt in decoded if receipt]
-
-    def keep_receipts(self, receipts: Iterable[Receipt]) -> str:
-        """One file of many receipts, which a job's graph can name instead of holding them."""
-        data = msgspec.json.Encoder().encode_lines(receipts)
-        name = f"earlier-{digest(data)}.jsonl"
-        self.root.delete(filter(_EARLIER_FILE.fullmatch, self.root.sizes()))
-        self.root.write(name, data)
-        return name
-
     def read_build(self) -> Build | None:
-        return _decode(self.root.read(_RECORD), Build)
+        return readable(self.root.read(_RECORD), Build)
 
     def write_build(self, build: Build) -> None:
         self.root.write(_RECORD, msgspec.json.encode(build))
 
+    def expected(self, split: str, file: WorkFile) -> tuple[Folder, dict[str, int]]:
+        """Where a file belongs, and its size by name. A chunk is two files."""
+        if isinstance(file, Written):
+            name = file.entry.filename
+            sizes = {name: file.entry.chunk_bytes, side_name(name): file.side_bytes}
+            return self.output / split, sizes
+        return self.parts if isinstance(file, Part) else self.scratch, {file.filename: file.size}
 
-def _decode(data: Any, shape: type[_T]) -> _T | None:
-    try:
-        return msgspec.json.decode(data or b"", type=shape)
-    except (msgspec.MsgspecError, UnicodeDecodeError):
-        return None
+    def has_scratch(self) -> bool:
+        return any(map(_SCRATCH_FILE.fullmatch, self.scratch.sizes()))
+
+    def clear_scratch(self) -> None:
+        clear(self.hashed.folder, RECEIPT_FILE)
+        clear(self.scratch, _SCRATCH_FILE)
+
+
+class Stock:
+    """The files that an output holds, to check receipts against. Each folder is listed once."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._sizes = cache(Folder.sizes)
+
+    def lacks(self, split: str, file: WorkFile) -> str | None:
+        """The path of a file that is missing or of the wrong size."""
+        folder, expected = self._workspace.expected(split, file)
+        found = self._sizes(folder)
+        return next((folder.file(n) for n, size in expected.items() if found.get(n) != size), None)
+
+    def backs(self, receipt: Done) -> bool:
+        return not any(self.lacks(split, file) for split, file in receipt.files())
+
+
+def clear(folder: Folder, ours: re.Pattern[str], keep: Collection[str] = ()) -> None:
+    folder.delete(
+        name
+        for name in folder.sizes()
+        if name not in keep and (ours.fullmatch(name) or UNFINISHED.fullmatch(name))
+    )

@@ -1,29 +1,35 @@
 """Write a batch as chunks. Writing it twice, even at once, leaves the same bytes."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from tokenmill.batch import KEPT, PACK, ROW, SPLIT, Batch, row_numbers
-from tokenmill.cells import to_json_column, to_values
+from tokenmill.cells import to_json_column
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest, fingerprint
-from tokenmill.ragged import Ragged, runs
-from tokenmill.shards.columns import column_type, encode_column
+from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
+from tokenmill.shards.columns import column_type
 from tokenmill.shards.index import Content, read_named_by_digest
-from tokenmill.shards.layout import Array, encode_chunk, side_name
 from tokenmill.shards.ledger import Ledger
-from tokenmill.shards.workspace import Output, Part, Receipt, Workspace, Written
-from tokenmill.storage import Folder
+from tokenmill.shards.receipts import Made, Output, Part, Receipt, Spill, Written
+from tokenmill.shards.rows import (
+    counted_from,
+    deserialized,
+    kept_values,
+    pack_bounds,
+    serialized,
+    weights_of,
+    write_chunk,
+)
+from tokenmill.shards.spill import Keys, with_keys, write_spill
+from tokenmill.shards.workspace import Workspace
 
 DEFAULT_CHUNK_TOKENS = 2**23
 MOST_CHUNK_TOKENS = 2**28  # keeps a chunk under the format's 4 GiB
 _SMALLEST_SHARE = 32  # of `chunk_tokens`; less becomes a part
-_COLUMN_BYTES_A_TOKEN = 4  # kept columns count towards a chunk's size too
 
 
 class Merge(NamedTuple):
@@ -40,7 +46,10 @@ def batch_bytes_for(chunk_tokens: int) -> int:
     return min(max(4 * chunk_tokens, 1 << 20), 1 << 28)
 
 
-def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receipt:
+def write_batch(
+    batch: Batch, workspace: Workspace, chunk_tokens: int, shuffle_seed: int | None
+) -> Receipt:
+    """With a seed, the documents go to scratch files, and are shuffled into chunks later."""
     if batch.content is None:
         raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
     if batch.tokenizer and (info := batch.content.tokenizer):
@@ -53,14 +62,21 @@ def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receip
     )
     splits = {}
     for number, split in enumerate(batch.splits):
-        own = rows.filter(pc.equal(batch.rows[SPLIT], number)) if split else rows
+        own = rows
+        if split:
+            own = take_rows(rows, np.flatnonzero(batch.rows[SPLIT].to_numpy() == number))
         counts = Ledger(
             documents=own.num_rows,
             tokens=len(own["input_ids"].flatten()),
             dropped={"other_split": rows.num_rows - own.num_rows},
         )
-        files = _write_rows(own, workspace, split, fingerprint(batch.key, split), chunk_tokens)
-        types = {name: column_type(values) for name, values in _kept(own).items()}
+        key = fingerprint(batch.key, split)
+        files = (
+            _write_rows(own, workspace, split, key, chunk_tokens)
+            if shuffle_seed is None
+            else _spill_rows(own, workspace, key, shuffle_seed)
+        )
+        types = {name: column_type(values) for name, values in kept_values(own).items()}
         splits[split] = Output(ledger + counts, list(files), types, _longest(own, batch.content))
     origin = batch.origin
     receipt = Receipt(
@@ -74,24 +90,24 @@ def write_batch(batch: Batch, workspace: Workspace, chunk_tokens: int) -> Receip
         content=batch.content,
         splits=splits,
     )
-    workspace.write_receipt(receipt)
+    workspace.receipts.write(receipt)
     return receipt
 
 
 def write_merge(
     merge: Merge, workspace: Workspace, pack: Callable[[pa.RecordBatch, int], pa.RecordBatch]
-) -> tuple[str, Written]:
+) -> Made:
     """Parts are packed again together, which fills the packs that each would leave half empty."""
-    tables = []
-    for part, first_row in merge.parts:
-        data = read_named_by_digest(workspace.parts, part.filename)
-        rows = pa.ipc.open_stream(data).read_next_batch()
-        numbers = rows[ROW].to_numpy().astype(np.uint64) + np.uint64(first_row)
-        tables.append(rows.set_column(rows.schema.get_field_index(ROW), ROW, pa.array(numbers)))
-    rows = pa.concat_batches(tables)
+    rows = pa.concat_batches(
+        [
+            counted_from(deserialized(read_named_by_digest(workspace.parts, part.filename)), first)
+            for part, first in merge.parts
+        ]
+    )
     if merge.pack_length:
         rows = pack(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
-    return merge.key, _write_chunk(workspace.output / merge.split, merge.key, rows)
+    chunk = write_chunk(workspace.output / merge.split, merge.key, rows)
+    return Made(merge.key, merge.split, [chunk])
 
 
 def _stored_rows(batch: Batch, content: Content) -> pa.RecordBatch:
@@ -127,31 +143,19 @@ def _checked_ids(batch: Batch, content: Content) -> Ragged:
 def _write_rows(
     rows: pa.RecordBatch, workspace: Workspace, split: str, key: str, chunk_tokens: int
 ) -> Iterator[Written | Part]:
-    cuts, weights = _pack_bounds(rows), _running_weights(rows)
+    cuts, weights = pack_bounds(rows), bounds_of(weights_of(rows))
     for ordinal, (first, last) in enumerate(runs(weights[cuts], chunk_tokens)):
         start, stop = int(cuts[first]), int(cuts[last])
         weight = int(weights[stop] - weights[start])
         if weight >= chunk_tokens // _SMALLEST_SHARE:
-            yield _write_chunk(workspace.output / split, f"{key}-{ordinal}", rows[start:stop])
+            yield write_chunk(workspace.output / split, f"{key}-{ordinal}", rows[start:stop])
         else:
             yield _write_part(workspace, rows[start:stop], weight)
 
 
-def _pack_bounds(rows: pa.RecordBatch) -> NDArray[np.int64]:
-    """The rows at which a chunk may start, then the number of rows."""
-    if PACK not in rows.schema.names:
-        return np.arange(rows.num_rows + 1)
-    return np.append(np.flatnonzero(np.diff(rows[PACK].to_numpy(), prepend=-1)), rows.num_rows)
-
-
-def _running_weights(rows: pa.RecordBatch) -> NDArray[np.int64]:
-    ids = Ragged.of_column(rows["input_ids"])
-    weights = ids.lengths
-    for name in rows.schema.names:
-        if name.startswith(KEPT):
-            sizes = pc.binary_length(rows[name].storage).fill_null(0).to_numpy()
-            weights = weights + sizes // _COLUMN_BYTES_A_TOKEN
-    return Ragged.of_lengths(ids.values, np.maximum(weights, 1)).bounds
+def _spill_rows(rows: pa.RecordBatch, workspace: Workspace, key: str, seed: int) -> Iterator[Spill]:
+    if rows.num_rows:
+        yield write_spill(workspace.scratch, with_keys(rows, seed, key), Keys())
 
 
 def _longest(rows: pa.RecordBatch, content: Content) -> int:
@@ -161,31 +165,8 @@ def _longest(rows: pa.RecordBatch, content: Content) -> int:
     return int(lengths.max(initial=0))
 
 
-def _kept(rows: pa.RecordBatch) -> dict[str, list[Any]]:
-    kept = (name for name in rows.schema.names if name.startswith(KEPT))
-    return {name.removeprefix(KEPT): to_values(rows[name]) for name in kept}
-
-
 def _write_part(workspace: Workspace, rows: pa.RecordBatch, weight: int) -> Part:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write_batch(rows)
-    data = sink.getvalue().to_pybytes()
+    data = bytes(serialized(rows))
     part = Part(f"part-{digest(data)}.arrow", weight, len(data))
     workspace.parts.write(part.filename, data)
     return part
-
-
-def _write_chunk(folder: Folder, key: str, rows: pa.RecordBatch) -> Written:
-    ids, numbers = Ragged.of_column(rows["input_ids"]), rows[ROW].to_numpy()
-    side: dict[str, Array] = {"rows": numbers.astype("<u4" if numbers.max() < 2**32 else "<u8")}
-    if "mask" in rows.schema.names:
-        side["mask"] = np.packbits(Ragged.of_column(rows["mask"]).values, bitorder="little")
-    if PACK in rows.schema.names:
-        side["packs"] = _pack_bounds(rows).astype("<u4")
-    for name, values in _kept(rows).items():
-        side |= encode_column(name, values)
-    chunk = encode_chunk(key, ids.values, ids.bounds, side)
-    folder.write(side_name(chunk.entry.filename), *chunk.side_parts)
-    folder.write(chunk.entry.filename, *chunk.bin_parts)
-    return Written(chunk.entry, sum(map(len, chunk.side_parts)))

@@ -1,11 +1,12 @@
 """What the transforms share: cheap coders, and a compact way to start from a list."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
 import zstandard
+from apache_beam.pvalue import AsIter
 
 from tokenmill.batch import Batch
 
@@ -54,8 +55,9 @@ class _Apply(beam.DoFn):
 class Spread(beam.PTransform):
     """`Create` for long lists: compressed in the job's graph, then spread over the workers."""
 
-    def __init__(self, items: Sequence[Any]) -> None:
+    def __init__(self, items: Sequence[Any], after: Sequence[beam.PCollection] = ()) -> None:
         super().__init__()
+        self._after = [AsIter(each) for each in after]
         self._pages = [
             zstandard.compress(pickle.dumps(items[start : start + _PAGE_ITEMS]))
             for start in range(0, len(items), _PAGE_ITEMS)
@@ -65,13 +67,26 @@ class Spread(beam.PTransform):
         return (
             start
             | beam.Impulse()  # `Create` would put three copies of the pages in the graph
-            | beam.FlatMap(_unpack, self._pages)
+            | beam.FlatMap(_unpack, self._pages, *self._after)
             | beam.Reshuffle()
             | beam.Map(_load).with_output_types(Any)
         )
 
 
-def _unpack(_: bytes, pages: Sequence[bytes]) -> Iterator[bytes]:
+class Plan(beam.PTransform):
+    """Call a function once with all of some collections, and spread what it yields."""
+
+    def __init__(self, function: Callable[..., Iterable[Any]], *inputs: beam.PCollection) -> None:
+        super().__init__()
+        self._function, self._inputs = function, [AsIter(each) for each in inputs]
+
+    def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
+        function = self._function
+        planned = beam.FlatMap(lambda _, *inputs: function(*inputs), *self._inputs)
+        return start | beam.Impulse() | "Plan" >> planned | beam.Reshuffle()
+
+
+def _unpack(_: bytes, pages: Sequence[bytes], *awaited: Any) -> Iterator[bytes]:
     for page in pages:
         yield from map(pickle.dumps, pickle.loads(zstandard.decompress(page)))
 

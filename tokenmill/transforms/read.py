@@ -83,11 +83,11 @@ def _check(rules: ReadRules) -> None:
 
 
 class ReadTasks(beam.PTransform):
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], after: Sequence[beam.PCollection] = ()) -> None:
         super().__init__()
         # Rules can hold a large function, so they travel once instead of with every task.
         self._rules = {task.unit.source: task.unit.rules for task in tasks}
-        self._tasks = Spread([_with_rules(task, ReadRules(0)) for task in tasks])
+        self._tasks = Spread([_with_rules(task, ReadRules(0)) for task in tasks], after)
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         return start | self._tasks | beam.FlatMap(_read, self._rules).with_output_types(Batch)

@@ -1,4 +1,4 @@
-"""Write chunks, merge the small ones, and publish the index."""
+"""Write chunks, merge the small ones or shuffle all, and publish the index."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,19 +8,21 @@ import msgspec
 from apache_beam.pvalue import AsIter
 
 from tokenmill.batch import Batch
+from tokenmill.corpus import shuffle as shuffling
 from tokenmill.encoding.packing import pack_rows
 from tokenmill.errors import UsageError
 from tokenmill.shards.commit import Goal, commit, plan_merges
 from tokenmill.shards.guard import check_may_write
-from tokenmill.shards.workspace import Receipt, Workspace, Written
+from tokenmill.shards.receipts import Made, Receipt
+from tokenmill.shards.workspace import Workspace
 from tokenmill.shards.write import (
     DEFAULT_CHUNK_TOKENS,
     MOST_CHUNK_TOKENS,
-    Merge,
     write_batch,
     write_merge,
 )
 from tokenmill.storage import Options, open_folder
+from tokenmill.transforms.plumbing import Plan
 
 
 class WriteChunks(beam.PTransform):
@@ -31,21 +33,24 @@ class WriteChunks(beam.PTransform):
         output: str | os.PathLike[str],
         *,
         chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
+        shuffle: bool = False,
+        seed: int = 0,
         overwrite: bool = False,
         storage: Options = None,
     ) -> None:
         super().__init__()
         if not 1 <= chunk_tokens <= MOST_CHUNK_TOKENS:
             raise UsageError(f"chunk_tokens must be from 1 to {MOST_CHUNK_TOKENS:,}.")
-        self._goal = Goal(Workspace(open_folder(output, storage)), chunk_tokens, overwrite)
-        check_may_write(self._goal.workspace, [""], self._goal.build, overwrite)
+        workspace = Workspace(open_folder(output, storage))
+        self._goal = Goal(workspace, chunk_tokens, overwrite, seed if shuffle else None)
+        check_may_write(workspace, [""], self._goal.build, overwrite)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         return batches | WriteGoal(self._goal)
 
 
 class WriteGoal(beam.PTransform):
-    """Only receipts leave the first step, so tokens never cross a shuffle."""
+    """Only receipts leave the first step, so tokens never cross Beam's shuffle."""
 
     def __init__(self, goal: Goal, earlier: Sequence[beam.PCollection] = ()) -> None:
         super().__init__()
@@ -53,35 +58,64 @@ class WriteGoal(beam.PTransform):
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         goal = self._goal
-        fresh = batches | "Chunks" >> beam.Map(_write, goal.workspace, goal.chunk_tokens)
-        receipts = [AsIter(each) for each in (fresh, *self._earlier)]
-        once = batches.pipeline | beam.Impulse()
-        merged = (
-            once
-            | "PlanMerges" >> beam.FlatMap(_plan_merges, goal, *receipts)
-            | beam.Reshuffle()
-            | "Merge" >> beam.Map(_merge, goal.workspace)
-        )
-        return once | "Commit" >> beam.Map(_commit, goal, AsIter(merged), *receipts)
+        receipts = [batches | "Chunks" >> beam.Map(_write, goal), *self._earlier]
+        finish = _merged if goal.shuffle_seed is None else _shuffled
+        made = finish(batches.pipeline, goal, receipts)
+        committing = beam.Map(_commit, goal, AsIter(made), *map(AsIter, receipts))
+        return batches.pipeline | beam.Impulse() | "Commit" >> committing
 
 
-def _write(batch: Batch, workspace: Workspace, chunk_tokens: int) -> bytes:
-    return msgspec.json.encode(write_batch(batch, workspace, chunk_tokens))
-
-
-def _plan_merges(_: bytes, goal: Goal, *receipts: Iterable[bytes]) -> Iterator[bytes]:
-    return map(msgspec.json.encode, plan_merges(goal, _decoded(receipts)))
-
-
-def _merge(merge: bytes, workspace: Workspace) -> bytes:
-    return msgspec.json.encode(
-        write_merge(msgspec.json.decode(merge, type=Merge), workspace, pack_rows)
+def _merged(start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]) -> beam.PCollection:
+    return (
+        start
+        | "Merges" >> Plan(lambda *groups: plan_merges(goal, _decoded(groups)), *receipts)
+        | "Merge" >> beam.Map(write_merge, goal.workspace, pack_rows)
     )
 
 
-def _commit(_: bytes, goal: Goal, merged: Iterable[bytes], *receipts: Iterable[bytes]) -> str:
-    written = dict(msgspec.json.decode(each, type=tuple[str, Written]) for each in merged)
-    commit(goal, _decoded(receipts), written)
+def _shuffled(
+    start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]
+) -> beam.PCollection:
+    plan = Plan(lambda *groups: shuffling.plan_piles(goal, _decoded(groups)), *receipts)
+    piles = start | "Piles" >> plan
+    for rounds_left in range(shuffling.ROUNDS, 0, -1):
+        piles |= f"Deal {rounds_left}" >> _Deal(goal.workspace, rounds_left)
+    return (
+        piles
+        | beam.FlatMap(shuffling.plan_gathers)
+        | beam.Reshuffle()
+        | "Gather" >> beam.Map(shuffling.gather, goal.workspace, goal.chunk_tokens)
+    )
+
+
+class _Deal(beam.PTransform):
+    def __init__(self, workspace: Workspace, rounds_left: int) -> None:
+        super().__init__()
+        self._workspace, self._rounds_left = workspace, rounds_left
+
+    def expand(self, piles: beam.PCollection) -> beam.PCollection:
+        return (
+            piles
+            | beam.FlatMap(shuffling.plan_deals, self._rounds_left)
+            | beam.Reshuffle()
+            | beam.Map(shuffling.deal, self._workspace)
+            | beam.Map(_by_name)
+            | beam.GroupByKey()
+            | beam.MapTuple(lambda _, same: shuffling.join(same))
+        )
+
+
+def _by_name(pile: shuffling.Pile) -> tuple[str, shuffling.Pile]:
+    return pile.buckets.name, pile
+
+
+def _write(batch: Batch, goal: Goal) -> bytes:
+    receipt = write_batch(batch, goal.workspace, goal.chunk_tokens, goal.shuffle_seed)
+    return msgspec.json.encode(receipt)
+
+
+def _commit(_: bytes, goal: Goal, made: Iterable[Made], *receipts: Iterable[bytes]) -> str:
+    commit(goal, _decoded(receipts), made)
     return str(goal.workspace.output)
 
 

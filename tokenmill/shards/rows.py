@@ -1,0 +1,71 @@
+"""Documents in their stored columns: what they weigh, and how some of them become a chunk."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tokenmill.batch import KEPT, PACK, ROW
+from tokenmill.cells import to_values
+from tokenmill.ragged import Ragged
+from tokenmill.shards.columns import encode_column
+from tokenmill.shards.layout import Array, encode_chunk, side_name
+from tokenmill.shards.receipts import Written
+from tokenmill.storage import Folder
+
+_COLUMN_BYTES_A_TOKEN = 4  # kept columns count towards a chunk's size too
+
+
+def weights_of(rows: pa.RecordBatch) -> NDArray[np.int64]:
+    """What each document counts for against `chunk_tokens`."""
+    weights = Ragged.of_column(rows["input_ids"]).lengths
+    for name in rows.schema.names:
+        if name.startswith(KEPT):
+            sizes = pc.binary_length(rows[name].storage).fill_null(0).to_numpy()
+            weights = weights + sizes // _COLUMN_BYTES_A_TOKEN
+    return np.maximum(weights, 1)
+
+
+def pack_bounds(rows: pa.RecordBatch) -> NDArray[np.int64]:
+    """The rows at which a chunk may start, then the number of rows."""
+    if PACK not in rows.schema.names:
+        return np.arange(rows.num_rows + 1)
+    return np.append(np.flatnonzero(np.diff(rows[PACK].to_numpy(), prepend=-1)), rows.num_rows)
+
+
+def kept_values(rows: pa.RecordBatch) -> dict[str, list[Any]]:
+    kept = (name for name in rows.schema.names if name.startswith(KEPT))
+    return {name.removeprefix(KEPT): to_values(rows[name]) for name in kept}
+
+
+def counted_from(rows: pa.RecordBatch, first_row: int) -> pa.RecordBatch:
+    numbers = rows[ROW].to_numpy().astype(np.uint64) + np.uint64(first_row)
+    return rows.set_column(rows.schema.get_field_index(ROW), ROW, pa.array(numbers))
+
+
+def serialized(rows: pa.RecordBatch) -> memoryview:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_batch(rows)
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def deserialized(data: bytes | memoryview) -> pa.RecordBatch:
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_next_batch()
+
+
+def write_chunk(folder: Folder, key: str, rows: pa.RecordBatch) -> Written:
+    ids, numbers = Ragged.of_column(rows["input_ids"]), rows[ROW].to_numpy()
+    side: dict[str, Array] = {"rows": numbers.astype("<u4" if numbers.max() < 2**32 else "<u8")}
+    if "mask" in rows.schema.names:
+        side["mask"] = np.packbits(Ragged.of_column(rows["mask"]).values, bitorder="little")
+    if PACK in rows.schema.names:
+        side["packs"] = pack_bounds(rows).astype("<u4")
+    for name, values in kept_values(rows).items():
+        side |= encode_column(name, values)
+    chunk = encode_chunk(key, ids.values, ids.bounds, side)
+    folder.write(side_name(chunk.entry.filename), *chunk.side_parts)
+    folder.write(chunk.entry.filename, *chunk.bin_parts)
+    return Written(chunk.entry, sum(map(len, chunk.side_parts)))

@@ -1,0 +1,95 @@
+"""Scratch files of documents in shuffled order, from which one request fetches any range of keys.
+
+A spill covers a range of keys, and cuts that evenly into slices. Each slice is its length, its
+checksum and an Arrow stream.
+"""
+
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from tokenmill.batch import PACK
+from tokenmill.hashing import digest, hashed
+from tokenmill.ragged import take_rows
+from tokenmill.shards.index import damaged
+from tokenmill.shards.receipts import Spill
+from tokenmill.shards.rows import counted_from, deserialized, serialized, weights_of
+from tokenmill.storage import Folder
+
+KEY = "__key__"  # the shuffled order is that of these
+_SLICE_BYTES = 1 << 17
+_MOST_SLICES = 256
+_HEAD = struct.Struct("<QQ")
+
+
+class Keys(NamedTuple):
+    low: int = 0
+    high: int = 2**63 - 1  # the first beyond them
+
+    def edge(self, part: int, parts: int) -> int:
+        return self.low + (self.high - self.low) * part // parts
+
+
+class Piece(NamedTuple):
+    """Whole slices of a spill."""
+
+    filename: str
+    start: int
+    stop: int
+    first_row: int  # what its rows' numbers count from
+
+
+def with_keys(rows: pa.RecordBatch, seed: int, name: str) -> pa.RecordBatch:
+    """`name` is a digest that no other rows of the dataset share. Packs are made again later."""
+    keys = hashed(seed, int(name, 16), np.arange(rows.num_rows)) % np.uint64(Keys().high)
+    unpacked = rows.select([column for column in rows.schema.names if column != PACK])
+    return unpacked.append_column(KEY, pa.array(keys.astype(np.int64)))
+
+
+def write_spill(folder: Folder, rows: pa.RecordBatch, keys: Keys) -> Spill:
+    rows = take_rows(rows, np.argsort(rows[KEY].to_numpy(), kind="stable"))
+    count = min(rows.nbytes // _SLICE_BYTES + 1, _MOST_SLICES)
+    edges = [keys.edge(number, count) for number in range(count + 1)]
+    parts: list[bytes | memoryview] = []
+    sizes, size = [], 0
+    for start, stop in pairwise(rows[KEY].to_numpy().searchsorted(edges).tolist()):
+        data = serialized(rows[start:stop])
+        # Seeded by its place, so that a slice from elsewhere in the file cannot pass for it.
+        parts += [_HEAD.pack(len(data), xxhash.xxh3_64_intdigest(data, size)), data]
+        sizes.append(_HEAD.size + len(data))
+        size += sizes[-1]
+    name = f"spill-{digest(b''.join(parts[::2]))}.slices"
+    folder.write(name, *parts)
+    return Spill(name, int(weights_of(rows).sum()), size, np.array(sizes, "<u4").tobytes())
+
+
+def piece_of(spill: Spill, covered: Keys, wanted: Keys, first_row: int) -> Piece:
+    sizes, width = np.frombuffer(spill.slices, "<u4"), covered.high - covered.low
+    first = (wanted.low - covered.low) * len(sizes) // width
+    end = -((covered.low - wanted.high) * len(sizes) // width)
+    return Piece(spill.filename, int(sizes[:first].sum()), int(sizes[:end].sum()), first_row)
+
+
+def read_piece(folder: Folder, piece: Piece, wanted: Keys) -> pa.RecordBatch:
+    rows = pa.concat_batches(list(_slices(folder, piece)))
+    start, stop = rows[KEY].to_numpy().searchsorted(wanted).tolist()
+    return counted_from(rows[start:stop], piece.first_row)
+
+
+def _slices(folder: Folder, piece: Piece) -> Iterator[pa.RecordBatch]:
+    path, at = folder.file(piece.filename), 0
+    data = memoryview(folder.read(piece.filename, piece.start, piece.stop) or b"")
+    if len(data) != piece.stop - piece.start:
+        raise damaged(path, "it is missing or cut short")
+    while at < len(data):
+        length, checksum = _HEAD.unpack_from(data, at)
+        body = data[at + _HEAD.size : at + _HEAD.size + length]
+        if xxhash.xxh3_64_intdigest(body, piece.start + at) != checksum:
+            raise damaged(path, f"the slice at byte {piece.start + at:,} fails its checksum")
+        yield deserialized(body)
+        at += _HEAD.size + length
