@@ -45,8 +45,14 @@ lint: .venv/.dev
 schema: .venv/.dev
 	$(BIN)/python -m tests.manual.schema
 
-bench: .venv/.dev .venv-transformers/.ready
+bench: .venv/.dev .venv-transformers/.ready .venv-datatrove/.ready
 	$(BIN)/python -m benchmarks
+
+# datatrove fails on tokenizers 1.x.
+.venv-datatrove/.ready: .venv/.product
+	$(PYTHON) -m venv --clear $(@D)
+	$(INSTALL) --python $(@D) 'datatrove[io]' 'tokenizers<1' orjson regex
+	touch $@
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv

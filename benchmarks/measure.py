@@ -39,7 +39,7 @@ def cost_of(command):
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             log.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+            raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read()[-3000:]}")
     return Cost(seconds, usage.ru_maxrss * 1024 / 1e6)
 
 

@@ -1,6 +1,6 @@
 """The same job done in other ways, each with 2 workers and tokenizers 1.x.
 
-Usage: python -m benchmarks.peers bare|litdata INPUT_FOLDER TOKENIZER_JSON OUTPUT_FOLDER
+Usage: python -m benchmarks.peers bare|litdata|datasets INPUT_FOLDER TOKENIZER_JSON OUTPUT_FOLDER
 """
 
 import io
@@ -69,7 +69,30 @@ def litdata(files, tokenizer, output):
     )
 
 
+def id_column(texts, tokenizer):
+    encodings = compiled(tokenizer).encode_batch(
+        texts, add_special_tokens=False, encode_special_tokens=True
+    )
+    pairs = ([np.from_dlpack(encoding.ids_dlpack), EOS] for encoding in encodings)
+    return {"input_ids": [np.concatenate(p, dtype=np.uint16, casting="unsafe") for p in pairs]}
+
+
+def datasets_map(files, tokenizer, output):
+    """The result is its cache file, so nothing is saved a second time."""
+    from datasets import load_dataset
+
+    rows = load_dataset("json", data_files=files, split="train", cache_dir=output, num_proc=WORKERS)
+    rows.map(
+        partial(id_column, tokenizer=tokenizer),
+        input_columns="text",
+        remove_columns=rows.column_names,
+        batched=True,
+        num_proc=WORKERS,
+    )
+
+
 if __name__ == "__main__":
     peer, inputs, tokenizer_file, output_folder = sys.argv[1:]
     paths = sorted(map(str, Path(inputs).iterdir()))
-    {"bare": bare, "litdata": litdata}[peer](paths, tokenizer_file, output_folder)
+    peers = {"bare": bare, "litdata": litdata, "datasets": datasets_map}
+    peers[peer](paths, tokenizer_file, output_folder)

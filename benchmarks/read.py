@@ -10,7 +10,7 @@ from benchmarks.measure import table
 from benchmarks.readers import bare_gather, litdata, ours, shards, speed_of
 
 
-def main(rounds=3):
+def main(rounds=5):
     torch.set_num_threads(1)  # as under torchrun; a thread pool only slows copies this small
     folder = shards()
     readers = {
@@ -33,6 +33,7 @@ def main(rounds=3):
         ["Local, one epoch, with labels", "Million tokens/s", "Against litdata's best"],
         [[name, f"{speed:.0f}", f"{speed / best:.2f}x"] for name, speed in speeds.items()],
     )
+    return speeds["tokenmill"], best, speeds["bare gather"]
 
 
 if __name__ == "__main__":

@@ -1,36 +1,60 @@
-"""The whole `tokenmill tokenize` command against its peers."""
+"""The whole `tokenmill tokenize` command: against its peers, on other shapes, and at ten times."""
 
 import sys
 
 from huggingface_hub import hf_hub_download
 
 from benchmarks.corpus import corpus
-from benchmarks.measure import GPT2, WORK, in_turn, python, table, tokenize
+from benchmarks.measure import GPT2, ROOT, WORK, in_turn, python, table, tokenize
+from benchmarks.shapes import shaped
+
+OUTPUT = WORK / "output"
+BARE, OURS, SIEVED = "bare loop", "tokenmill", "tokenmill, with dedup and shuffle"
+LITDATA, DATASETS, DATATROVE = "litdata optimize", "datasets.map", "datatrove"
+SHAPES = {
+    "one_file": "tokenmill, one file",
+    "small_files": "tokenmill, 20,000 files",
+    "parquet": "tokenmill, Parquet",
+}
 
 
-def main(rounds=5):
-    inputs, output = corpus(), WORK / "output"
-    tokenizer = hf_hub_download(GPT2, "tokenizer.json")
-    commands = {
-        "bare loop": python("benchmarks.peers", "bare", inputs, tokenizer, output),
-        "tokenmill": tokenize(inputs, output),
-        "litdata `optimize`": python("benchmarks.peers", "litdata", inputs, tokenizer, output),
-    }
-    costs = in_turn(commands, output, rounds)
-    limit = costs["bare loop"].seconds
-    table(
-        ["Whole command, 2 workers", "Seconds", "Against the bare loop", "Largest process"],
-        [
-            [
-                name,
-                f"{cost.seconds:.1f}",
-                f"{cost.seconds / limit:.2f}x",
-                f"{cost.megabytes:.0f} MB",
-            ]
-            for name, cost in costs.items()
-        ],
+def peer(module, *arguments):
+    return python(
+        f"benchmarks.{module}", *arguments, hf_hub_download(GPT2, "tokenizer.json"), OUTPUT
     )
 
 
+def own_commands(inputs):
+    return {
+        BARE: peer("peers", "bare", inputs),
+        OURS: tokenize(inputs, OUTPUT),
+        SIEVED: tokenize(inputs, OUTPUT, "--dedup", "--shuffle"),
+    }
+
+
+def on_the_corpus(rounds=5):
+    commands = own_commands(corpus())
+    commands |= {name: tokenize(shaped(shape), OUTPUT) for shape, name in SHAPES.items()}
+    commands[LITDATA] = peer("peers", "litdata", corpus())
+    commands[DATASETS] = peer("peers", "datasets", corpus())
+    costs = in_turn(commands, OUTPUT, rounds)
+    slow = [ROOT / ".venv-datatrove/bin/python", *peer("peer_datatrove", corpus())[1:]]
+    return shown("580 MB", costs | in_turn({DATATROVE: slow}, OUTPUT, 1))
+
+
+def at_ten_times(rounds=3):
+    return shown("5.8 GB", in_turn(own_commands(shaped("tenfold")), OUTPUT, rounds))
+
+
+def shown(size, costs):
+    rows = [
+        [name, f"{seconds:.1f}", f"{seconds / costs[BARE].seconds:.2f}x", f"{megabytes:.0f} MB"]
+        for name, (seconds, megabytes) in costs.items()
+    ]
+    table([f"{size}, 2 workers", "Seconds", "Against the bare loop", "Largest process"], rows)
+    return costs
+
+
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    on_the_corpus(*map(int, sys.argv[1:]))
+    at_ten_times(*map(int, sys.argv[1:]))
