@@ -81,7 +81,13 @@ class Batch:
         """A column as Python values. It is all None if no row of this batch has it."""
         if column not in self.rows.schema.names:
             return [None] * len(self)
-        return to_values(self.rows[column])
+        try:
+            return to_values(self.rows[column])
+        except OverflowError:
+            raise TokenmillError(
+                f"{self.origin.locate(0)} or a later row: the column {column!r} holds a time "
+                "outside the years 1 to 9999. Check its unit, or store it as a number or as text."
+            ) from None
 
     def filter(self, keep: Sequence[bool] | Any, reason: str = "filtered") -> "Batch":
         """Keep the rows where `keep` is true. The ledger counts the others under `reason`."""

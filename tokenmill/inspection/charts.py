@@ -22,7 +22,7 @@ def bar(parts: Iterable[tuple[float, str]], full: float) -> Html:
     shapes, left = [], 0.0
     for amount, colour in parts:
         if amount:
-            width = max(100 * amount / full, _THINNEST)
+            width = max(100 * amount / max(full, amount), _THINNEST)
             start = min(left, 100 - width)
             shapes.append(
                 tag("rect", x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%", class_=colour)

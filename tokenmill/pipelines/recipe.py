@@ -1,6 +1,5 @@
 """What to build, checked as soon as it is stated. `docs/recipes.md` describes every key."""
 
-import codecs
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -79,7 +78,7 @@ class Source(_Settings, frozen=True, kw_only=True):
         if self.text is True:
             raise UsageError("text is a template, or false for kept columns alone.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")  # a look-up alone would pass hex and rot13
         except LookupError:
             raise UsageError(f"{self.encoding!r} is not an encoding that Python knows.") from None
         self.rule()
