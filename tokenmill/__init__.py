@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from tokenmill.pipelines.job import run
     from tokenmill.pipelines.recipe import Recipe
     from tokenmill.reader.loader import TokenLoader
-    from tokenmill.shards.dataset import open_dataset
+    from tokenmill.shards.dataset import Dataset, open_dataset
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "TokenLoader", "TokenmillError", "open_dataset", "run", "trace"]
+__all__ = ["Dataset", "Recipe", "TokenLoader", "TokenmillError", "open_dataset", "run", "trace"]
 
 # Loaded on first use: a training machine has no Beam, and a pipeline worker has no torch.
 _MODULES = {
+    "Dataset": "shards.dataset",
     "Recipe": "pipelines.recipe",
     "TokenLoader": "reader.loader",
     "TokenmillError": "errors",

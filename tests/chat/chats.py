@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from tokenmill.encoding.chat import ChatFormat
+from tokenmill.encoding.chat.format import ChatFormat
 from tokenmill.encoding.engine import compile_engine
 from tokenmill.encoding.tokenizer import load_tokenizer
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.chat import chats
 from tests.chat.chats import calling, reply, result, user
-from tokenmill.encoding.chat import ChatError
 from tokenmill.encoding.chat.controls import Controls, any_of, unescaped
+from tokenmill.encoding.chat.errors import ChatError
 from tokenmill.encoding.chat.marks import STEM
 from tokenmill.encoding.definition import hidden_name
 

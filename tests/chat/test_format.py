@@ -8,7 +8,8 @@ import pytest
 
 from tests.chat import chats
 from tests.chat.chats import reply, user
-from tokenmill.encoding.chat import ChatError, load_chat_format
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.format import load_chat_format
 from tokenmill.errors import UsageError
 
 CONFIG = "tokenizer_config.json"

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from tests.chat import chats, vocabularies
 from tests.chat.chats import Model, calling, each_turn, reply, result, system, user
-from tokenmill.encoding.chat import ChatError, ChatFormat
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.format import ChatFormat
 from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
 

@@ -17,7 +17,13 @@ from tests.support.datasets import (
 from tests.support.texts import decoded, sentences, texts_of
 from tokenmill import Recipe, TokenmillError
 from tokenmill.corpus import dedup
+from tokenmill.encoding.content import identities
+from tokenmill.encoding.examples import make_rule
 from tokenmill.errors import UsageError
+from tokenmill.sources.files import find_files
+from tokenmill.sources.read import read_task
+from tokenmill.sources.rules import ReadRules, Share
+from tokenmill.sources.units import Task, plan_units
 
 IDS = st.lists(st.integers(0, 3), min_size=1, max_size=3)
 FILES = st.lists(st.lists(IDS, min_size=1, max_size=30), min_size=1, max_size=3)
@@ -124,6 +130,69 @@ def test_a_chat_is_the_same_in_any_shape(tmp_path):
     assert [document[2] for document in stored(output)] == [0, 2]
 
 
+def reply(**keys):
+    return [{"role": "user", "content": "hi"}, {"role": "assistant", **keys}]
+
+
+def call(arguments):
+    return [{"name": "f", "arguments": arguments}]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_trained_alike"),
+    [
+        ({"m": reply(content="a")}, {"m": reply(content="a", weight=1), "tools": []}, True),
+        ({"m": reply(content="a")}, {"m": reply(content="a", weight=0)}, False),
+        ({"m": reply(content="a")}, {"m": reply(content="a"), "tools": [{"name": "f"}]}, False),
+        (
+            {"m": reply(tool_calls=call({"x": 1})), "tools": [{"name": "f"}]},
+            {
+                "m": reply(tool_calls=call('{"x":1}'), content=""),
+                "tools": [{"type": "function", "function": {"name": "f"}}],
+            },
+            True,
+        ),
+        (
+            {"m": reply(content="a", reasoning="r")},
+            {"m": reply(content="a", reasoning_content="r")},
+            True,
+        ),
+        ({"m": reply(content="a")}, {"m": reply(content="a", reasoning="r")}, None),
+    ],
+)
+def test_ways_of_writing_one_chat_say_the_same(tmp_path, first, second, is_trained_alike):
+    (unit,) = plan_units(
+        find_files([str(write_jsonl(tmp_path / "a.jsonl", [first, second]))]), ReadRules(2**20), 0
+    )
+    (batch,) = read_task(Task(unit, Share()))
+    one, other = identities(make_rule(messages="m", tools="tools?").apply(batch)).tolist()
+    assert (one[2] == other[2] if one[:2] == other[:2] else None) == is_trained_alike
+
+
+def test_ids_without_a_mask_equal_those_that_are_all_trained(tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"ids": [1, 2]}, {"ids": []}, {"ids": []}])
+    source = {"path": rows, "input_ids": "ids"}
+    output = build(tmp_path / "out", source, source | {"labels": "ids"}, dedup=True)
+    assert ledger(output)["dropped"] == {"duplicate": 1, "empty": 4}
+
+
+def test_a_text_shares_a_split_with_its_prompt_and_completion(tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"q": t[:9], "a": t[9:]} for t in sentences(50)])
+    sources = [
+        {"path": rows, "text": "{q}{a}"},
+        {"path": rows, "prompt": "{q}", "completion": "{a}"},
+    ]
+    output = build(tmp_path / "out", *sources, split_into={"a": 0.5, "b": 0.5})
+    found = [[row for source, _, row, *_ in stored(output / "a") if source == n] for n in (0, 1)]
+    assert found[0] == found[1]
+
+
+def test_a_duplicate_does_not_hide_a_source_whose_rows_all_fail(tmp_path):
+    good, long = ids_source(tmp_path / "a", [[[1]]]), ids_source(tmp_path / "b", [[[1, 2, 3]] * 2])
+    with pytest.raises(TokenmillError, match=r"gave no documents .*1 duplicate, 1 too_long"):
+        build(tmp_path / "out", good, long, dedup=True, max_length=2, overlong="drop")
+
+
 def test_only_survivors_count_as_truncated(tmp_path):
     source = ids_source(tmp_path / "in", [[[1, 2, 3, 4]] * 3])
     output = build(tmp_path / "out", source, dedup=True, max_length=3, overlong="truncate")
@@ -182,6 +251,21 @@ def test_a_function_that_differs_between_the_passes_is_caught(tmp_path):
     with pytest.raises(TokenmillError, match=r"a\.jsonl gave other examples .* take `rng`"):
         build(tmp_path / "out", source, dedup=True)
     assert not (tmp_path / "out/index.json").exists()
+
+    def leaking_from(function):
+        own = {
+            "sources": [
+                {"path": write_jsonl(tmp_path / "b.jsonl", [{"text": "A"}, {"text": "b"}])}
+            ],
+            "exclude": "test",
+        }
+        datasets = {"train": own, "test": {"sources": [source | {"map": function}]}}
+        run_without_beam(Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets), output=tmp_path)
+        return ledger(tmp_path / "train")["dropped"]
+
+    with pytest.raises(TokenmillError, match=r"a\.jsonl gave other examples"):
+        leaking_from(noisy)
+    assert leaking_from(lambda row: row["text"].upper()) == {"excluded": 1}
 
 
 @pytest.mark.parametrize("change", ["first", "last", "test"])

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,10 +15,12 @@ from tests.support.datasets import build, build_from_ids, contents, documents, l
 from tests.support.manual import format_reader
 from tests.support.s3 import s3  # noqa: F401
 from tokenmill import TokenLoader, TokenmillError
+from tokenmill.batch import ROW
 from tokenmill.corpus import shuffle
 from tokenmill.corpus.cuts import even_cuts
 from tokenmill.pipelines import inputs
 from tokenmill.shards import spill
+from tokenmill.storage import open_folder
 from tokenmill.storage.local import LocalPlace
 
 
@@ -165,6 +168,15 @@ def test_requests_and_memory_do_not_grow_as_batches_times_chunks(tmp_path, monke
     assert counts[80] < 8 * counts[20]  # with one more round; their product would give 16 times
     assert counts[80] < 80 * 80 / 5
     assert max(held.values()) < 64_000
+
+
+def test_a_piece_holds_no_memory_for_other_keys(tmp_path):
+    ids = pa.array([[n] * 50 for n in range(500)], pa.large_list(pa.int32()))
+    rows = spill.with_keys(pa.record_batch({ROW: range(500), "input_ids": ids}), 0, "0")
+    folder, every = open_folder(tmp_path), spill.KeyRange()
+    written, wanted = spill.write_spill(folder, rows, every), spill.KeyRange(0, every.edge(1, 20))
+    piece = spill.read_piece(folder, spill.piece_of(written, every, wanted, 0), wanted)
+    assert 0 < piece.get_total_buffer_size() < rows.nbytes / 10
 
 
 def test_on_an_object_store_the_bytes_are_the_same_and_no_scratch_is_left(tiny, s3, tmp_path):

@@ -33,3 +33,16 @@ def test_it_gives_up_when_tries_bring_nothing_and_a_rerun_finishes(tmp_path):
     for name in ("out", "fresh"):
         run_without_beam(recipe, output=tmp_path / name)
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_dataset_that_a_lost_job_had_finished_is_not_built_again(tmp_path, overwrite):
+    recipe = Recipe.load(write_recipe(tmp_path, write_inputs(tmp_path), datasets=["sft"]))
+
+    class LostAtTheEnd(Hopeless):
+        def run(self, graph):
+            run_without_beam(recipe, output=tmp_path / "out", overwrite=overwrite)
+            super().run(graph)
+
+    built = run_on(engine := LostAtTheEnd(), recipe, tmp_path / "out", overwrite, quiet=True)
+    assert (engine.jobs, len(built["sft"])) == (1, 600)

@@ -48,7 +48,7 @@ def _build_plan(plan, goal, workers):
     sieve = plan.sieve(workspace)
     if work.hashing:
         _judge(sieve, work.hashing, plan.hashing_steps())
-    receipts = workspace.receipts.kept(work.writing.earlier_file)
+    receipts = workspace.receipts.decoded(workspace.receipts.kept(work.writing.earlier_file))
     for batch in _batches(work.writing.tasks, plan.steps(sieve)):
         receipts.append(write_batch(batch, workspace, goal.chunk_tokens, goal.shuffle_seed))
     if goal.shuffle_seed is None:
@@ -75,7 +75,8 @@ def _grouped(pairs):
 
 
 def _judge(sieve, left, steps):
-    hashed = sieve.workspace.hashed.kept(left.earlier_file)
+    store = sieve.workspace.hash_receipts
+    hashed = store.decoded(store.kept(left.earlier_file))
     hashed += map(sieve.hash_batch, _batches(left.tasks, steps))
     partitions = _grouped(m for group in sieve.plan_groups(hashed) for m in sieve.scatter(group))
     for messages in _grouped(m for p in partitions.items() for m in sieve.judge(*p)).values():

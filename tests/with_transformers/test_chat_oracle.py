@@ -15,7 +15,8 @@ from transformers.utils import chat_template_utils
 
 from tests.chat import stock, vocabularies
 from tests.support.manual import ROOT
-from tokenmill.encoding.chat import ChatError, load_chat_format
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.format import load_chat_format
 from tokenmill.encoding.chat.sandbox import TODAY
 from tokenmill.encoding.completion import encode_completions
 from tokenmill.encoding.tokenizer import load_tokenizer

@@ -5,14 +5,11 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-import msgspec
-
-from tokenmill.encoding.engine import compile_engine
 from tokenmill.encoding.tokenizer import load_tokenizer
 from tokenmill.inspection.report import report
 from tokenmill.pipelines.job import run_on
 from tokenmill.pipelines.recipe import Recipe
-from tokenmill.reader.batching import Options
+from tokenmill.reader.batching import BatchOptions
 from tokenmill.reader.ranks import Rank
 from tokenmill.reader.state import OrderSettings
 from tokenmill.reader.stream import Stream
@@ -53,10 +50,12 @@ def _build(rows: Path, output: str) -> None:
 
 
 def _show_batches(shards: Shards) -> None:
-    engine = compile_engine(msgspec.json.encode(load_tokenizer(str(SAMPLE)).parsed()))
-    stream = Stream({"demo": shards}, [(0, [1])], OrderSettings(_SEQ_LEN), Options(_BATCH_SIZE))
+    decode = load_tokenizer(str(SAMPLE)).decoder()
+    stream = Stream(
+        {"demo": shards}, [(0, [1])], OrderSettings(_SEQ_LEN), BatchOptions(_BATCH_SIZE)
+    )
     rank = Rank(0, 1)
     for step, batch in enumerate(islice(stream.batches(rank, stream.step_starts(rank)), _BATCHES)):
         print(f"step {step}: input_ids\n{batch['input_ids']}")
         for row in batch["input_ids"]:
-            print(f"  {engine.decode(row.tolist())!r}")
+            print(f"  {decode(row.tolist())!r}")

@@ -5,7 +5,7 @@ each partition is judged, and the findings return to their groups, which write a
 batch. The second pass applies it before tokenizing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from math import ceil
@@ -18,6 +18,7 @@ from tokenmill.batch import Batch
 from tokenmill.corpus.duplicates import (
     EXCLUDING,
     HIGH,
+    LOW,
     PLACE,
     ROWS,
     SOURCE,
@@ -31,7 +32,7 @@ from tokenmill.hashing import digest
 from tokenmill.ragged import bounds_of, runs
 from tokenmill.shards.assembly import check_all_arrived
 from tokenmill.shards.index import damaged, read_named_by_digest
-from tokenmill.shards.receipts import Hashed, Hashes, batch_name, in_order
+from tokenmill.shards.receipts import Hashes, HashReceipt, Key, batch_name, in_order
 from tokenmill.shards.workspace import Workspace
 
 _HASHES_A_TASK = 1 << 19
@@ -46,7 +47,7 @@ class Group(msgspec.Struct, frozen=True, tag=True):
     """Neighbouring batches. Those of other datasets have negative source numbers."""
 
     number: int
-    batches: list[Hashed]
+    batches: list[HashReceipt]
     partitions: int
 
 
@@ -59,17 +60,23 @@ class _Drops(msgspec.Struct, frozen=True, tag=True):
 class Sieve:
     workspace: Workspace
     drops_duplicates: bool  # if not, it only drops what other datasets have
+    twins: Mapping[int, int]  # sources that must equal others, by number
 
-    def hash_batch(self, batch: Batch) -> Hashed:
+    def hash_batch(self, batch: Batch) -> HashReceipt:
         data, origin = identities(batch).tobytes(), batch.origin
         hashes = Hashes(_hashes_name(data), len(data))
         self.workspace.scratch.write(hashes.filename, data)
         progress = origin.unit, origin.following, origin.units_in_source, origin.stored_bytes
-        self.workspace.hashed.write(receipt := Hashed((*batch.key,), *progress, hashes))
+        self.workspace.hash_receipts.write(receipt := HashReceipt((*batch.key,), *progress, hashes))
         return receipt
 
-    def plan_groups(self, receipts: Iterable[Hashed]) -> Iterator[Group]:
+    def plan_groups(self, receipts: Iterable[HashReceipt]) -> Iterator[Group]:
         check_all_arrived(ordered := in_order(receipts))
+        firsts = {receipt.key: receipt.hashes for receipt in ordered}
+        for twin in (receipt for receipt in ordered if receipt.key[0] in self.twins):
+            if firsts.get((self.twins[twin.key[0]], *twin.key[1:])) != twin.hashes:
+                raise self._unsteady(twin.key)
+        ordered = [receipt for receipt in ordered if receipt.key[0] not in self.twins]
         partitions, number = ceil(sum(map(_count, ordered)) / _HASHES_A_TASK) or 1, 0
         for _, some in groupby(ordered, lambda receipt: receipt.key[0] < 0):
             batches = list(some)
@@ -81,9 +88,12 @@ class Sieve:
         """What is for the group itself passes the partitions under a negative number."""
         table = np.concatenate([self._table(batch) for batch in group.batches], axis=1)
         table[PLACE] = group.number * _PLACES_A_GROUP + np.arange(table.shape[1])
-        if group.batches[0].key[0] >= 0:
+        # Copies are dropped here first, or a text with a billion of them would flood a partition.
+        if is_own := group.batches[0].key[0] >= 0:
             yield ~group.number, msgspec.msgpack.encode(group)
-        if self.drops_duplicates:  # here first, or a text with a billion copies would flood one
+        else:
+            table = table[:, np.unique(table[[HIGH, LOW]], axis=1, return_index=True)[1]]
+        if is_own and self.drops_duplicates:
             is_duplicate = find_duplicates(table)
             yield from ((~n, drops) for n, drops in _drops(table[PLACE, is_duplicate], _DUPLICATE))
             table = table[:, ~is_duplicate]
@@ -115,28 +125,31 @@ class Sieve:
         compressor = zstandard.ZstdCompressor(write_checksum=True)
         for batch, (start, stop) in zip(group.batches, pairwise(bounds), strict=True):
             verdict = b"%s\n%s" % (batch.hashes.filename.encode(), reasons[start:stop].tobytes())
-            name = f"verdict-{batch_name(batch.unit, batch.key)}.zst"
+            name = _verdict_name(batch.unit, batch.key)
             self.workspace.scratch.write(name, compressor.compress(verdict))
 
     def apply(self, batch: Batch) -> Batch:
         scratch = self.workspace.scratch
-        name = f"verdict-{batch_name(batch.origin.unit, batch.key)}.zst"
+        name = _verdict_name(batch.origin.unit, batch.key)
         try:
             judged, verdict = zstandard.decompress(scratch.read(name) or b"").split(b"\n", 1)
         except (zstandard.ZstdError, ValueError):
             raise damaged(scratch.file(name), "it is missing or fails its checksum") from None
         if judged.decode() != _hashes_name(identities(batch).tobytes()):
-            raise TokenmillError(
-                f"{batch.key.path} gave other examples than when it was hashed. dedup and exclude "
-                "read it twice, so a map function must give the same rows each time: take `rng` "
-                f"for chance. If what it reads has changed, delete {self.workspace.root}."
-            )
+            raise self._unsteady(batch.key)
         reasons = np.frombuffer(verdict, np.uint8)
         is_first = reasons != _DUPLICATE
         batch = batch.filter(is_first, "duplicate")
         return batch.filter(reasons[is_first] != _EXCLUDED, "excluded")
 
-    def _table(self, batch: Hashed) -> Table:
+    def _unsteady(self, key: Key) -> TokenmillError:
+        return TokenmillError(
+            f"{key[2]} gave other examples the second time. dedup and exclude read it twice, so a "
+            "map function must give the same rows each time: take `rng` for chance. If what it "
+            f"reads has changed, delete {self.workspace.root}."
+        )
+
+    def _table(self, batch: HashReceipt) -> Table:
         data = read_named_by_digest(self.workspace.scratch, batch.hashes.filename)
         source, repeat = batch.key[:2]
         table = np.empty((len(ROWS), _count(batch)), np.uint64)
@@ -149,7 +162,11 @@ def _hashes_name(data: bytes) -> str:
     return f"hashes-{digest(data)}.u64"
 
 
-def _count(batch: Hashed) -> int:
+def _verdict_name(unit: str, key: Key) -> str:
+    return f"verdict-{batch_name(unit, key)}.zst"
+
+
+def _count(batch: HashReceipt) -> int:
     return batch.hashes.size // _HASH_BYTES
 
 

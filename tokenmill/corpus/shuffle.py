@@ -25,7 +25,7 @@ from tokenmill.shards import assembly
 from tokenmill.shards.commit import Goal
 from tokenmill.shards.receipts import Made, Receipt, Spill, Written, in_order, readable
 from tokenmill.shards.rows import weights_of, write_chunk
-from tokenmill.shards.spill import KEY, Keys, Piece, piece_of, read_piece, write_spill
+from tokenmill.shards.spill import KEY, KeyRange, Piece, piece_of, read_piece, write_spill
 from tokenmill.shards.workspace import Workspace
 
 ROUNDS = 2  # of dealing, at most
@@ -61,9 +61,11 @@ class Buckets(msgspec.Struct, frozen=True):
         return range(self.first * self.chunks_each, min(self.end * self.chunks_each, self.chunks))
 
     @property
-    def keys(self) -> Keys:
+    def keys(self) -> KeyRange:
         own = self.own_chunks
-        return Keys(Keys().edge(own.start, self.chunks), Keys().edge(own.stop, self.chunks))
+        return KeyRange(
+            KeyRange().edge(own.start, self.chunks), KeyRange().edge(own.stop, self.chunks)
+        )
 
 
 class Pile(msgspec.Struct, frozen=True, tag=True):

@@ -1,7 +1,10 @@
-"""What an example says, in a form that does not depend on its file's types or on a tokenizer."""
+"""Hash what an example says, whatever its file's types, its way of writing, or the tokenizer.
+
+Splits follow these hashes, so a change here would move examples from one split to another.
+"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -14,25 +17,13 @@ from numpy.typing import NDArray
 
 from tokenmill.batch import KEPT, Batch
 from tokenmill.cells import TEXT
-from tokenmill.encoding.chat import ChatError
-from tokenmill.encoding.chat.messages import read_messages
+from tokenmill.encoding.chat.errors import ChatError
+from tokenmill.encoding.chat.messages import REPLY, in_one_form, read_messages, read_tools
 from tokenmill.encoding.examples import TEMPLATE_KEYS
+from tokenmill.errors import TokenmillError
 from tokenmill.ragged import Ragged
 
 _EXAMPLE_COLUMNS = (*TEMPLATE_KEYS, "messages", "input_ids")
-
-
-def content_columns(batch: Batch) -> list[str]:
-    """Kept columns count only where a formatted batch has nothing else."""
-    present = batch.rows.schema.names
-    names = [name for name in _EXAMPLE_COLUMNS if name in present]
-    return names or sorted(name for name in present if name.startswith(KEPT))
-
-
-def cell_bytes(batch: Batch, name: str) -> Iterator[Any]:
-    if name == "messages":
-        return map(_chat_bytes, batch.values(name))
-    return _views(batch.rows[name])
 
 
 def identities(batch: Batch) -> NDArray[np.uint64]:
@@ -40,32 +31,58 @@ def identities(batch: Batch) -> NDArray[np.uint64]:
 
     A prompt with its completion says the same as their joined text.
     """
-    names, present = content_columns(batch), batch.rows.schema.names
     if not len(batch):
         return np.empty((0, 3), np.uint64)
+    said, manners = _said_and_manners(batch)
+    digests: Iterable[bytes] = map(xxhash.xxh3_128_digest, said.get("text", ()))
+    if list(said) != ["text"]:  # with the columns' names, or ids could equal a text
+        names, cells = " ".join(said).encode(), zip(*said.values(), strict=True)
+        digests = (
+            xxhash.xxh3_128_digest(b"".join([names, *map(xxhash.xxh3_128_digest, row)]))
+            for row in cells
+        )
+    found = np.zeros((len(batch), 3), np.uint64)
+    found[:, :2] = np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
+    if manners is not None:
+        found[:, 2] = [xxhash.xxh3_64_intdigest(each) if each else 0 for each in manners]
+    return found
+
+
+def _said_and_manners(batch: Batch) -> tuple[dict[str, Iterable[Any]], Iterable[Any] | None]:
+    """Bytes for each example. Its manner is empty if all of it is trained."""
+    rows, present = batch.rows, batch.rows.schema.names
+    names = [name for name in _EXAMPLE_COLUMNS if name in present]
+    names = names or sorted(name for name in present if name.startswith(KEPT))
+    if not names:
+        raise TokenmillError("Split found no example to assign. Put Format first.")
     if names == ["prompt", "completion"]:
-        texts = [batch.rows[name].cast(TEXT).fill_null("") for name in names]
+        texts = [rows[name].cast(TEXT).fill_null("") for name in names]
         joined = pc.binary_join_element_wise(*texts, pa.scalar("", TEXT))
-        names, cells, manner = ["text"], [_views(joined)], ["prompt"]
-    else:
-        cells = [cell_bytes(batch, name) for name in names]
-        manner = [name for name in ("mask", "tools", "train_on") if name in present]
-    digests: list[Iterator[bytes]] = [map(xxhash.xxh3_128_digest, each) for each in cells]
-    if names != ["text"]:  # so that ids never equal a text of the same bytes
-        kind = " ".join(names).encode()
-        digests = [(xxhash.xxh3_128_digest(kind + b"".join(d)) for d in zip(*digests, strict=True))]
-    variants = [0] * len(batch)
-    for name in manner:
-        variants = list(map(xxhash.xxh3_64_intdigest, _views(batch.rows[name]), variants))
-    content = np.frombuffer(b"".join(digests[0]), "<u8").reshape(-1, 2)
-    return np.column_stack([content, np.array(variants, np.uint64)])
+        return {"text": _views(joined)}, _views(texts[0])
+    if "messages" in names:
+        chats = map(_chat_bytes, *map(batch.values, ["messages", "tools", "train_on"]))
+        said, manners = zip(*chats, strict=True)
+        return {"messages": said}, manners
+    untrained = _untrained(Ragged.of_column(rows["mask"])) if "mask" in present else None
+    return {name: _views(rows[name]) for name in names}, untrained
 
 
-def _chat_bytes(messages: Any) -> bytes:
-    """The same for every way of writing one conversation."""
+def _untrained(mask: Ragged) -> Iterator[bytes]:
+    masks = (mask.values[start:stop] for start, stop in pairwise(mask.bounds.tolist()))
+    return (b"" if each.all() else each.tobytes() for each in masks)
+
+
+def _chat_bytes(messages: Any, tools: Any, train_on: str | None) -> tuple[bytes, bytes]:
+    trained = []
     with suppress(ChatError, RecursionError):  # Tokenize reports those
-        messages = read_messages(messages)
-    return json.dumps(messages, sort_keys=True, default=str).encode()
+        read = read_messages(messages)
+        trained = [int(m.get("weight", 1)) for m in read if m["role"] == REPLY]
+        messages, tools = list(map(in_one_form, read)), read_tools(tools)
+    return _json(messages), _json([trained, tools, train_on if len(trained) > 1 else None])
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, default=str).encode()
 
 
 def _views(column: pa.Array) -> Iterator[Any]:

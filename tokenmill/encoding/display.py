@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenmill.wording import counted, excerpt, printable
 
+_T = TypeVar("_T")
 Decode = Callable[[Sequence[int]], str]
 Run = tuple[str, bool]  # text, and whether it is trained on
 
@@ -93,3 +94,8 @@ def _escaped(text: str) -> str:
 
 def _marks(colour: bool) -> tuple[str, str]:
     return _COLOURS if colour else _BRACKETS
+
+
+def spread(items: Sequence[_T]) -> list[_T]:
+    """In an order whose every beginning is spread over all of them, to sample from."""
+    return [items[at] for at in sorted(range(len(items)), key=lambda at: f"{at:032b}"[::-1])]

@@ -1,7 +1,7 @@
 """Turn a batch's examples into the ids that are stored."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.batch import KEPT, ROW, SPLIT, Batch, reject, with_counts, with_only
 from tokenmill.cells import TEXT
-from tokenmill.encoding.chat import ChatError, ChatFormat
+from tokenmill.encoding.chat.errors import ChatError
 from tokenmill.encoding.completion import encode_completions
 from tokenmill.encoding.lengths import without_untrainable
 from tokenmill.encoding.ready_ids import integer_lists
@@ -22,6 +22,9 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.ragged import Ragged, runs
 from tokenmill.shards.index import Content, Kind, TokenType
 from tokenmill.wording import listing
+
+if TYPE_CHECKING:
+    from tokenmill.encoding.chat.format import ChatFormat
 
 Delimiter = bool | str | None  # on, off, a token's name, or the default
 
@@ -35,7 +38,7 @@ class Encoder:
     bos: Delimiter
     eos: Delimiter
     content: Content
-    chat: ChatFormat | None = None
+    chat: "ChatFormat | None" = None
     decoder_start_id: int | None = None
     kind: Kind | None = None  # of the dataset, where its sources' own kinds differ
 
@@ -62,6 +65,13 @@ class Encoder:
         encoder = cls(tokenizer, bos, eos, Content(dtype or ("uint16" if fits else "int32"), info))
         encoder.delimiters(by_default=False)
         return encoder
+
+    def with_chat_format(self, location: str, template_file: str | None) -> "Encoder":
+        from tokenmill.encoding.chat.format import load_chat_format  # Jinja is slow to import
+
+        if self.tokenizer is None:
+            raise UsageError("messages need a tokenizer: a hub id, a folder or a tokenizer.json.")
+        return replace(self, chat=load_chat_format(self.tokenizer, location, template_file))
 
     def delimiters(self, by_default: bool) -> tuple[int | None, int | None]:
         """The ids put before and after each example. Only text gets them by default."""

@@ -78,6 +78,7 @@ class Rule:
         if "input_ids" in self.fields:
             ready, wrong = ready_columns(batch, **self.fields)
             columns, causes = columns | ready, causes | wrong
+            needed.append(pc.greater(pc.list_value_length(ready["input_ids"]), 0))
         elif self.shape == "chat":
             columns |= {
                 name: _json_column(field, batch, causes) for name, field in self.fields.items()

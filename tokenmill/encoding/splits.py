@@ -10,11 +10,11 @@ from math import isclose
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from tokenmill.batch import SPLIT, Batch
-from tokenmill.encoding.content import cell_bytes, content_columns
+from tokenmill.encoding.content import identities
 from tokenmill.errors import UsageError
+from tokenmill.hashing import hashed
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,6 @@ class Splitter:
         return cls(tuple(names), tuple(accumulate(shares[name] for name in names)), seed % 2**64)
 
     def apply(self, batch: Batch) -> Batch:
-        hashes = [self.seed] * len(batch)
-        for name in content_columns(batch):
-            hashes = list(map(xxhash.xxh3_64_intdigest, cell_bytes(batch, name), hashes))
-        draws = np.array(hashes, np.uint64) / 2.0**64
+        draws = hashed(self.seed, *identities(batch).T[:2]) / 2.0**64
         numbers = np.searchsorted(self.ends[:-1], draws, side="right").astype(np.int32)
         return replace(batch.with_column(SPLIT, pa.array(numbers)), splits=self.names)

@@ -1,6 +1,6 @@
 """A tokenizer, pinned by content on the driver and compiled once in each worker."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -54,6 +54,9 @@ class Tokenizer:
         if isinstance(self.definition, Workspace):
             return msgspec.json.decode(self.definition.kept_tokenizer(self.info.file), type=dict)
         return msgspec.json.decode(zstandard.decompress(self.definition), type=dict)
+
+    def decoder(self) -> Callable[[Sequence[int]], str]:
+        return compile_engine(msgspec.json.encode(self.parsed())).decode
 
     def kept_in(self, workspace: Workspace) -> "Tokenizer":
         if isinstance(self.definition, bytes):

@@ -13,9 +13,10 @@ from tokenmill.inspection.provenance import NO_ORIGIN, Origin, Provenance
 from tokenmill.reader.samples import Extent
 from tokenmill.reader.sources import tokenizer_of
 from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.columns import read_column
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import read_named_by_digest
-from tokenmill.shards.samples import read_bounds, read_column, read_mask
+from tokenmill.shards.samples import read_bounds, read_mask
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inspection.find import find_datasets, has_index
-from tokenmill.reader.batching import Options as BatchOptions
-from tokenmill.reader.sources import Path
+from tokenmill.reader.batching import BatchOptions
+from tokenmill.reader.sources import Location
 from tokenmill.reader.state import State, decode_state
 from tokenmill.reader.stream import Stream, digest_in_state
 from tokenmill.shards.dataset import Shards
@@ -69,7 +69,7 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, Mapping) and "order_version" in value
 
 
-def stream_of(state: State, places: Iterable[Path], options: Options) -> Stream:
+def stream_of(state: State, places: Iterable[Location], options: Options) -> Stream:
     """Datasets are told by their content: first among `places`, then where the state saw them."""
     moved = _among(places, state, options)
     sources = {
@@ -83,7 +83,7 @@ def stream_of(state: State, places: Iterable[Path], options: Options) -> Stream:
     return stream
 
 
-def _among(places: Iterable[Path], state: State, options: Options) -> dict[str, Shards]:
+def _among(places: Iterable[Location], state: State, options: Options) -> dict[str, Shards]:
     found: dict[str, Shards] = {}
     for place in places:
         folder = open_folder(place, options)

@@ -10,6 +10,7 @@ from itertools import chain, zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.encoding.display import spread
 from tokenmill.inspection.documents import Documents
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.samples import read_packs
@@ -36,8 +37,8 @@ class Survey:
 
     def samples(self, count: int) -> list[tuple[int, int]]:
         """The sources take turns, so that a small one is seen too."""
-        spread = (_spread(self.candidates[source]) for source in sorted(self.candidates))
-        return [each for each in chain.from_iterable(zip_longest(*spread)) if each][:count]
+        by_source = (spread(self.candidates[source]) for source in sorted(self.candidates))
+        return [each for each in chain.from_iterable(zip_longest(*by_source)) if each][:count]
 
 
 def survey(splits: Sequence[Documents], most_chunks: int, samples: int) -> Survey:
@@ -107,8 +108,3 @@ def _counts(lengths: NDArray[np.int64]) -> dict[int, int]:
 def _add(weights: Weights, counts: dict[int, int], weight: float) -> None:
     for length, count in counts.items():
         weights[length] = weights.get(length, 0) + count * weight
-
-
-def _spread(items: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """In an order whose every beginning is spread over all of them."""
-    return [items[at] for at in sorted(range(len(items)), key=lambda at: f"{at:032b}"[::-1])]

@@ -16,7 +16,7 @@ from tokenmill.inspection.selection import (
 )
 from tokenmill.inspection.spans import Span, document_span, spans_at
 from tokenmill.reader.checks import whole
-from tokenmill.reader.sources import Path
+from tokenmill.reader.sources import Location
 from tokenmill.reader.stream import Stream
 from tokenmill.shards.dataset import Shards
 from tokenmill.storage import Options, open_folder
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 
 
 def trace(
-    target: "Path | TokenLoader | Mapping[str, Any]",
+    target: "Location | TokenLoader | Mapping[str, Any]",
     *,
     document: int | None = None,
     step: int | None = None,
     last: int | None = None,
     world_size: int | None = None,
     batch_size: int | None = None,
-    data: Path | Iterable[Path] = (),
+    data: Location | Iterable[Location] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Span]:
     """Where tokens came from, and their text: a dict for each document, or part of one.
@@ -69,7 +69,7 @@ def trace(
     return list(_trace_stream(stream, step, last, world_size, batch_size, knows_plan=True))
 
 
-def trace_document(path: Path, document: int, options: Options = None) -> Span:
+def trace_document(path: Location, document: int, options: Options = None) -> Span:
     shards = Shards(open_folder(path, options))
     if (document := whole("document", document, least=0)) >= shards.documents:
         raise UsageError(
@@ -85,7 +85,7 @@ def trace_state(
     last: int | None,
     world_size: int | None,
     batch_size: int | None,
-    places: Iterable[Path],
+    places: Iterable[Location],
     options: Options = None,
 ) -> Iterator[Span]:
     if (world_size is None) != (batch_size is None):

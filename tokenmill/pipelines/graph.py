@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import apache_beam as beam
 
@@ -9,8 +10,7 @@ from tokenmill.batch import Batch
 from tokenmill.pipelines.plan import Step
 from tokenmill.pipelines.resume import Pass, Work
 from tokenmill.runners.package import Versions, check_versions, versions
-from tokenmill.shards.index import read_named_by_digest
-from tokenmill.storage import Folder
+from tokenmill.shards.receipts import Receipts
 from tokenmill.transforms.dedup import JudgeBatches
 from tokenmill.transforms.plumbing import BatchSteps
 from tokenmill.transforms.read import ReadTasks
@@ -31,14 +31,13 @@ class _BuildDataset(beam.PTransform):
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         work, workspace = self._work, self._work.goal.workspace
-        sieve, verdicts, earlier = work.plan.sieve(workspace), [], []
+        sieve, verdicts = work.plan.sieve(workspace), []
         if sieve and work.hashing:
             formatted = self._read(start, "Hash", work.hashing, work.plan.hashing_steps(), [])
-            verdicts.append(formatted | "Dedup" >> JudgeBatches(sieve, work.hashing.earlier_file))
-        if work.writing.earlier_file:
-            load = beam.FlatMap(_lines, workspace.root, work.writing.earlier_file)
-            earlier.append(start | beam.Impulse() | "EarlierReceipts" >> load)
+            earlier = _earlier(start, "EarlierHashes", workspace.hash_receipts, work.hashing)
+            verdicts.append(formatted | "Dedup" >> JudgeBatches(sieve, earlier))
         batches = self._read(start, "", work.writing, work.plan.steps(sieve), verdicts)
+        earlier = _earlier(start, "EarlierReceipts", workspace.receipts, work.writing)
         return batches | "WriteChunks" >> WriteGoal(work.goal, earlier)
 
     def _read(
@@ -62,5 +61,11 @@ def _checked(expected: Versions, batch: Batch) -> Batch:
     return batch
 
 
-def _lines(_: bytes, folder: Folder, name: str) -> list[bytes]:
-    return read_named_by_digest(folder, name).splitlines()
+def _earlier(
+    start: beam.pvalue.PBegin, label: str, store: Receipts[Any], left: Pass
+) -> list[beam.PCollection]:
+    if not (name := left.earlier_file):
+        return []
+    return [
+        start | label >> beam.Impulse() | f"Load{label}" >> beam.FlatMap(lambda _: store.kept(name))
+    ]

@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipelines.exports import check_export, run_export
 from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
 from tokenmill.pipelines.recipe import Recipe, located, output_name
-from tokenmill.pipelines.resume import Work, is_up_to_date, prepare_work
+from tokenmill.pipelines.resume import Work, is_committed, is_up_to_date, prepare_work
 from tokenmill.runners.engine import Engine, Graph, Needs, WorkerLostError
 from tokenmill.runners.launch import start_engine
 from tokenmill.runners.progress import Meter, show_progress, tell
@@ -140,7 +140,9 @@ def _meters(work: Sequence[Work]) -> list[Meter]:
         if each.plan.settings.shuffle:
             writing.sequel = "shuffling"
         if each.hashing:
-            hashing.add(workspace.hashed, each.hashing.total_bytes, each.hashing.earlier_bytes)
+            hashing.add(
+                workspace.hash_receipts, each.hashing.total_bytes, each.hashing.earlier_bytes
+            )
     return [hashing, writing] if hashing.stores else [writing]
 
 
@@ -151,9 +153,14 @@ def _finish(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
         try:
             return _execute(engine, work, quiet)
         except WorkerLostError as error:
-            before = sum(each.earlier_bytes for each in work)
-            work = [prepare_work(each.plan, each.goal, engine.workers) for each in work]
-            tries = 0 if sum(each.earlier_bytes for each in work) > before else tries + 1
+            before = sum(each.progress for each in work)
+            left = [each for each in work if not is_committed(each.plan, each.goal)]
+            has_finished_some = len(left) < len(work)
+            work = [prepare_work(each.plan, each.goal, engine.workers) for each in left]
+            has_advanced = has_finished_some or sum(each.progress for each in work) > before
+            tries = 0 if has_advanced else tries + 1
+            if not work:
+                return True
             if tries == _TRIES_WITHOUT_PROGRESS:
                 raise
             _LOG.warning("%s Submitting what is still missing.", error.cause)

@@ -10,7 +10,6 @@ import msgspec
 
 from tokenmill.batch import Batch
 from tokenmill.corpus.dedup import Sieve
-from tokenmill.encoding.chat import load_chat_format
 from tokenmill.encoding.encoder import Encoder, decoder_start_of
 from tokenmill.encoding.examples import Rule, Shape
 from tokenmill.encoding.lengths import SPLIT_NEEDS_TEXT, Limits
@@ -19,9 +18,9 @@ from tokenmill.encoding.splits import Splitter
 from tokenmill.encoding.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
-from tokenmill.pipelines.exclusion import Excluded, chained, check_comparable
 from tokenmill.pipelines.inputs import Pinned, pin_source
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, listed, located, outputs_of
+from tokenmill.pipelines.sieve import Excluded, chained, check_comparable
 from tokenmill.shards.commit import Goal
 from tokenmill.shards.index import FORMAT_VERSION, Kind
 from tokenmill.shards.workspace import Build, Workspace
@@ -62,7 +61,11 @@ class DatasetPlan:
         return [*self.excluded.units, *self.units] if is_sieved else []
 
     def sieve(self, workspace: Workspace) -> Sieve | None:
-        return Sieve(workspace, self.settings.dedup) if self.hashed_units else None
+        return (
+            Sieve(workspace, self.settings.dedup, self.excluded.twins)
+            if self.hashed_units
+            else None
+        )
 
     def hashing_steps(self) -> dict[str, Step]:
         own = {number: rule.apply for number, rule in self.rules.items()}
@@ -179,10 +182,8 @@ def _encoder(
         Encoder.create(tokenizer, settings.bos, settings.eos, settings.dtype), kind=kind
     )
     if "chat" in shapes:
-        if tokenizer is None:
-            raise UsageError("messages need a tokenizer: a hub id, a folder or a tokenizer.json.")
         template = settings.chat_template and located(recipe, settings.chat_template)
-        encoder = replace(encoder, chat=load_chat_format(tokenizer, location, template))
+        encoder = encoder.with_chat_format(location, template)
     if tokenizer and kind in ("pairs", "encoder_inputs"):
         encoder = replace(encoder, decoder_start_id=decoder_start_of(location, tokenizer))
     return encoder

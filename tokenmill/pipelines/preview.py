@@ -6,13 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
-
 from tokenmill.batch import KEPT, Batch
-from tokenmill.encoding.display import Decode, example_text, ids_as_text, legend
-from tokenmill.encoding.engine import compile_engine
+from tokenmill.encoding.display import Decode, example_text, ids_as_text, legend, spread
 from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
-from tokenmill.pipelines.recipe import Recipe
+from tokenmill.pipelines.recipe import Recipe, listed
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.formats.names import format_of_name
 from tokenmill.sources.read import read_task
@@ -31,7 +28,7 @@ def preview(recipe: Recipe, examples: int, colour: bool) -> Iterator[str]:
         plans = plan_recipe(recipe, Path(scratch))
         decode: Decode = ids_as_text
         if tokenizer := plans[0].encoder.tokenizer:
-            decode = compile_engine(msgspec.json.encode(tokenizer.parsed())).decode
+            decode = tokenizer.decoder()
         for plan in plans:
             yield printable(_heading(plan))
             total = 0.0
@@ -43,7 +40,8 @@ def preview(recipe: Recipe, examples: int, colour: bool) -> Iterator[str]:
                     line for batch in batches for line in _examples(batch, examples, decode, colour)
                 )
                 yield from (line for line, _ in zip(shown, range(examples), strict=False))
-            yield f"  in all: about {count_text(total)} tokens"
+            before = ", before dedup and exclude" if plan.hashed_units else ""
+            yield f"  in all: about {count_text(total)} tokens{before}"
         if any(plan.encoder.kind in ("examples", "pairs") for plan in plans):
             yield legend(colour)
 
@@ -53,6 +51,9 @@ def _heading(plan: DatasetPlan) -> str:
     notes = [str(plan.encoder.kind).replace("_", " "), plan.encoder.content.dtype]
     notes += [f"packed to {settings.pack.length:,}"] if settings.pack else []
     notes += [f"{share:.4g} to {name}" for name, share in (settings.split_into or {}).items()]
+    notes += ["without duplicates"] if settings.dedup else []
+    notes += [f"without what is in {name}" for name in listed(settings.exclude)]
+    notes += ["shuffled"] if settings.shuffle else []
     return f"{plan.name}: {', '.join(notes)}"
 
 
@@ -60,9 +61,8 @@ def _sample(plan: DatasetPlan, number: int) -> Iterator[Batch]:
     """The first batch of the first file, then of files spread over the source."""
     files, rules, _ = plan.sources[number]
     rules = replace(rules, batch_bytes=_SAMPLE_BYTES)
-    order = sorted(range(len(files)), key=lambda at: f"{at:032b}"[::-1])[:_MOST_FILES]
     stored = 0
-    for count, file in enumerate(files[at] for at in order):
+    for count, file in enumerate(spread(files)[:_MOST_FILES]):
         if count >= 3 and stored >= _SAMPLE_BYTES:
             return
         if not _is_slow_to_open(file, rules):

@@ -32,10 +32,7 @@ class Work:
     goal: Goal
     hashing: Pass | None
     writing: Pass
-
-    @property
-    def earlier_bytes(self) -> int:
-        return self.writing.earlier_bytes + (self.hashing.earlier_bytes if self.hashing else 0)
+    progress: int  # grows with any finished work
 
 
 def is_up_to_date(plan: DatasetPlan, goal: Goal) -> bool:
@@ -54,6 +51,12 @@ def is_up_to_date(plan: DatasetPlan, goal: Goal) -> bool:
     return True
 
 
+def is_committed(plan: DatasetPlan, goal: Goal) -> bool:
+    """Whether a job that was lost had finished this dataset, as opposed to an earlier job."""
+    is_overwriting = goal.overwrite and goal.workspace.root.read(OVERWRITING) is not None
+    return is_up_to_date(plan, goal) and not (is_overwriting or goal.workspace.has_scratch())
+
+
 def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
     """The caller holds the run lock."""
     workspace = goal.workspace
@@ -64,8 +67,8 @@ def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
     stock, hashing = Stock(workspace), None
     writing = _what_is_left(plan.units, workspace.receipts, stock, workers)
     if plan.hashed_units and writing.tasks:
-        hashing = _what_is_left(plan.hashed_units, workspace.hashed, stock, workers)
-    return Work(plan, goal, hashing, writing)
+        hashing = _what_is_left(plan.hashed_units, workspace.hash_receipts, stock, workers)
+    return Work(plan, goal, hashing, writing, writing.earlier_bytes + stock.scratch_files)
 
 
 def _what_is_left(

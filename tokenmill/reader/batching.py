@@ -28,7 +28,7 @@ _FULL_ROWS = {"plain text", "packs"}  # these can share a batch
 
 
 @dataclass(frozen=True)
-class Options:
+class BatchOptions:
     """What may differ between a run and its resume."""
 
     batch_size: int
@@ -59,7 +59,9 @@ class Batching:
         return batch
 
 
-def plan_batching(datasets: Sequence[Shards], order: OrderSettings, options: Options) -> Batching:
+def plan_batching(
+    datasets: Sequence[Shards], order: OrderSettings, options: BatchOptions
+) -> Batching:
     forms = _forms_that_mix(datasets)
     is_causal = forms <= {*_FULL_ROWS, "examples"}
     by_document = options.position_ids or options.varlen or "packs" in forms

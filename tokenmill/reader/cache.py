@@ -5,6 +5,7 @@ ranges are there, so no bookkeeping can go stale, whatever is killed when.
 """
 
 import logging
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -24,7 +25,6 @@ DEFAULT_CACHE_BYTES = 16 << 30
 _ENTRY = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)\.cached")
 _USAGE = ".tokenmill-usage"  # an upper bound, so that most writes need no scan
 _DIGITS = 20
-_PAGE_BYTES = 4096
 _KEPT_SHARE = 0.8  # evicting more than is needed makes scans rare
 
 
@@ -68,7 +68,7 @@ class Cache:
         return None
 
     def put(self, entry: str, start: int, data: ByteArray) -> None:
-        cost = len(data) + 2 * _PAGE_BYTES
+        cost = len(data) + 2 * mmap.PAGESIZE
         if cost > self.limit:
             return  # evicting everything would still not make room
         try:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from tokenmill.errors import UsageError
-from tokenmill.reader.batching import Options, samples_a_token
+from tokenmill.reader.batching import BatchOptions, samples_a_token
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
 from tokenmill.reader.checks import whole
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
-from tokenmill.reader.sources import Path, Weights, by_name, open_sources
+from tokenmill.reader.sources import Location, Weights, by_name, open_sources
 from tokenmill.reader.state import OrderSettings, decode_state, encode_state
 from tokenmill.reader.stream import Stream
 from tokenmill.reader.tensors import TorchBatch, delivered
@@ -32,7 +32,7 @@ class TokenLoader:
 
     def __init__(
         self,
-        data: Path | Weights,
+        data: Location | Weights,
         seq_len: int | None = None,
         batch_size: int = 1,
         *,
@@ -53,7 +53,7 @@ class TokenLoader:
         pin_memory: bool = False,
         device: "torch.device | str | int | None" = None,
         storage_options: Mapping[str, Any] | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: Location | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         if on_exhausted not in ("restart", "stop"):
@@ -66,7 +66,7 @@ class TokenLoader:
             shift_labels=bool(shift_labels),
             evaluate=bool(evaluate),
         )
-        options = Options(
+        options = BatchOptions(
             whole("batch_size", batch_size),
             position_ids,
             varlen,

@@ -11,9 +11,10 @@ import numpy as np
 from tokenmill.reader.order import Size
 from tokenmill.reader.permute import Integers
 from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.columns import read_column
 from tokenmill.shards.dataset import Shards, overlaps
 from tokenmill.shards.layout import Array
-from tokenmill.shards.samples import read_bounds, read_column, read_mask, read_packs
+from tokenmill.shards.samples import read_bounds, read_mask, read_packs
 
 _TOKENS_A_ROW_OF_COLUMNS = 64  # what a row without tokens counts for when runs are cut
 

@@ -11,12 +11,12 @@ from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
 from tokenmill.shards.index import TokenizerInfo
 from tokenmill.storage import Options, open_folder
 
-Path = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 Weights = Mapping[Any, float]  # by path
 _OPEN_CHUNKS_IN_ALL = 8192  # Linux allows a process about 65,000 mappings
 
 
-def by_name(data: Path | Weights) -> dict[str, float]:
+def by_name(data: Location | Weights) -> dict[str, float]:
     if isinstance(data, str | os.PathLike):
         return {os.fspath(data): 1.0}
     paths = list(data) if isinstance(data, Mapping) else []

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.reader.batching import Options, plan_batching
+from tokenmill.reader.batching import BatchOptions, plan_batching
 from tokenmill.reader.collate import NumpyBatch
 from tokenmill.reader.mixture import LAST_POSITION, Timeline
 from tokenmill.reader.order import ORDER_VERSION, Order
@@ -38,7 +38,7 @@ class Stream:
         sources: Mapping[str, Shards],
         timeline: Timeline,
         order: OrderSettings,
-        options: Options,
+        options: BatchOptions,
     ) -> None:
         if order.evaluate and (len(sources) > 1 or options.epoch_samples):
             raise UsageError(

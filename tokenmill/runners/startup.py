@@ -8,7 +8,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 # Beam imports these if they are installed. A recipe uses none of them through Beam.
-_UNUSED_BY_RECIPES = ("boto3", "bson", "google.auth", "google.cloud", "pandas", "pymongo")
+_UNUSED_BY_RECIPES = (
+    "apache_beam.io.gcp.bigquery",
+    "boto3",
+    "bson",
+    "dill",
+    "google.auth",
+    "google.cloud",
+    "pandas",
+    "pymongo",
+)
 
 
 @contextmanager

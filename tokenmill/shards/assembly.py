@@ -14,6 +14,8 @@ from tokenmill.shards.ledger import total
 from tokenmill.shards.receipts import Done, Part, Receipt, Spill, Written, whole_units
 from tokenmill.shards.write import Merge
 
+_FAILED_AFTER_THE_SIEVE = {"too_long", "nothing_to_train"}
+
 
 def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
     if not receipts:
@@ -52,7 +54,9 @@ def _check_rows(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:
     for _, group in groupby(receipts, lambda receipt: receipt.key[0]):
         if not any(map(_has_documents, own := list(group))):
             ledger = total(next(iter(receipt.splits.values())).ledger for receipt in own)
-            if has_documents and ledger.dropped.keys() & {"duplicate", "excluded"}:
+            causes = ledger.dropped.keys()
+            is_sieved = causes & {"duplicate", "excluded"} and not causes & _FAILED_AFTER_THE_SIEVE
+            if has_documents and is_sieved:
                 continue  # its rules work, and another source or dataset had it all
             reasons = ", ".join(f"{count:,} {why}" for why, count in ledger.dropped.items())
             raise TokenmillError(

@@ -1,5 +1,6 @@
 """Read ranges of a chunk's arrays. No byte is handed out before its checksum has matched."""
 
+import mmap
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,6 @@ from tokenmill.storage.mapping import map_file
 
 FETCHES = 4
 _OFFSETS_A_BLOCK = BLOCK_BYTES // 4
-_PAGE_BYTES = 4096
 
 ByteArray = NDArray[np.uint8]
 Check = Callable[[ByteArray], object]
@@ -57,7 +57,7 @@ class _MappedFile:
         if stop > len(self._bytes):
             raise damaged(self._path, f"it is cut short at {len(self._bytes):,} bytes")
         data = self._bytes[start:stop]
-        data[::_PAGE_BYTES].sum()  # waits for the disk here, where NumPy has released the GIL
+        data[:: mmap.PAGESIZE].sum()  # waits for the disk here, where NumPy has released the GIL
         if check:
             check(data)
         return data

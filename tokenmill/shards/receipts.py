@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Generic, TypeVar
 
 import msgspec
@@ -86,7 +87,7 @@ class Done(msgspec.Struct, frozen=True):
         raise NotImplementedError
 
 
-class Hashed(Done, frozen=True):
+class HashReceipt(Done, frozen=True):
     hashes: Hashes
 
     def files(self) -> list[tuple[str, "WorkFile"]]:
@@ -159,9 +160,12 @@ class Receipts(Generic[AnyDone]):
         self.home.write(name, data)
         return name
 
-    def kept(self, name: str | None) -> list[AnyDone]:
-        data = read_named_by_digest(self.home, name) if name else b""
-        return msgspec.json.Decoder(self.shape).decode_lines(data)
+    def kept(self, name: str | None) -> list[bytes]:
+        return read_named_by_digest(self.home, name).splitlines() if name else []
+
+    def decoded(self, *groups: Iterable[bytes]) -> list[AnyDone]:
+        """Receipts cross Beam as JSON, which is several times as quick as its pickles."""
+        return list(map(msgspec.json.Decoder(self.shape).decode, chain(*groups)))
 
 
 def readable(data: bytes | None, shape: type[_T]) -> _T | None:

@@ -4,10 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import read_column
 from tokenmill.shards.layout import Array
-
-__all__ = ["check_ids", "read_bounds", "read_column", "read_mask", "read_packs"]
 
 
 def read_bounds(chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:

@@ -27,7 +27,7 @@ _MOST_SLICES = 256
 _HEAD = struct.Struct("<QQ")
 
 
-class Keys(NamedTuple):
+class KeyRange(NamedTuple):
     low: int = 0
     high: int = 2**63 - 1  # the first beyond them
 
@@ -46,12 +46,12 @@ class Piece(NamedTuple):
 
 def with_keys(rows: pa.RecordBatch, seed: int, name: str) -> pa.RecordBatch:
     """`name` is a digest that no other rows of the dataset share. Packs are made again later."""
-    keys = hashed(seed, int(name, 16), np.arange(rows.num_rows)) % np.uint64(Keys().high)
+    keys = hashed(seed, int(name, 16), np.arange(rows.num_rows)) % np.uint64(KeyRange().high)
     unpacked = rows.select([column for column in rows.schema.names if column != PACK])
     return unpacked.append_column(KEY, pa.array(keys.astype(np.int64)))
 
 
-def write_spill(folder: Folder, rows: pa.RecordBatch, keys: Keys) -> Spill:
+def write_spill(folder: Folder, rows: pa.RecordBatch, keys: KeyRange) -> Spill:
     rows = take_rows(rows, np.argsort(rows[KEY].to_numpy(), kind="stable"))
     count = min(rows.nbytes // _SLICE_BYTES + 1, _MOST_SLICES)
     edges = [keys.edge(number, count) for number in range(count + 1)]
@@ -68,17 +68,20 @@ def write_spill(folder: Folder, rows: pa.RecordBatch, keys: Keys) -> Spill:
     return Spill(name, int(weights_of(rows).sum()), size, np.array(sizes, "<u4").tobytes())
 
 
-def piece_of(spill: Spill, covered: Keys, wanted: Keys, first_row: int) -> Piece:
+def piece_of(spill: Spill, covered: KeyRange, wanted: KeyRange, first_row: int) -> Piece:
     sizes, width = np.frombuffer(spill.slices, "<u4"), covered.high - covered.low
     first = (wanted.low - covered.low) * len(sizes) // width
     end = -((covered.low - wanted.high) * len(sizes) // width)
     return Piece(spill.filename, int(sizes[:first].sum()), int(sizes[:end].sum()), first_row)
 
 
-def read_piece(folder: Folder, piece: Piece, wanted: Keys) -> pa.RecordBatch:
-    rows = pa.concat_batches(list(_slices(folder, piece)))
-    start, stop = rows[KEY].to_numpy().searchsorted(wanted).tolist()
-    return counted_from(rows[start:stop], piece.first_row)
+def read_piece(folder: Folder, piece: Piece, wanted: KeyRange) -> pa.RecordBatch:
+    slices = [
+        rows[slice(*rows[KEY].to_numpy().searchsorted(wanted).tolist())]
+        for rows in _slices(folder, piece)
+    ]
+    # This copies, so what the slices hold for other keys is freed.
+    return counted_from(pa.concat_batches(slices), piece.first_row)
 
 
 def _slices(folder: Folder, piece: Piece) -> Iterator[pa.RecordBatch]:

@@ -18,7 +18,7 @@ from tokenmill.shards.layout import side_name
 from tokenmill.shards.receipts import (
     RECEIPT_FILE,
     Done,
-    Hashed,
+    HashReceipt,
     Part,
     Receipt,
     Receipts,
@@ -68,8 +68,8 @@ class Workspace:
         return Receipts(self.root, Receipt)
 
     @property
-    def hashed(self) -> Receipts[Hashed]:
-        return Receipts(self.scratch, Hashed)
+    def hash_receipts(self) -> Receipts[HashReceipt]:
+        return Receipts(self.scratch, HashReceipt)
 
     def run_lock(self) -> AbstractContextManager[bool]:
         """Only saves wasted work. An object store could not tell a killed run from a live one."""
@@ -112,7 +112,7 @@ class Workspace:
         return any(map(_SCRATCH_FILE.fullmatch, self.scratch.sizes()))
 
     def clear_scratch(self) -> None:
-        clear(self.hashed.folder, RECEIPT_FILE)
+        clear(self.hash_receipts.folder, RECEIPT_FILE)
         clear(self.scratch, _SCRATCH_FILE)
 
 
@@ -128,6 +128,10 @@ class Stock:
         folder, expected = self._workspace.expected(split, file)
         found = self._sizes(folder)
         return next((folder.file(n) for n, size in expected.items() if found.get(n) != size), None)
+
+    @property
+    def scratch_files(self) -> int:
+        return sum(not name.startswith("earlier") for name in self._sizes(self._workspace.scratch))
 
     def backs(self, receipt: Done) -> bool:
         return not any(self.lacks(split, file) for split, file in receipt.files())

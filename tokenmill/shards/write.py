@@ -24,7 +24,7 @@ from tokenmill.shards.rows import (
     weights_of,
     write_chunk,
 )
-from tokenmill.shards.spill import Keys, with_keys, write_spill
+from tokenmill.shards.spill import KeyRange, with_keys, write_spill
 from tokenmill.shards.workspace import Workspace
 
 DEFAULT_CHUNK_TOKENS = 2**23
@@ -155,7 +155,7 @@ def _write_rows(
 
 def _spill_rows(rows: pa.RecordBatch, workspace: Workspace, key: str, seed: int) -> Iterator[Spill]:
     if rows.num_rows:
-        yield write_spill(workspace.scratch, with_keys(rows, seed, key), Keys())
+        yield write_spill(workspace.scratch, with_keys(rows, seed, key), KeyRange())
 
 
 def _longest(rows: pa.RecordBatch, content: Content) -> int:

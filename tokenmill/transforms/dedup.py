@@ -1,31 +1,28 @@
 """Find what to drop. Only hashes cross Beam's shuffle, in one array for each partition."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Sequence
 
 import apache_beam as beam
+import msgspec
 
-from tokenmill.corpus.dedup import Group, Message, Sieve
-from tokenmill.shards.receipts import Hashed
+from tokenmill.corpus.dedup import Message, Sieve
 from tokenmill.transforms.plumbing import Plan
 
 
 class JudgeBatches(beam.PTransform):
     """Writes each formatted batch's verdict. Its output is only for waiting on."""
 
-    def __init__(self, sieve: Sieve, earlier_file: str | None) -> None:
+    def __init__(self, sieve: Sieve, earlier: Sequence[beam.PCollection]) -> None:
         super().__init__()
-        self._sieve, self._earlier_file = sieve, earlier_file
+        self._sieve, self._earlier = sieve, earlier
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        sieve, earlier_file = self._sieve, self._earlier_file
-
-        def plan(fresh: Iterable[Hashed]) -> Iterator[Group]:
-            return sieve.plan_groups(chain(fresh, sieve.workspace.hashed.kept(earlier_file)))
-
+        sieve, decoded = self._sieve, self._sieve.workspace.hash_receipts.decoded
+        fresh = batches | "Hash" >> beam.Map(lambda b: msgspec.json.encode(sieve.hash_batch(b)))
+        plan = Plan(lambda *groups: sieve.plan_groups(decoded(*groups)), fresh, *self._earlier)
         return (
             batches.pipeline
-            | "Groups" >> Plan(plan, batches | "Hash" >> beam.Map(sieve.hash_batch))
+            | "Groups" >> plan
             | "Scatter" >> beam.FlatMap(sieve.scatter).with_output_types(Message)
             | "ByHash" >> beam.GroupByKey()
             | "Judge" >> beam.FlatMapTuple(sieve.judge).with_output_types(Message)

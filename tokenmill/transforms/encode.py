@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from tokenmill.encoding.chat import load_chat_format
 from tokenmill.encoding.encoder import Delimiter, Encoder, decoder_start_of
 from tokenmill.encoding.examples import make_rule
 from tokenmill.encoding.lengths import Limits, Overlong
@@ -85,7 +84,7 @@ class Tokenize(BatchSteps):
             # Whether there will be chats is not known yet, so only a given template has to load.
             with suppress(*[] if chat_template else [UsageError]):
                 template = os.fspath(chat_template) if chat_template else None
-                encoder = replace(encoder, chat=load_chat_format(loaded, location, template))
+                encoder = encoder.with_chat_format(location, template)
         super().__init__(encoder.encode)
 
 
@@ -93,9 +92,13 @@ class LimitLength(BatchSteps):
     """Drop, truncate or split examples that are too long. They are then read one by one."""
 
     def __init__(
-        self, length: int, *, decoder_length: int | None = None, overlong: Overlong | None = None
+        self,
+        max_length: int,
+        *,
+        max_decoder_length: int | None = None,
+        overlong: Overlong | None = None,
     ) -> None:
-        super().__init__(Limits(length, decoder_length, overlong).apply)
+        super().__init__(Limits(max_length, max_decoder_length, overlong).apply)
 
 
 class Pack(BatchSteps):

@@ -1,7 +1,7 @@
 """Write chunks, merge the small ones or shuffle all, and publish the index."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import apache_beam as beam
 import msgspec
@@ -13,7 +13,7 @@ from tokenmill.encoding.packing import pack_rows
 from tokenmill.errors import UsageError
 from tokenmill.shards.commit import Goal, commit, plan_merges
 from tokenmill.shards.guard import check_may_write
-from tokenmill.shards.receipts import Made, Receipt
+from tokenmill.shards.receipts import Made
 from tokenmill.shards.workspace import Workspace
 from tokenmill.shards.write import (
     DEFAULT_CHUNK_TOKENS,
@@ -41,6 +41,8 @@ class WriteChunks(beam.PTransform):
         super().__init__()
         if not 1 <= chunk_tokens <= MOST_CHUNK_TOKENS:
             raise UsageError(f"chunk_tokens must be from 1 to {MOST_CHUNK_TOKENS:,}.")
+        if not isinstance(seed, int):
+            raise UsageError(f"seed must be a whole number, not {seed!r}.")
         workspace = Workspace(open_folder(output, storage))
         self._goal = Goal(workspace, chunk_tokens, overwrite, seed if shuffle else None)
         check_may_write(workspace, [""], self._goal.build, overwrite)
@@ -68,7 +70,10 @@ class WriteGoal(beam.PTransform):
 def _merged(start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]) -> beam.PCollection:
     return (
         start
-        | "Merges" >> Plan(lambda *groups: plan_merges(goal, _decoded(groups)), *receipts)
+        | "Merges"
+        >> Plan(
+            lambda *groups: plan_merges(goal, goal.workspace.receipts.decoded(*groups)), *receipts
+        )
         | "Merge" >> beam.Map(write_merge, goal.workspace, pack_rows)
     )
 
@@ -76,7 +81,10 @@ def _merged(start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]) 
 def _shuffled(
     start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]
 ) -> beam.PCollection:
-    plan = Plan(lambda *groups: shuffling.plan_piles(goal, _decoded(groups)), *receipts)
+    plan = Plan(
+        lambda *groups: shuffling.plan_piles(goal, goal.workspace.receipts.decoded(*groups)),
+        *receipts,
+    )
     piles = start | "Piles" >> plan
     for rounds_left in range(shuffling.ROUNDS, 0, -1):
         piles |= f"Deal {rounds_left}" >> _Deal(goal.workspace, rounds_left)
@@ -115,9 +123,5 @@ def _write(batch: Batch, goal: Goal) -> bytes:
 
 
 def _commit(_: bytes, goal: Goal, made: Iterable[Made], *receipts: Iterable[bytes]) -> str:
-    commit(goal, _decoded(receipts), made)
+    commit(goal, goal.workspace.receipts.decoded(*receipts), made)
     return str(goal.workspace.output)
-
-
-def _decoded(groups: Iterable[Iterable[bytes]]) -> Iterator[Receipt]:
-    return (msgspec.json.decode(each, type=Receipt) for group in groups for each in group)

@@ -60,6 +60,25 @@ def is_plain(message: Message) -> bool:
     return len(message) == 2 and type(message.get("content")) is str
 
 
+def in_one_form(message: Message) -> Message:
+    """What a message says, for comparing: alike for all ways of writing it, and without weight."""
+    if is_plain(message):
+        return message
+    said = {k: v for k, v in message.items() if k not in ("weight", "reasoning", "thinking")}
+    said.setdefault("content", "")
+    if "tool_calls" in said:
+        said["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": _arguments(call["function"])}}
+            for call in said["tool_calls"]
+        ]
+    return said
+
+
+def _arguments(function: dict[str, Any]) -> Any:
+    arguments = function.get("arguments") or {}
+    return _parsed(arguments, "has a tool call that") if isinstance(arguments, str) else arguments
+
+
 def _message(entry: object, keep_nulls: bool) -> Message:
     if not isinstance(entry, dict):
         raise ChatError(f"is {excerpt(entry, 40)}, not an object")
@@ -138,8 +157,7 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ChatError("has a tool call without a name")
     arguments = function.get("arguments") or {}
-    parsed = _parsed(arguments, "has a tool call that") if isinstance(arguments, str) else arguments
-    if not isinstance(parsed, dict):
+    if not isinstance(_arguments(function), dict):
         raise ChatError(f"has the tool arguments {excerpt(arguments, 40)}, not an object")
     completed: dict[str, Any] = call | {"function": function | {"arguments": arguments}}
     completed.setdefault("type", "function")

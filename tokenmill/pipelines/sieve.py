@@ -1,5 +1,6 @@
 """Plan the first pass of `dedup` and `exclude`: what else it reads, and what depends on it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,7 @@ from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.sources.units import Unit
 
+_LOG = logging.getLogger("tokenmill")
 _COMPARED_AS: dict[Shape, str] = {
     "text": "text",
     "completion": "text",
@@ -28,6 +30,7 @@ class Excluded:
 
     units: list[Unit] = field(default_factory=list)
     steps: dict[int, Callable[[Batch], Batch]] = field(default_factory=dict)
+    twins: dict[int, int] = field(default_factory=dict)  # second readings, and their first ones
 
     def add(
         self,
@@ -36,13 +39,22 @@ class Excluded:
         splitter: Splitter | None,
         split: str,
     ) -> None:
-        numbers = {source: ~(len(self.steps) + at) for at, source in enumerate(rules)}
+        """A source with a function is read twice, to catch one that leaves its rows to chance."""
         for source, rule in rules.items():
-            self.steps[numbers[source]] = partial(_examples, rule, splitter, split)
+            own, step = (
+                [u for u in units if u.source == source],
+                partial(_examples, rule, splitter, split),
+            )
+            number = self._add(own, step, split)
+            if own[0].rules.function:
+                self.twins[self._add(own, step, split)] = number
+
+    def _add(self, units: Sequence[Unit], step: Callable[[Batch], Batch], split: str) -> int:
+        self.steps[number := ~len(self.steps)] = step
         for unit in units:
-            number = numbers[unit.source]
             own = fingerprint(unit.fingerprint, number, split)
             self.units.append(replace(unit, source=number, fingerprint=own))
+        return number
 
 
 def check_comparable(own: Mapping[int, Rule], other: Mapping[int, Rule], place: str) -> None:
@@ -53,6 +65,8 @@ def check_comparable(own: Mapping[int, Rule], other: Mapping[int, Rule], place: 
             f"{place} holds {min(unmatched)}, which can never equal this dataset's "
             f"{' or '.join(sorted(ours))}. Name a dataset that is formatted as this one is."
         )
+    for unscreened in sorted(ours - theirs):
+        _LOG.warning("%s holds no %s, so it excludes none of those.", place, unscreened)
 
 
 def chained(units: Sequence[Unit], excluded: Sequence[Unit], dedup: bool) -> list[Unit]:
