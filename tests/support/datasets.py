@@ -11,15 +11,14 @@ import zstandard
 
 from tokenmill import Recipe, open_dataset
 from tokenmill.corpus import shuffle
-from tokenmill.encoding.packing import pack_rows
 from tokenmill.pipelines.plan import plan_recipe
 from tokenmill.pipelines.recipe import located
 from tokenmill.pipelines.resume import prepare_work
-from tokenmill.shards.commit import commit, plan_merges
-from tokenmill.shards.guard import check_may_write
-from tokenmill.shards.write import write_batch, write_merge
 from tokenmill.sources.read import read_task
 from tokenmill.storage import open_folder
+from tokenmill.writer.commit import commit, plan_merges
+from tokenmill.writer.guard import check_may_write
+from tokenmill.writer.write import write_batch, write_merge
 
 GPT2 = "openai-community/gpt2"
 SMALL_TOKENIZER = Path(__file__).parents[2] / "tokenmill/cli/sample"  # 400 ids, EOS 0, no BOS
@@ -52,7 +51,7 @@ def _build_plan(plan, goal, workers):
     for batch in _batches(work.writing.tasks, plan.steps(sieve)):
         receipts.append(write_batch(batch, workspace, goal.chunk_tokens, goal.shuffle_seed))
     if goal.shuffle_seed is None:
-        made = [write_merge(merge, workspace, pack_rows) for merge in plan_merges(goal, receipts)]
+        made = [write_merge(merge, workspace) for merge in plan_merges(goal, receipts)]
     else:
         made = _shuffle(goal, receipts)
     commit(goal, receipts, made)

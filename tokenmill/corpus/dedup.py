@@ -30,10 +30,10 @@ from tokenmill.encoding.content import identities
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
 from tokenmill.ragged import bounds_of, runs
-from tokenmill.shards.assembly import check_all_arrived
 from tokenmill.shards.index import damaged, read_named_by_digest
-from tokenmill.shards.receipts import Hashes, HashReceipt, Key, batch_name, in_order
-from tokenmill.shards.workspace import Workspace
+from tokenmill.writer.assembly import check_all_arrived
+from tokenmill.writer.receipts import Hashes, HashReceipt, Key, batch_name, in_order
+from tokenmill.writer.workspace import Workspace
 
 _HASHES_A_TASK = 1 << 19
 _HASH_BYTES = 24

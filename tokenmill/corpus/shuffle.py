@@ -21,12 +21,12 @@ from tokenmill.corpus.cuts import even_cuts
 from tokenmill.encoding.packing import best_fit
 from tokenmill.hashing import fingerprint, hashed
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
-from tokenmill.shards import assembly
-from tokenmill.shards.commit import Goal
-from tokenmill.shards.receipts import Made, Receipt, Spill, Written, in_order, readable
-from tokenmill.shards.rows import weights_of, write_chunk
-from tokenmill.shards.spill import KEY, KeyRange, Piece, piece_of, read_piece, write_spill
-from tokenmill.shards.workspace import Workspace
+from tokenmill.writer import assembly
+from tokenmill.writer.commit import Goal
+from tokenmill.writer.receipts import Made, Receipt, Spill, Written, in_order, readable
+from tokenmill.writer.rows import weights_of, write_chunk
+from tokenmill.writer.spill import KEY, KeyRange, Piece, piece_of, read_piece, write_spill
+from tokenmill.writer.workspace import Workspace
 
 ROUNDS = 2  # of dealing, at most
 _FAN_OUT = 32  # piles or buckets that one spill is read for, while the rounds allow

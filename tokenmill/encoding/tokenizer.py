@@ -14,7 +14,8 @@ from tokenmill.encoding.repository import DEFINITION, Repository, open_repositor
 from tokenmill.errors import UsageError
 from tokenmill.hashing import digest, fingerprint
 from tokenmill.shards.index import TokenizerInfo
-from tokenmill.shards.workspace import Workspace
+from tokenmill.shards.tokenizer_copy import keep_tokenizer, kept_tokenizer
+from tokenmill.storage import Folder
 from tokenmill.wording import listing, suggestion
 
 _ROLES = ("bos", "eos", "pad")
@@ -23,8 +24,8 @@ _ROLES = ("bos", "eos", "pad")
 @dataclass(frozen=True)
 class Tokenizer:
     info: TokenizerInfo
-    # The compressed definition, or the workspace that keeps it, which makes a job's graph small.
-    definition: bytes | Workspace = field(repr=False, compare=False)
+    # The compressed definition, or the folder that keeps it, which makes a job's graph small.
+    definition: bytes | Folder = field(repr=False, compare=False)
     controls: Mapping[str, int]  # the tokens that text must never produce
     usual_prefix: tuple[int, ...]  # what the tokenizer itself puts before a text
 
@@ -51,17 +52,17 @@ class Tokenizer:
         return ids[token]
 
     def parsed(self) -> definitions.Definition:
-        if isinstance(self.definition, Workspace):
-            return msgspec.json.decode(self.definition.kept_tokenizer(self.info.file), type=dict)
+        if isinstance(self.definition, Folder):
+            return msgspec.json.decode(kept_tokenizer(self.definition, self.info.file), type=dict)
         return msgspec.json.decode(zstandard.decompress(self.definition), type=dict)
 
     def decoder(self) -> Callable[[Sequence[int]], str]:
         return compile_engine(msgspec.json.encode(self.parsed())).decode
 
-    def kept_in(self, workspace: Workspace) -> "Tokenizer":
+    def kept_in(self, folder: Folder) -> "Tokenizer":
         if isinstance(self.definition, bytes):
-            workspace.keep_tokenizer(self.info.file, self.definition)
-        return replace(self, definition=workspace)
+            keep_tokenizer(folder, self.info.file, self.definition)
+        return replace(self, definition=folder)
 
 
 def load_tokenizer(location: str) -> Tokenizer:

@@ -10,11 +10,11 @@ from tokenmill.batch import Batch
 from tokenmill.pipelines.plan import Step
 from tokenmill.pipelines.resume import Pass, Work
 from tokenmill.runners.package import Versions, check_versions, versions
-from tokenmill.shards.receipts import Receipts
 from tokenmill.transforms.dedup import JudgeBatches
 from tokenmill.transforms.plumbing import BatchSteps
 from tokenmill.transforms.read import ReadTasks
 from tokenmill.transforms.write import WriteGoal
+from tokenmill.writer.receipts import Receipts
 
 
 def build_graph(pipeline: beam.Pipeline, work: Sequence[Work], check_workers: bool = False) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from tokenmill.encoding.examples import Rule
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, listed, located
-from tokenmill.shards.write import batch_bytes_for
 from tokenmill.sources.files import InputFile, find_files
 from tokenmill.sources.functions import load_function
 from tokenmill.sources.hub import Selection, find_folder_files, find_hub_files
 from tokenmill.sources.limit import first_rows
 from tokenmill.sources.memory import stage_dataset
 from tokenmill.sources.rules import ReadRules
+from tokenmill.writer.write import batch_bytes_for
 
 
 class Pinned(NamedTuple):

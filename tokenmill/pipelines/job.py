@@ -21,13 +21,13 @@ from tokenmill.pipelines.resume import Work, is_committed, is_up_to_date, prepar
 from tokenmill.runners.engine import Engine, Graph, Needs, WorkerLostError
 from tokenmill.runners.launch import start_engine
 from tokenmill.runners.progress import Meter, show_progress, tell
-from tokenmill.shards.commit import Goal
 from tokenmill.shards.dataset import Dataset, Shards
-from tokenmill.shards.guard import check_may_write
 from tokenmill.shards.summary import one_line
-from tokenmill.shards.workspace import Workspace
 from tokenmill.storage import Folder, open_folder
 from tokenmill.wording import bytes_text, count_text, duration_text, printable
+from tokenmill.writer.commit import Goal
+from tokenmill.writer.guard import check_may_write
+from tokenmill.writer.workspace import Workspace
 
 _LOG = logging.getLogger("tokenmill")
 _TRIES_WITHOUT_PROGRESS = 3

@@ -21,12 +21,12 @@ from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.inputs import Pinned, pin_source
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, listed, located, outputs_of
 from tokenmill.pipelines.sieve import Excluded, chained, check_comparable
-from tokenmill.shards.commit import Goal
 from tokenmill.shards.index import FORMAT_VERSION, Kind
-from tokenmill.shards.workspace import Build, Workspace
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.units import Unit, plan_units
 from tokenmill.storage import Folder
+from tokenmill.writer.commit import Goal
+from tokenmill.writer.workspace import Build, Workspace
 
 # Raise this whenever the same input and settings would give other bytes, so receipts expire.
 _WRITER_REVISION = 1

@@ -16,9 +16,9 @@ from tokenmill.errors import UsageError
 from tokenmill.pipelines.settings import check_keys, convert, read_yaml
 from tokenmill.shards.export import ExportFormat
 from tokenmill.shards.index import TokenType
-from tokenmill.shards.write import DEFAULT_CHUNK_TOKENS, MOST_CHUNK_TOKENS
 from tokenmill.sources.rules import FormatName, TextBy
 from tokenmill.wording import listing, suggestion
+from tokenmill.writer.write import DEFAULT_CHUNK_TOKENS, MOST_CHUNK_TOKENS
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Texts = _Text | Annotated[list[_Text], Meta(min_length=1)]

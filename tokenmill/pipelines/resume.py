@@ -7,12 +7,12 @@ import msgspec
 
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.plan import DatasetPlan
-from tokenmill.shards.commit import Goal, files_of
-from tokenmill.shards.guard import existing_index
 from tokenmill.shards.layout import DATASET_FILE
-from tokenmill.shards.receipts import AnyDone, Receipts, whole_units
-from tokenmill.shards.workspace import OVERWRITING, Stock
 from tokenmill.sources.units import Task, Unit, plan_tasks
+from tokenmill.writer.commit import Goal, files_of
+from tokenmill.writer.guard import existing_index
+from tokenmill.writer.receipts import AnyDone, Receipts, whole_units
+from tokenmill.writer.workspace import OVERWRITING, Stock
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
     if goal.overwrite:
         _forget_once(goal)
     if tokenizer := plan.encoder.tokenizer:
-        plan = replace(plan, encoder=replace(plan.encoder, tokenizer=tokenizer.kept_in(workspace)))
+        plan = replace(
+            plan, encoder=replace(plan.encoder, tokenizer=tokenizer.kept_in(workspace.root))
+        )
     stock, hashing = Stock(workspace), None
     writing = _what_is_left(plan.units, workspace.receipts, stock, workers)
     if plan.hashed_units and writing.tasks:

@@ -11,8 +11,8 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from tokenmill.errors import TokenmillError
-from tokenmill.shards.receipts import Receipts
 from tokenmill.wording import bytes_text, count_text, duration_text
+from tokenmill.writer.receipts import Receipts
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_BETWEEN_LINES = 5

@@ -12,7 +12,6 @@ import msgspec
 from tokenmill.batch import Batch
 from tokenmill.errors import UsageError
 from tokenmill.runners.cores import usable_cores
-from tokenmill.shards.write import DEFAULT_CHUNK_TOKENS, batch_bytes_for
 from tokenmill.sources.dicts import batch_of_bucket, bucket_of, encode_row
 from tokenmill.sources.files import find_files
 from tokenmill.sources.read import read_task
@@ -20,6 +19,7 @@ from tokenmill.sources.rules import FormatName, ReadRules, TextBy
 from tokenmill.sources.units import Task, plan_tasks, plan_units
 from tokenmill.storage import Options
 from tokenmill.transforms.plumbing import Spread
+from tokenmill.writer.write import DEFAULT_CHUNK_TOKENS, batch_bytes_for
 
 _DEFAULT_BATCH_BYTES = batch_bytes_for(DEFAULT_CHUNK_TOKENS)
 _Path = str | os.PathLike[str]

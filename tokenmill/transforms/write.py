@@ -9,20 +9,19 @@ from apache_beam.pvalue import AsIter
 
 from tokenmill.batch import Batch
 from tokenmill.corpus import shuffle as shuffling
-from tokenmill.encoding.packing import pack_rows
 from tokenmill.errors import UsageError
-from tokenmill.shards.commit import Goal, commit, plan_merges
-from tokenmill.shards.guard import check_may_write
-from tokenmill.shards.receipts import Made
-from tokenmill.shards.workspace import Workspace
-from tokenmill.shards.write import (
+from tokenmill.storage import Options, open_folder
+from tokenmill.transforms.plumbing import Plan
+from tokenmill.writer.commit import Goal, commit, plan_merges
+from tokenmill.writer.guard import check_may_write
+from tokenmill.writer.receipts import Made
+from tokenmill.writer.workspace import Workspace
+from tokenmill.writer.write import (
     DEFAULT_CHUNK_TOKENS,
     MOST_CHUNK_TOKENS,
     write_batch,
     write_merge,
 )
-from tokenmill.storage import Options, open_folder
-from tokenmill.transforms.plumbing import Plan
 
 
 class WriteChunks(beam.PTransform):
@@ -74,7 +73,7 @@ def _merged(start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]) 
         >> Plan(
             lambda *groups: plan_merges(goal, goal.workspace.receipts.decoded(*groups)), *receipts
         )
-        | "Merge" >> beam.Map(write_merge, goal.workspace, pack_rows)
+        | "Merge" >> beam.Map(write_merge, goal.workspace)
     )
 
 

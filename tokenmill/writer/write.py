@@ -1,21 +1,23 @@
 """Write a batch as chunks. Writing it twice, even at once, leaves the same bytes."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.batch import KEPT, PACK, ROW, SPLIT, Batch, row_numbers
 from tokenmill.cells import to_json_column
+from tokenmill.encoding.packing import pack_rows
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest, fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
 from tokenmill.shards.columns import column_type
 from tokenmill.shards.index import Content, read_named_by_digest
 from tokenmill.shards.ledger import Ledger
-from tokenmill.shards.receipts import Made, Output, Part, Receipt, Spill, Written
-from tokenmill.shards.rows import (
+from tokenmill.shards.tokenizer_copy import keep_tokenizer
+from tokenmill.writer.assembly import Merge
+from tokenmill.writer.receipts import Made, Output, Part, Receipt, Spill, Written
+from tokenmill.writer.rows import (
     counted_from,
     deserialized,
     kept_values,
@@ -24,21 +26,12 @@ from tokenmill.shards.rows import (
     weights_of,
     write_chunk,
 )
-from tokenmill.shards.spill import KeyRange, with_keys, write_spill
-from tokenmill.shards.workspace import Workspace
+from tokenmill.writer.spill import KeyRange, with_keys, write_spill
+from tokenmill.writer.workspace import Workspace
 
 DEFAULT_CHUNK_TOKENS = 2**23
 MOST_CHUNK_TOKENS = 2**28  # keeps a chunk under the format's 4 GiB
 _SMALLEST_SHARE = 32  # of `chunk_tokens`; less becomes a part
-
-
-class Merge(NamedTuple):
-    """Neighbouring parts that become one chunk."""
-
-    key: str
-    split: str
-    pack_length: int | None
-    parts: list[tuple[Part, int]]  # each with its batch's first row, counted from the first's
 
 
 def batch_bytes_for(chunk_tokens: int) -> int:
@@ -53,7 +46,7 @@ def write_batch(
     if batch.content is None:
         raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
     if batch.tokenizer and (info := batch.content.tokenizer):
-        workspace.keep_tokenizer(info.file, batch.tokenizer)
+        keep_tokenizer(workspace.root, info.file, batch.tokenizer)
     rows = _stored_rows(batch, batch.content)
     # A user's own step may have changed the rows without telling the ledger.
     surplus = len(batch) - batch.ledger.rows_left
@@ -94,9 +87,7 @@ def write_batch(
     return receipt
 
 
-def write_merge(
-    merge: Merge, workspace: Workspace, pack: Callable[[pa.RecordBatch, int], pa.RecordBatch]
-) -> Made:
+def write_merge(merge: Merge, workspace: Workspace) -> Made:
     """Parts are packed again together, which fills the packs that each would leave half empty."""
     rows = pa.concat_batches(
         [
@@ -105,7 +96,7 @@ def write_merge(
         ]
     )
     if merge.pack_length:
-        rows = pack(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
+        rows = pack_rows(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
     chunk = write_chunk(workspace.output / merge.split, merge.key, rows)
     return Made(merge.key, merge.split, [chunk])
 

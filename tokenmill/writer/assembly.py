@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from tokenmill.batch import too_many_bad_rows
 from tokenmill.errors import TokenmillError
@@ -11,10 +12,18 @@ from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import ColumnType
 from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
 from tokenmill.shards.ledger import total
-from tokenmill.shards.receipts import Done, Part, Receipt, Spill, Written, whole_units
-from tokenmill.shards.write import Merge
+from tokenmill.writer.receipts import Done, Part, Receipt, Spill, Written, whole_units
 
 _FAILED_AFTER_THE_SIEVE = {"too_long", "nothing_to_train"}
+
+
+class Merge(NamedTuple):
+    """Neighbouring parts that become one chunk."""
+
+    key: str
+    split: str
+    pack_length: int | None
+    parts: list[tuple[Part, int]]  # each with its batch's first row, counted from the first's
 
 
 def check_complete(receipts: Sequence[Receipt], max_bad_rows: int | None) -> None:

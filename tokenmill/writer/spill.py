@@ -17,9 +17,9 @@ from tokenmill.batch import PACK
 from tokenmill.hashing import digest, hashed
 from tokenmill.ragged import take_rows
 from tokenmill.shards.index import damaged
-from tokenmill.shards.receipts import Spill
-from tokenmill.shards.rows import counted_from, deserialized, serialized, weights_of
 from tokenmill.storage import Folder
+from tokenmill.writer.receipts import Spill
+from tokenmill.writer.rows import counted_from, deserialized, serialized, weights_of
 
 KEY = "__key__"  # the shuffled order is that of these
 _SLICE_BYTES = 1 << 17

@@ -12,8 +12,8 @@ from tokenmill.cells import to_values
 from tokenmill.ragged import Ragged
 from tokenmill.shards.columns import encode_column
 from tokenmill.shards.layout import Array, encode_chunk, side_name
-from tokenmill.shards.receipts import Written
 from tokenmill.storage import Folder
+from tokenmill.writer.receipts import Written
 
 _COLUMN_BYTES_A_TOKEN = 4  # kept columns count towards a chunk's size too
 

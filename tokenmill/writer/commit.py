@@ -8,15 +8,16 @@ import msgspec
 
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
-from tokenmill.shards import assembly
-from tokenmill.shards.guard import check_may_write, existing_index
 from tokenmill.shards.index import FORMAT_VERSION, INDEX, Index, Metadata, make_index
 from tokenmill.shards.layout import DATASET_FILE, side_name
 from tokenmill.shards.ledger import Ledger, total
-from tokenmill.shards.receipts import RECEIPT_FILE, Made, Part, Receipt, Written, in_order
-from tokenmill.shards.workspace import OVERWRITING, PART_FILE, Build, Stock, Workspace, clear
-from tokenmill.shards.write import Merge
+from tokenmill.shards.tokenizer_copy import kept_tokenizer
 from tokenmill.storage import Folder
+from tokenmill.writer import assembly
+from tokenmill.writer.assembly import Merge
+from tokenmill.writer.guard import check_may_write, existing_index
+from tokenmill.writer.receipts import RECEIPT_FILE, Made, Part, Receipt, Written, in_order
+from tokenmill.writer.workspace import OVERWRITING, PART_FILE, Build, Stock, Workspace, clear
 
 _WORK_FILE = re.compile(rf"tokenizer-[0-9a-f]{{32}}\.json\.zst|{OVERWRITING}")
 
@@ -102,7 +103,7 @@ def _prepare(
     _write_if_changed(folder, inputs_name, encoded)
     if content.tokenizer:
         name = content.tokenizer.file
-        _write_if_changed(folder, name, goal.workspace.kept_tokenizer(name))
+        _write_if_changed(folder, name, kept_tokenizer(goal.workspace.root, name))
     ledger = total(source.ledger for source in inputs.sources)
     stored = sum(c.entry.chunk_size for c in chunks), sum(c.entry.dim or 0 for c in chunks)
     if stored != (ledger.documents, ledger.tokens):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import INDEX, DamageError, Index, read_index
-from tokenmill.shards.workspace import Build, Workspace
 from tokenmill.wording import listing
+from tokenmill.writer.workspace import Build, Workspace
 
 _NAMES = (
     " (names count from the folder that a source's paths share, so add another folder as a source)"

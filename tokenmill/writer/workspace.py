@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cache
 
 import msgspec
-import zstandard
 
-from tokenmill.hashing import digest
-from tokenmill.shards.index import damaged
 from tokenmill.shards.layout import side_name
-from tokenmill.shards.receipts import (
+from tokenmill.storage import Folder
+from tokenmill.storage.base import WORK_FOLDER
+from tokenmill.storage.local import UNFINISHED
+from tokenmill.writer.receipts import (
     RECEIPT_FILE,
     Done,
     HashReceipt,
@@ -26,9 +26,6 @@ from tokenmill.shards.receipts import (
     Written,
     readable,
 )
-from tokenmill.storage import Folder
-from tokenmill.storage.base import WORK_FOLDER
-from tokenmill.storage.local import UNFINISHED
 
 PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
 OVERWRITING = "overwriting"  # holds the settings of a forced rebuild that has yet to finish
@@ -79,20 +76,6 @@ class Workspace:
     def commit_lock(self) -> AbstractContextManager[bool]:
         """Keeps one commit from clearing out files that another is about to publish."""
         return self.root.lock("commit.lock", wait=True)
-
-    def keep_tokenizer(self, name: str, compressed: bytes) -> None:
-        """The commit, which sees no batch, copies it from here into each split."""
-        if self.root.place.info(self.root.file(f"{name}.zst")) is None:
-            self.root.write(f"{name}.zst", compressed)
-
-    def kept_tokenizer(self, name: str) -> bytes:
-        try:
-            definition = zstandard.decompress(self.root.read(f"{name}.zst") or b"")
-        except zstandard.ZstdError:
-            definition = b""
-        if digest(definition) not in name:
-            raise damaged(self.root.file(f"{name}.zst"), "its checksum does not match")
-        return definition
 
     def read_build(self) -> Build | None:
         return readable(self.root.read(_RECORD), Build)
