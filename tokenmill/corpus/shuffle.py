@@ -23,7 +23,7 @@ from tokenmill.hashing import fingerprint, hashed
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
 from tokenmill.writer import assembly
 from tokenmill.writer.commit import Goal
-from tokenmill.writer.receipts import Made, Receipt, Spill, Written, in_order, readable
+from tokenmill.writer.receipts import Made, Receipt, Spill, Written, in_order, readable, sealed
 from tokenmill.writer.rows import weights_of, write_chunk
 from tokenmill.writer.spill import KEY, KeyRange, Piece, piece_of, read_piece, write_spill
 from tokenmill.writer.workspace import Workspace
@@ -198,15 +198,19 @@ def _shuffled_packs(packs: NDArray[np.int64], keys: NDArray[np.int64]) -> NDArra
     return np.argsort(np.argsort(draws, kind="stable"))[packs]
 
 
+class _Finished(msgspec.Struct, frozen=True):
+    files: list[Spill | Written]
+
+
 def _once(
     write: Callable[[], list[Spill | Written]], task: Fetch, workspace: Workspace, *settings: int
 ) -> Sequence[Spill | Written]:
     """What an interrupted job wrote for this task is used again, if all of it is still there."""
     name = f"done-{fingerprint(task, settings)}.json"
-    files = readable(workspace.scratch.read(name), list[Spill | Written])
-    if files is None or not all(_is_there(workspace, task.buckets.split, file) for file in files):
-        workspace.scratch.write(name, msgspec.json.encode(files := write()))
-    return files
+    done = readable(workspace.scratch.read(name), _Finished)
+    if not done or not all(_is_there(workspace, task.buckets.split, file) for file in done.files):
+        workspace.scratch.write(name, sealed(done := _Finished(write())))
+    return done.files
 
 
 def _is_there(workspace: Workspace, split: str, file: Spill | Written) -> bool:

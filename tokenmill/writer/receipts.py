@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
@@ -16,9 +16,11 @@ from tokenmill.storage import Folder
 
 RECEIPT_FILE = re.compile(r"[0-9a-f]{32}-\d+\.json")
 _EARLIER_FILE = re.compile(r"earlier-[0-9a-f]{32}\.jsonl")
+_SEAL = b',"seal":"'
 _THREADS = 16
 
 Key = tuple[int, int, str, int]
+Split = Annotated[str, msgspec.Meta(pattern=r"\A(?!\.)[^/\0]*\Z")]  # never outside the output
 
 
 class Written(msgspec.Struct, frozen=True, tag=True):
@@ -98,7 +100,7 @@ class Receipt(Done, frozen=True):
     spans: list[tuple[str, Count, str | None]]  # a file's name, how many of its rows, any damage
     problems: list[tuple[Count, str]]
     content: Content
-    splits: dict[str, Output]  # under "" if the dataset is not split
+    splits: dict[Split, Output]  # under "" if the dataset is not split
 
     @property
     def tokens(self) -> int:
@@ -141,7 +143,7 @@ class Receipts(Generic[AnyDone]):
         return self.home / "receipts"
 
     def write(self, receipt: AnyDone) -> None:
-        self.folder.write(receipt.name, msgspec.json.encode(receipt))
+        self.folder.write(receipt.name, sealed(receipt))
 
     def names(self) -> list[str]:
         return [name for name in self.folder.sizes() if RECEIPT_FILE.fullmatch(name)]
@@ -168,8 +170,19 @@ class Receipts(Generic[AnyDone]):
         return list(map(msgspec.json.Decoder(self.shape).decode, chain(*groups)))
 
 
+def sealed(value: msgspec.Struct) -> bytes:
+    """JSON whose last key is a digest of the rest, or a changed digit would reach the index."""
+    return _with_seal(msgspec.json.encode(value)[:-1])
+
+
+def _with_seal(start: bytes) -> bytes:
+    return start + _SEAL + digest(start).encode() + b'"}'
+
+
 def readable(data: bytes | None, shape: type[_T]) -> _T | None:
+    if not data or data != _with_seal(data.rpartition(_SEAL)[0]):
+        return None
     try:
-        return msgspec.json.decode(data or b"", type=shape)
+        return msgspec.json.decode(data, type=shape)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
         return None

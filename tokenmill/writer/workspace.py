@@ -22,9 +22,11 @@ from tokenmill.writer.receipts import (
     Part,
     Receipt,
     Receipts,
+    Split,
     WorkFile,
     Written,
     readable,
+    sealed,
 )
 
 PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
@@ -39,8 +41,8 @@ class Build(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}  # fingerprints, by the words that name them in a refusal
     files: list[tuple[int, str]] = []
     plan: str = ""  # a fingerprint of all that the result depends on
-    indexes: dict[str, str] = {}  # each split's `updated_at`
-    retired: dict[str, str] = {}  # the same for splits of earlier builds, until they are deleted
+    indexes: dict[Split, str] = {}  # each split's `updated_at`
+    retired: dict[Split, str] = {}  # the same for splits of earlier builds, until they are deleted
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Workspace:
         return readable(self.root.read(_RECORD), Build)
 
     def write_build(self, build: Build) -> None:
-        self.root.write(_RECORD, msgspec.json.encode(build))
+        self.root.write(_RECORD, sealed(build))
 
     def expected(self, split: str, file: WorkFile) -> tuple[Folder, dict[str, int]]:
         """Where a file belongs, and its size by name. A chunk is two files."""
