@@ -16,7 +16,7 @@ from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.columns import read_column
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import read_named_by_digest
-from tokenmill.shards.samples import read_bounds, read_mask
+from tokenmill.shards.samples import check_ids, read_bounds, read_mask
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Documents:
         number, first, bounds = extent
         chunk, end, base = self.shards.chunk(number), first + len(bounds) - 1, bounds[0]
         whole = read_bounds(chunk, first, end).tolist()
-        ids = chunk.read("tokens", base, bounds[-1]).tolist()
+        check_ids(chunk, tokens := chunk.read("tokens", base, bounds[-1]))
+        ids = tokens.tolist()
         mask = read_mask(chunk, base, bounds[-1]).tolist() if "mask" in chunk.head.arrays else None
         origins = self.provenance and self.provenance.origins(number, chunk, first, end)
         cells = self._cells(chunk, first, end)

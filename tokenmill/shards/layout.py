@@ -122,7 +122,8 @@ def check_entries(index: Index, width: int, path: str) -> None:
             # Some versions of litdata leave the header out of `chunk_bytes`.
             (header != header_bytes(documents) and (content or header))
             or (not documents and (content or tokens))
-            or (tokens if kind == "columns" else kind != "text" and tokens < documents)
+            or (content and bool(tokens) == (kind == "columns"))
+            or (kind not in ("text", "columns") and tokens < documents)
             or (not 0 < entry.packs <= documents if is_packed else entry.packs)
         ):
             raise damaged(path, f"the sizes of {excerpt(entry.filename)} contradict each other")

@@ -47,8 +47,12 @@ def check_ids(chunk: Chunk, ids: Array) -> None:
 
 
 def _targets_in_each(chunk: Chunk, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
-    targets = np.flatnonzero(read_mask(chunk, int(bounds[0]), int(bounds[-1])))
-    before: NDArray[np.int64] = targets.searchsorted(bounds - bounds[0])
+    """Counted on the packed bits, which is several times as quick."""
+    bits = chunk.read("mask", int(bounds[0]) // 8, -(-int(bounds[-1]) // 8))
+    bits = np.append(bits, np.uint8(0))  # for a bound at the very end
+    byte, bit = np.divmod(bounds - bounds[0] // 8 * 8, 8)
+    through = np.bitwise_count(bits).cumsum(dtype=np.int64)
+    before: NDArray[np.int64] = through[byte] - np.bitwise_count(bits[byte] >> bit)
     return before[1:] - before[:-1]
 
 
