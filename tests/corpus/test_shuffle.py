@@ -19,9 +19,9 @@ from tokenmill.batch import ROW
 from tokenmill.corpus import shuffle
 from tokenmill.corpus.cuts import even_cuts
 from tokenmill.pipelines import inputs
-from tokenmill.shards import spill
 from tokenmill.storage import open_folder
 from tokenmill.storage.local import LocalPlace
+from tokenmill.writer import spill
 
 
 def chunk_sizes(folder):
