@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +25,26 @@ def python(module, *arguments):
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def tokenize(inputs, output, *options):
+@cache
+def tokenizer_file():
+    """A local copy, so that no command's time includes the network. The others name its EOS."""
+    from huggingface_hub import hf_hub_download
+
+    names = ["config.json", "tokenizer_config.json", "tokenizer.json"]
+    return [hf_hub_download(GPT2, name) for name in names][-1]
+
+
+def tokenize(inputs, output, *options, tokenizer=None):
     return python(
-        "tokenmill", "tokenize", inputs, "--tokenizer", GPT2, "--output", output, "--workers", 2
+        "tokenmill",
+        "tokenize",
+        inputs,
+        "--tokenizer",
+        tokenizer or tokenizer_file(),
+        "--output",
+        output,
+        "--workers",
+        2,
     ) + list(map(str, options))
 
 

@@ -8,7 +8,7 @@ import sys
 from math import ceil
 
 from benchmarks.corpus import corpus
-from benchmarks.measure import GPT2, WORK, cost_of, python, table
+from benchmarks.measure import WORK, cost_of, python, table, tokenizer_file
 from benchmarks.shapes import shaped
 
 CORES = 64
@@ -25,7 +25,7 @@ def measure(inputs, folder):
     """A job that only appends one row does all but the parallel work: start-up, plan and index."""
     folder.mkdir()
     sources = [{"path": str(inputs)}, {"path": "row.jsonl"}]
-    keys = {"tokenizer": GPT2, "output": "out", "datasets": {".": {"sources": sources}}}
+    keys = {"tokenizer": tokenizer_file(), "output": "out", "datasets": {".": {"sources": sources}}}
     (recipe := folder / "recipe.yaml").write_text(json.dumps(keys))
     arguments = ["run", str(recipe), "--workers", "2"]
 

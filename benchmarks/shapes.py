@@ -7,6 +7,7 @@ import io
 import shutil
 import subprocess
 import sys
+from collections import deque
 
 import zstandard
 
@@ -43,11 +44,15 @@ def one_file(folder):
 
 
 def small_files(folder):
-    lines = [line for _, text in texts() for line in io.BytesIO(text)]
-    # The long documents are at the start, so lines are dealt in turn to even the sizes out.
+    """In the same order, and as even in size as whole documents allow."""
+    lines = deque(line for _, text in texts() for line in io.BytesIO(text))
+    left = sum(map(len, lines))
     for number in range(SMALL_FILES):
-        content = zstandard.compress(b"".join(lines[number::SMALL_FILES]))
-        (folder / f"{number:05}.jsonl.zst").write_bytes(content)
+        content, share = bytearray(), left / (SMALL_FILES - number)
+        while len(content) < share and len(lines) >= SMALL_FILES - number:
+            content += lines.popleft()
+        left -= len(content)
+        (folder / f"{number:05}.jsonl.zst").write_bytes(zstandard.compress(content))
 
 
 def parquet(folder):

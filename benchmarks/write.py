@@ -2,10 +2,8 @@
 
 import sys
 
-from huggingface_hub import hf_hub_download
-
 from benchmarks.corpus import corpus
-from benchmarks.measure import GPT2, ROOT, WORK, in_turn, python, table, tokenize
+from benchmarks.measure import GPT2, ROOT, WORK, in_turn, python, table, tokenize, tokenizer_file
 from benchmarks.shapes import shaped
 
 OUTPUT = WORK / "output"
@@ -19,9 +17,7 @@ SHAPES = {
 
 
 def peer(module, *arguments):
-    return python(
-        f"benchmarks.{module}", *arguments, hf_hub_download(GPT2, "tokenizer.json"), OUTPUT
-    )
+    return python(f"benchmarks.{module}", *arguments, tokenizer_file(), OUTPUT)
 
 
 def own_commands(inputs):
@@ -35,6 +31,7 @@ def own_commands(inputs):
 def on_the_corpus(rounds=5):
     commands = own_commands(corpus())
     commands |= {name: tokenize(shaped(shape), OUTPUT) for shape, name in SHAPES.items()}
+    commands["tokenmill, tokenizer by hub id"] = tokenize(corpus(), OUTPUT, tokenizer=GPT2)
     commands[LITDATA] = peer("peers", "litdata", corpus())
     commands[DATASETS] = peer("peers", "datasets", corpus())
     costs = in_turn(commands, OUTPUT, rounds)
@@ -43,7 +40,9 @@ def on_the_corpus(rounds=5):
 
 
 def at_ten_times(rounds=3):
-    return shown("5.8 GB", in_turn(own_commands(shaped("tenfold")), OUTPUT, rounds))
+    commands = own_commands(shaped("tenfold"))
+    once = in_turn({SIEVED: commands.pop(SIEVED)}, OUTPUT, 1)
+    return shown("5.8 GB", in_turn(commands, OUTPUT, rounds) | once)
 
 
 def shown(size, costs):

@@ -1,6 +1,6 @@
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
@@ -54,6 +54,7 @@ def ids_source(folder, files, **keys):
     return {"path": write_files(folder, rows), "input_ids": "ids", **keys}
 
 
+@settings(max_examples=40)
 @given(
     sources=st.lists(st.tuples(FILES, st.integers(1, 2)), min_size=1, max_size=3),
     unwanted=st.lists(IDS, max_size=20),

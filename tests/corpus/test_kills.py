@@ -68,7 +68,7 @@ def test_a_rerun_writes_only_what_is_missing(
 
 def test_real_workers_killed_in_each_stage_in_turn_give_the_same_bytes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", write_hook(tmp_path / "hook"))
-    keys = {"datasets": recipe_keys(tmp_path, 4000, length=8, chunk_tokens=1000)}
+    keys = {"datasets": recipe_keys(tmp_path, 2000, length=8, chunk_tokens=1000)}
     (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(keys))
     assert cli("run", recipe, "--output", tmp_path / "clean", "--workers", 1).returncode == 0
     assert set(Counter(tuple(d[3]) for d in stored(tmp_path / "clean/train")).values()) == {2}

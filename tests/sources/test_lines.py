@@ -1,5 +1,6 @@
 import json
 
+import pyarrow as pa
 import pytest
 import zstandard
 from hypothesis import given
@@ -8,12 +9,14 @@ from hypothesis import strategies as st
 from tests.support.datasets import build, documents, ledger, write_jsonl
 from tests.support.texts import sentences, stored
 from tokenmill import TokenmillError
+from tokenmill.cells import TEXT
 from tokenmill.sources import compression
+from tokenmill.sources.arena import TextArena, join_pieces
 from tokenmill.sources.files import find_files
-from tokenmill.sources.formats import characters
+from tokenmill.sources.formats import characters, choose
 from tokenmill.sources.read import read_task
-from tokenmill.sources.rules import ReadRules
-from tokenmill.sources.units import plan_tasks, plan_units
+from tokenmill.sources.rules import ReadRules, Share
+from tokenmill.sources.units import Task, plan_tasks, plan_units
 
 
 def batches_of(path, batch_bytes, workers):
@@ -130,3 +133,50 @@ def test_oddities_outside_the_used_fields_do_no_harm(tmp_path):
     (tmp_path / "in.jsonl").write_bytes(b"".join(rows))
     assert documents(build(tmp_path / "out", tmp_path / "in.jsonl")) == stored("a" * len(odd))
     assert ledger(tmp_path / "out")["changes"] == {}
+
+
+@given(
+    st.lists(st.lists(st.none() | st.text(max_size=6), max_size=4), min_size=1), st.integers(0, 60)
+)
+def test_pieces_joined_through_an_arena_keep_their_text(pieces, capacity):
+    arena = TextArena(capacity)
+    kept = [arena.keep(pa.array(["cut", *piece], TEXT)[1:]) for piece in pieces]
+    for order in (slice(None), slice(None, None, -1), slice(None, None, 2)):
+        joined = join_pieces(kept[order])
+        joined.validate(full=True)
+        assert joined.to_pylist() == [text for piece in pieces[order] for text in piece]
+
+
+def test_an_arena_spares_the_copy():
+    arena = TextArena(100)
+    kept = [arena.keep(pa.array(piece, TEXT)) for piece in (["a", "é"], ["", "bc"])]
+    assert join_pieces(kept).buffers()[2].address == kept[0].buffers()[2].address
+
+
+@given(
+    lines=st.lists(
+        st.sampled_from([b'{"text": "a"}', b'{"x": 1}', b"", b"oops", b'{"text": "\xff"}'])
+    ),
+    ending=st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    name=st.sampled_from(["a.jsonl", "a.json", "a.jsonl.zst"]),
+    cut=st.integers(0, 3),
+)
+def test_the_quick_way_for_small_files_gives_what_the_careful_one_does(
+    tmp_path_factory, monkeypatch, lines, ending, name, cut
+):
+    path, data = tmp_path_factory.mktemp("case") / name, ending.join([b'{"text": "b"}', *lines])
+    data = zstandard.compress(data) if name.endswith("zst") else data
+    path.write_bytes(data[: len(data) - cut])
+    rules = ReadRules(1 << 20, ("text",), max_bad_rows=100, damaged_files="skip")
+    (unit,) = plan_units(find_files([str(path)]), rules, 0)
+
+    def outcome(small_file_bytes):
+        monkeypatch.setattr(choose, "_SMALL_FILE_BYTES", small_file_bytes)
+        try:
+            (batch,) = read_task(Task(unit, Share()))
+        except TokenmillError as error:
+            return str(error)
+        spans = [(span.rows, "text" in span.columns, span.damage) for span in batch.origin.spans]
+        return batch.rows.to_pydict(), batch.ledger, batch.origin.problems, spans
+
+    assert outcome(1 << 18) == outcome(0)

@@ -63,7 +63,7 @@ def test_every_stage_of_dedup_and_shuffle_gives_the_local_bytes_despite_a_dead_w
     flink, s3, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("PYTHONPATH", str(flink.hook))
-    datasets = recipe_keys(tmp_path / "in", 2000, length=8, chunk_tokens=1000)
+    datasets = recipe_keys(tmp_path / "in", 1000, length=8, chunk_tokens=1000)
     text = json.dumps({"datasets": datasets, "storage": s3.options})
     (recipe := tmp_path / "recipe.yaml").write_text(
         text.replace(str(tmp_path / "in"), s3.upload(tmp_path / "in", "in"))

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from tokenmill.cli import commands
 from tokenmill.cli.arguments import build_parser
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runners.startup import OBJECTS_BETWEEN_COLLECTIONS
 from tokenmill.wording import printable
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports make many objects and no garbage
 _PIPELINE_PACKAGES = {
     "apache_beam",
     "cloudpickle",
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _show_notices()
     # No command does linear algebra, and these threads would spin while the workers start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # examples may be in any script
     try:

@@ -19,7 +19,7 @@ from tokenmill.encoding.repository import open_repository, read_settings
 from tokenmill.encoding.template import Field
 from tokenmill.encoding.tokenizer import Tokenizer, text_engine
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.ragged import Ragged, runs
+from tokenmill.ragged import Ragged, bounds_of, runs
 from tokenmill.shards.index import Content, Kind, TokenType
 from tokenmill.wording import listing
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Delimiter = bool | str | None  # on, off, a token's name, or the default
 
 _EXAMPLES_A_CALL = 512
-_TEXT_BYTES_A_CALL = 1 << 20  # stays in the processor's cache
+_TEXT_BYTES_A_CALL = 1 << 17  # with its ids, it stays in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -153,16 +153,21 @@ class Encoder:
             raise TokenmillError(f"The column {name!r} holds {column.type}. Put Format first.")
         column = column.cast(TEXT).fill_null("") if column.null_count else column.cast(TEXT)
         before, after = (np.array([] if i is None else [i], np.int64) for i in (bos, eos))
-        pieces, lengths = [self._no_ids], list[int]()
-        sizes = Ragged.of_lengths(before, pc.binary_length(column).to_numpy())
-        for start, stop in runs(sizes.bounds, _TEXT_BYTES_A_CALL):
+        sizes = bounds_of(pc.binary_length(column).to_numpy())
+        between, lengths = np.concatenate([after, before]), list[int]()
+        values, filled = np.empty(_room_for_ids(int(sizes[-1])), self.content.dtype), 0
+        for start, stop in runs(sizes, _TEXT_BYTES_A_CALL):
             encoded = engine.encode(column[start:stop].to_pylist())
             lengths += map(len, encoded)
-            parts = [np.concatenate([after, before])] * (2 * len(encoded) + 1)
+            parts = [between] * (2 * len(encoded) + 1)
             parts[0], parts[1::2], parts[-1] = before, encoded, after
-            pieces.append(np.concatenate(parts, dtype=self.content.dtype, casting="unsafe"))
+            end = filled + sum(lengths[start:]) + len(between) * len(encoded)
+            if end > len(values):
+                values.resize(end + end // 4, refcheck=False)
+            np.concatenate(parts, out=values[filled:end], casting="unsafe")
+            filled = end
         counts = np.array(lengths, np.int64)
-        ids = Ragged.of_lengths(np.concatenate(pieces), counts + len(before) + len(after))
+        ids = Ragged.of_lengths(values[:filled], counts + len(between))
         return ids, counts > 0
 
     def _pairs(self, batch: Batch, names: set[str]) -> Batch:
@@ -233,6 +238,12 @@ class Encoder:
         batch = reject(_with_ids(batch, stored, mask), causes)
         batch = batch.filter(np.delete(ids.lengths, list(causes)) > 0, "empty")
         return _delimited(batch, *self.delimiters(by_default=False), trains_eos=None)
+
+
+def _room_for_ids(text_bytes: int) -> int:
+    """Mostly enough, and in few sizes, so that the next batch's fit where these were."""
+    step = 1 << max(text_bytes.bit_length() - 4, 0)
+    return -(-text_bytes // 2 // step) * step
 
 
 def _with_ids(batch: Batch, ids: Ragged, mask: NDArray[Any] | None) -> Batch:

@@ -75,6 +75,9 @@ class Field:
         if self.optional:
             return
         is_column = self.name in batch.rows.schema.names
+        spans = batch.origin.spans
+        if is_column and all(span.columns is None or self.name in span.columns for span in spans):
+            return
         values = None
         for span, rows in opening_spans(batch):
             seen = span.columns or frozenset()

@@ -3,13 +3,14 @@
 import sys
 import traceback
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.portability.api import beam_fn_api_pb2 as api
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
-from apache_beam.runners.worker import data_plane, sdk_worker, statecache
+from apache_beam.runners.worker import data_plane, sdk_worker, statecache, statesampler
 
 from tokenmill.errors import TokenmillError
 
@@ -36,6 +37,8 @@ class Result(NamedTuple):
 
 
 def serve(driver: Connection) -> None:
+    # Each bundle ends by waiting for the sampler's thread to wake, by default for up to 200 ms.
+    statesampler.StateSampler = partial(statesampler.StateSampler, sampling_period_ms=5)
     channel = data_plane.InMemoryDataChannel()
     state = sdk_worker.GlobalCachingStateHandler(statecache.StateCache(0), _DriverState(driver))
     processors = sdk_worker.BundleProcessorCache(

@@ -19,8 +19,8 @@ WORKER_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",
     # One heap that keeps its pages, or each batch would spend a third of its time faulting them in.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 27),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 27),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
 }
 

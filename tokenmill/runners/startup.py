@@ -5,8 +5,10 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from types import MethodType
+from typing import Any, NamedTuple
 
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and rows make many objects, and few cycles
 # Beam imports these if they are installed. A recipe uses none of them through Beam.
 _UNUSED_BY_RECIPES = (
     "apache_beam.io.gcp.bigquery",
@@ -46,12 +48,30 @@ def import_beam(lean: bool) -> None:
             import pyarrow
 
             pyarrow.array([0])  # its first array looks for pandas, once
+            if lean:
+                _remember_signatures()
     finally:
         sys.meta_path.remove(hider)
         if lean:
             gc.freeze()
         if was_collecting:
             gc.enable()
+
+
+def _remember_signatures() -> None:
+    """Beam inspects every method of every DoFn many times over: half the time to build a graph."""
+    from apache_beam.transforms import core
+
+    inspect, known = core.get_function_args_defaults, dict[Any, Any]()
+
+    def remembered(function: Any) -> Any:
+        if not isinstance(function, MethodType):
+            return inspect(function)
+        if function.__func__ not in known:
+            known[function.__func__] = inspect(function)
+        return tuple(map(list, known[function.__func__]))
+
+    core.get_function_args_defaults = remembered
 
 
 class _Hider(NamedTuple):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from tokenmill.runners.startup import import_beam
+from tokenmill.runners.startup import OBJECTS_BETWEEN_COLLECTIONS, import_beam
 
 
 def main(lean: bool, descriptors: Sequence[int]) -> NoReturn:
@@ -27,6 +27,7 @@ def main(lean: bool, descriptors: Sequence[int]) -> NoReturn:
         for warm_up in lifeline.recv():
             warm_up()
     gc.freeze()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
     def work(own: Connection) -> None:
         for connection in ends:

@@ -1,6 +1,5 @@
 """The account of what became of every row."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Annotated
 
@@ -24,19 +23,24 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
         return self.rows_read + self.rows_added - sum(self.dropped.values())
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        return Ledger(
-            rows_read=self.rows_read + other.rows_read,
-            rows_added=self.rows_added + other.rows_added,
-            documents=self.documents + other.documents,
-            tokens=self.tokens + other.tokens,
-            dropped=_added(self.dropped, other.dropped),
-            changes=_added(self.changes, other.changes),
-        )
+        return total([self, other])
 
 
 def total(ledgers: Iterable[Ledger]) -> Ledger:
-    return sum(ledgers, Ledger())
+    every = list(ledgers)
+    return Ledger(
+        rows_read=sum(each.rows_read for each in every),
+        rows_added=sum(each.rows_added for each in every),
+        documents=sum(each.documents for each in every),
+        tokens=sum(each.tokens for each in every),
+        dropped=_added(each.dropped for each in every),
+        changes=_added(each.changes for each in every),
+    )
 
 
-def _added(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
-    return dict(sorted((Counter(first) + Counter(second)).items()))
+def _added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    sums: dict[str, int] = {}
+    for each in counts:
+        for name, count in each.items():
+            sums[name] = sums.get(name, 0) + count
+    return {name: count for name, count in sorted(sums.items()) if count > 0}

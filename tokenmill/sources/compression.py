@@ -2,21 +2,26 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
 
 import zstandard
 
 from tokenmill.errors import TokenmillError
+from tokenmill.sources.starts import Starts
 
 PIECE_BYTES = 1 << 20
+CACHED_BYTES = 1 << 17  # small enough to be copied and parsed within a core's own cache
 COMPRESSED_NAME = re.compile(r"\.(zstd?|gz|gzip|bz2|xz)\Z", re.IGNORECASE)
 # zstandard cannot cap what one call returns; this much input expands to 64 MiB at most.
 _ZSTD_FEED_BYTES = 2048
+_CORRUPT = (zstandard.ZstdError, zlib.error, lzma.LZMAError, OSError)
 
 _Decompress = Callable[[BinaryIO], Iterator[bytes]]
 
@@ -39,27 +44,31 @@ def is_compressed(stream: BinaryIO) -> bool:
 
 
 def plain_pieces(stream: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: stream.read(PIECE_BYTES), b"")
+    return iter(lambda: stream.read(CACHED_BYTES), b"")
 
 
-def decompressed_pieces(stream: BinaryIO, path: str, size: int | None = None) -> Iterator[bytes]:
-    """From the start of the stream, in pieces of `size` or somewhat more."""
+def decompressed_pieces(
+    stream: BinaryIO, path: str, size: int | None = None, later_size: int | None = None
+) -> Iterator[bytes]:
+    """From the start, in pieces of `size` or somewhat more; after the first, of `later_size`."""
     size, decompress = size or PIECE_BYTES, _decompressor(stream)
     if decompress is None:
-        yield from iter(lambda: stream.read(size), b"")
+        while piece := stream.read(size):
+            yield piece
+            size = later_size or size
         return
     pending: list[bytes] = []
     pending_bytes, cause = 0, None
     try:
-        for piece in decompress(stream):
+        for piece in filter(None, decompress(stream)):
             pending.append(piece)
             pending_bytes += len(piece)
             if pending_bytes >= size:
                 yield b"".join(pending)
-                pending, pending_bytes = [], 0
+                pending, pending_bytes, size = [], 0, later_size or size
     except EOFError:
         cause = "the archive is truncated"
-    except (zstandard.ZstdError, zlib.error, lzma.LZMAError, OSError) as error:
+    except _CORRUPT as error:
         if getattr(error, "errno", None):
             raise  # the disk's fault, where gzip and bz2 blame the data without a number
         cause = f"the archive is corrupt ({error})"
@@ -69,12 +78,30 @@ def decompressed_pieces(stream: BinaryIO, path: str, size: int | None = None) ->
         raise damaged_file(path, cause)
 
 
+def decompressed_whole(data: bytes, most: int) -> bytes | None:
+    """None if it is damaged, or longer than that."""
+    decompress, pieces = _BY_MAGIC.find(data), []
+    if decompress is None:
+        return data if len(data) <= most else None
+    with suppress(zstandard.ZstdError):  # twice as quick, for one frame that states its size
+        if decompress is _zstd_pieces and 0 < zstandard.frame_content_size(data) <= most:
+            return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    try:
+        for piece in decompress(io.BytesIO(data)):
+            pieces.append(piece)
+            if (most := most - len(piece)) < 0:
+                return None
+    except (EOFError, *_CORRUPT):
+        return None
+    return b"".join(pieces)
+
+
 def _decompressor(stream: BinaryIO) -> _Decompress | None:
     """Told by content, since names mislead."""
     stream.seek(0)
     head = stream.read(10)
     stream.seek(0)
-    return next((way for magic, way in _BY_MAGIC.items() if re.match(magic, head)), None)
+    return _BY_MAGIC.find(head)
 
 
 def _zstd_pieces(stream: BinaryIO) -> Iterator[bytes]:
@@ -109,9 +136,11 @@ def _stream_pieces(start: Callable[[], Any], stream: BinaryIO) -> Iterator[bytes
         raise EOFError
 
 
-_BY_MAGIC: dict[bytes, _Decompress] = {
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_pieces,  # a frame, or a skippable one
-    rb"\x1f\x8b": _gzip_pieces,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": partial(_stream_pieces, bz2.BZ2Decompressor),
-    rb"\xfd7zXZ\0": partial(_stream_pieces, lzma.LZMADecompressor),
-}
+_BY_MAGIC = Starts[_Decompress](
+    {
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_pieces,  # a frame, or a skippable one
+        rb"\x1f\x8b": _gzip_pieces,
+        rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": partial(_stream_pieces, bz2.BZ2Decompressor),
+        rb"\xfd7zXZ\0": partial(_stream_pieces, lzma.LZMADecompressor),
+    }
+)

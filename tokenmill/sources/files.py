@@ -91,7 +91,7 @@ def _fits(found: list[str], wanted: list[str]) -> bool:
 
 def _data_files(folder: str, infos: list[FileInfo], wanted: FormatName | None) -> list[FileInfo]:
     """A folder's files of one format. A dataset that we wrote inside it is not input."""
-    names = {info.path: posixpath.basename(info.path) for info in infos}
+    names = {info.path: info.path.rpartition("/")[2] for info in infos}
     if f"{folder}/dataset_dict.json" in names:
         raise UsageError(f"{folder} holds several splits. Name the folder of one of them.")
     if {f"{folder}/state.json", f"{folder}/dataset_info.json"} <= names.keys():

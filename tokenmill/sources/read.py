@@ -2,13 +2,14 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.batch import ROW, Batch, BatchKey, Origin, Span, with_problems
-from tokenmill.cells import join_columns
 from tokenmill.shards.ledger import Ledger, total
+from tokenmill.sources.arena import join_pieces
 from tokenmill.sources.formats.choose import read_file
 from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.units import Task, Unit
@@ -59,8 +60,8 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
         seen = frozenset(segment.seen) if segment.tells_columns else None
         spans.append(Span(name, segment.length, seen, segment.locate, segment.damage))
         problems += [(start + row, cause) for row, cause in segment.problems]
-        tables += [columns | {ROW: pa.array(rows + start)} for rows, columns in segment.tables]
-        segment.tables.clear()
+        tables += [(rows + start, columns) for rows, columns in segment.tables if len(rows)]
+        segment.tables, segment.arena = [], None
         start += segment.length
     ledger = total(
         Ledger(rows_read=s.rows_read, rows_added=s.rows_added, dropped=s.dropped, changes=s.changes)
@@ -70,16 +71,13 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
     return Batch(key, _joined(tables), origin, ledger)
 
 
-def _joined(tables: list[dict[str, pa.Array]]) -> pa.RecordBatch:
-    tables = [table for table in tables if len(table[ROW])]
-    if not tables:
-        return pa.record_batch({ROW: pa.array(np.empty(0, np.uint32))})
-    names = dict.fromkeys(name for table in tables for name in table)
-    return pa.record_batch(
-        {
-            name: join_columns(
-                [table[name] if name in table else pa.nulls(len(table[ROW])) for table in tables]
-            )
-            for name in names
-        }
-    )
+def _joined(tables: list[tuple[Any, dict[str, pa.Array]]]) -> pa.RecordBatch:
+    names = dict.fromkeys(name for _, table in tables for name in table)
+    columns = {
+        name: join_pieces(
+            [table[name] if name in table else pa.nulls(len(rows)) for rows, table in tables]
+        )
+        for name in names
+    }
+    numbers = np.concatenate([np.empty(0, np.uint32), *(rows for rows, _ in tables)])
+    return pa.record_batch(columns | {ROW: pa.array(numbers)})

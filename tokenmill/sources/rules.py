@@ -27,6 +27,10 @@ class ReadRules:
     invalid_text: Literal["replace", "fail"] = "replace"
     damaged_files: Literal["fail", "skip"] = "fail"
 
+    def is_large(self, size: int) -> bool:
+        """Whether a file of this size is read by itself, and not in a group."""
+        return size >= self.batch_bytes // 32
+
     @property
     def stored_columns(self) -> tuple[str, ...] | None:
         """The columns to take from a file."""

@@ -1,7 +1,7 @@
 """What a format's reader is asked for, and what it fills. Per-source rules are applied here."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from tokenmill.batch import no_such_column, too_many_bad_rows
-from tokenmill.cells import repaired, to_column
+from tokenmill.cells import TEXT, repaired, to_column
+from tokenmill.sources.arena import TextArena
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.functions import FunctionError
@@ -20,13 +22,14 @@ from tokenmill.sources.rules import ReadRules, Share
 
 Row = Mapping[str, Any]
 _UNSTORABLE = (TypeError, ValueError, RecursionError)  # a lone surrogate is a ValueError too
+_ALL = Share()
 
 
 @dataclass(frozen=True)
 class Reading:
     file: InputFile
     rules: ReadRules
-    share: Share = field(default_factory=Share)
+    share: Share = _ALL
     repeat: int = 0
 
     @property
@@ -48,13 +51,14 @@ class Segment:
     length: int = 0  # rows so far, blank ones included
     rows_read: int = 0
     rows_added: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    changes: Counter[str] = field(default_factory=Counter)
+    dropped: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    changes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     damage: str | None = None
     seen: set[str] = field(default_factory=set)
     file_columns: set[str] = field(default_factory=set)  # where the format has a schema
     problems: list[tuple[int, str]] = field(default_factory=list)
     tables: list[tuple[Any, dict[str, pa.Array]]] = field(default_factory=list)
+    arena: tuple[str, TextArena] | None = None  # for the largest column, by its name
 
     @property
     def rules(self) -> ReadRules:
@@ -74,21 +78,31 @@ class Segment:
         if self.rules.function:
             rows, numbers = self._mapped(rows, numbers)
             shown = rows
-        if self.tells_columns or self.rules.columns is None:
-            self.seen.update(name for name in set().union(*shown) if isinstance(name, str))
+        wanted = self.rules.columns
+        if wanted is None or (self.tells_columns and not self.seen.issuperset(wanted)):
+            self.seen.update([name for name in set().union(*shown) if isinstance(name, str)])
         try:
             columns = self._columns(rows)
         except _UNSTORABLE:
             rows, numbers = self._repair(rows, numbers)
             columns = self._columns(rows)
-        self.tables.append((np.asarray(numbers, np.uint32), columns))
+        self._add_table(_as_array(numbers), columns)
 
     def add_columns(self, columns: dict[str, pa.Array], numbers: range) -> None:
         """The quick way, for Arrow's own formats when there is no function to call."""
-        rows = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
+        rows = _as_array(numbers)
         if (chosen := self._choose(numbers)) is not None:
             rows = rows[chosen]
             columns = {name: column.take(rows - numbers.start) for name, column in columns.items()}
+        self._add_table(rows, columns)
+
+    def _add_table(self, rows: NDArray[np.uint32], columns: dict[str, pa.Array]) -> None:
+        if not self.tables and columns and self.rules.is_large(self.reading.file.info.size):
+            largest = max(columns, key=lambda name: columns[name].nbytes)
+            if columns[largest].type == TEXT:  # the last line may run over
+                self.arena = largest, TextArena(self.rules.batch_bytes * 9 // 8)
+        if self.arena and (name := self.arena[0]) in columns:
+            columns[name] = self.arena[1].keep(columns[name])
         self.tables.append((rows, columns))
 
     def add_bad_row(self, number: int, cause: str) -> None:
@@ -183,3 +197,9 @@ class Segment:
             kept_rows.append(dict(zip(names, cells, strict=True)))
             kept_numbers.append(number)
         return kept_rows, kept_numbers
+
+
+def _as_array(numbers: Sequence[int]) -> NDArray[np.uint32]:
+    if isinstance(numbers, range):
+        return np.arange(numbers.start, numbers.stop, dtype=np.uint32)
+    return np.asarray(numbers, np.uint32)

@@ -49,7 +49,7 @@ class Task:
 def plan_units(
     files: Sequence[InputFile], rules: ReadRules, source: int, settings: str = "", repeats: int = 1
 ) -> list[Unit]:
-    groups = list(_groups(files, rules.batch_bytes))
+    groups = list(_groups(files, rules))
     return [
         Unit(
             source,
@@ -81,16 +81,16 @@ def plan_tasks(
     return [task for _, task in sorted(tasks, key=lambda pair: -pair[0])]
 
 
-def _groups(files: Sequence[InputFile], batch_bytes: int) -> Iterator[tuple[InputFile, ...]]:
+def _groups(files: Sequence[InputFile], rules: ReadRules) -> Iterator[tuple[InputFile, ...]]:
     """A group ends by a hash of the name, so that a new file changes only its own group."""
     group: list[InputFile] = []
     for file in files:
-        is_large = _is_large(file, batch_bytes)
+        is_large = rules.is_large(file.info.size)
         if is_large and group:
             yield tuple(group)
             group = []
         group.append(file)
-        draw = xxhash.xxh3_64_intdigest(file.name.encode()) % (batch_bytes // 2 or 1)
+        draw = xxhash.xxh3_64_intdigest(file.name.encode()) % (rules.batch_bytes // 2 or 1)
         if is_large or draw < _file_weight(file):
             yield tuple(group)
             group = []
@@ -102,7 +102,7 @@ def _lanes(unit: Unit, workers: int, total: int) -> int:
     file, rules = unit.files[0], unit.rules
     named = rules.format or format_of_name(file.name)
     # Each lane of a pickle would hold all of it in memory.
-    if not _is_large(file, rules.batch_bytes) or file.stop_row is not None or named == "pickle":
+    if not rules.is_large(file.info.size) or file.stop_row is not None or named == "pickle":
         return 1
     lanes = min(ceil(2 * workers * _weight(unit) / total), workers)
     if named == "parquet":
@@ -112,10 +112,6 @@ def _lanes(unit: Unit, workers: int, total: int) -> int:
     if may_seek and lanes > 1 and is_cut_by_seeking(Reading(file, rules)):
         return ceil(file.info.size / rules.batch_bytes)
     return min(lanes, _MOST_SKIPPING_LANES)
-
-
-def _is_large(file: InputFile, batch_bytes: int) -> bool:
-    return file.info.size >= batch_bytes // 32
 
 
 def _weight(unit: Unit) -> int:

@@ -34,6 +34,11 @@ class Place(ABC):
     def may_have_changed(self, file: FileInfo) -> bool:
         return self.info(file.path) != file
 
+    def read_small(self, file: FileInfo) -> bytes:
+        """All of that version of a file."""
+        with self.open(file) as stream:
+            return stream.read()
+
     @abstractmethod
     def normalize(self, path: str) -> str:
         """The path in a form that means the same in every process."""

@@ -31,11 +31,14 @@ class LocalPlace(Place):
         return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
     def info(self, path: str) -> FileInfo | None:
-        with _explained("read", path), suppress(*_ABSENT):
+        try:
             status = os.stat(path)
-            if stat.S_ISREG(status.st_mode):
-                return FileInfo(path, status.st_size, _version(status))
-        return None
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise _failure("read", path, error) from error
+        is_file = stat.S_ISREG(status.st_mode)
+        return FileInfo(path, status.st_size, _version(status)) if is_file else None
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
@@ -79,6 +82,18 @@ class LocalPlace(Place):
                 _check_unchanged(file, stream)
                 yield stream
                 _check_unchanged(file, stream)
+
+    def read_small(self, file: FileInfo) -> bytes:
+        """With the fewest system calls. Anything amiss is left to `open`, which explains it."""
+        with suppress(OSError):
+            descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                data, status = os.read(descriptor, file.size), os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+            if (len(data), status.st_size, _version(status)) == (file.size, *file[1:]):
+                return data
+        return super().read_small(file)
 
     def write(self, path: str, parts: Sequence[Bytes]) -> None:
         with writing(path) as stream:
@@ -157,11 +172,13 @@ def _explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = (
-            "Free some space and run the same command again; finished work is kept."
-            if error.errno in _NO_ROOM
-            else "Check the path and its permissions."
-        )
-        raise TokenmillError(
-            f"Cannot {action} {path}: {error.strerror or error}. {remedy}"
-        ) from error
+        raise _failure(action, path, error) from error
+
+
+def _failure(action: str, path: str, error: OSError) -> TokenmillError:
+    remedy = (
+        "Free some space and run the same command again; finished work is kept."
+        if error.errno in _NO_ROOM
+        else "Check the path and its permissions."
+    )
+    return TokenmillError(f"Cannot {action} {path}: {error.strerror or error}. {remedy}")

@@ -58,8 +58,9 @@ class Spread(beam.PTransform):
     def __init__(self, items: Sequence[Any], after: Sequence[beam.PCollection] = ()) -> None:
         super().__init__()
         self._after = [AsIter(each) for each in after]
+        pickled = list(map(pickle.dumps, items))
         self._pages = [
-            zstandard.compress(pickle.dumps(items[start : start + _PAGE_ITEMS]))
+            zstandard.compress(pickle.dumps(pickled[start : start + _PAGE_ITEMS]))
             for start in range(0, len(items), _PAGE_ITEMS)
         ]
 
@@ -88,7 +89,7 @@ class Plan(beam.PTransform):
 
 def _unpack(_: bytes, pages: Sequence[bytes], *awaited: Any) -> Iterator[bytes]:
     for page in pages:
-        yield from map(pickle.dumps, pickle.loads(zstandard.decompress(page)))
+        yield from pickle.loads(zstandard.decompress(page))
 
 
 def _load(item: bytes) -> Any:

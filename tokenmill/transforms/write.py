@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import apache_beam as beam
 import msgspec
@@ -15,7 +16,7 @@ from tokenmill.transforms.plumbing import Plan
 from tokenmill.writer.commit import Goal, commit, plan_merges
 from tokenmill.writer.guard import check_may_write
 from tokenmill.writer.receipts import Made
-from tokenmill.writer.workspace import Workspace
+from tokenmill.writer.workspace import Build, Workspace
 from tokenmill.writer.write import (
     DEFAULT_CHUNK_TOKENS,
     MOST_CHUNK_TOKENS,
@@ -58,11 +59,13 @@ class WriteGoal(beam.PTransform):
         self._goal, self._earlier = goal, earlier
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        goal = self._goal
+        goal = replace(
+            self._goal, build=Build()
+        )  # it lists every file, and only the commit needs it
         receipts = [batches | "Chunks" >> beam.Map(_write, goal), *self._earlier]
         finish = _merged if goal.shuffle_seed is None else _shuffled
         made = finish(batches.pipeline, goal, receipts)
-        committing = beam.Map(_commit, goal, AsIter(made), *map(AsIter, receipts))
+        committing = beam.Map(_commit, self._goal, AsIter(made), *map(AsIter, receipts))
         return batches.pipeline | beam.Impulse() | "Commit" >> committing
 
 

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import BinaryIO
@@ -10,17 +9,20 @@ from typing import BinaryIO
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import decompressed_pieces
 from tokenmill.sources.segment import Reading
+from tokenmill.sources.starts import Starts
 
 MAX_RECORD_BYTES = 256 << 20
 BOM = "\ufeff"
 NOT_UTF8 = "it is not UTF-8; save the file as UTF-8, or set encoding, such as cp1252"
-_ENCODING_OF_START = {
-    rb"\xff\xfe\0\0|([^\0]\0\0\0){2}": "utf-32-le",
-    rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}": "utf-32-be",
-    rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
-    rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
-    rb"\xef\xbb\xbf": "utf-8",
-}
+_ENCODING_OF_START = Starts(
+    {
+        rb"\xff\xfe\0\0|([^\0]\0\0\0){2}": "utf-32-le",
+        rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}": "utf-32-be",
+        rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
+        rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
+        rb"\xef\xbb\xbf": "utf-8",
+    }
+)
 
 
 class OverlongLineError(Exception):
@@ -31,14 +33,16 @@ def needs_recoding(start: bytes, reading: Reading) -> bool:
     return _encoding(start, reading) != "utf-8" or _ends_lines_with_returns(start)
 
 
-def text_pieces(stream: BinaryIO, reading: Reading, size: int | None = None) -> Iterator[bytes]:
+def text_pieces(
+    stream: BinaryIO, reading: Reading, size: int | None = None, later_size: int | None = None
+) -> Iterator[bytes]:
     """The decompressed file as UTF-8. A byte-order mark is left for the format to skip."""
-    pieces = decompressed_pieces(stream, reading.path, size)
+    pieces = decompressed_pieces(stream, reading.path, size, later_size)
     first = next(pieces, b"")
     pieces = chain([first], pieces)
     if (encoding := _encoding(first, reading)) != "utf-8":
         pieces = _recoded(pieces, encoding, reading.path)
-    elif not reading.rules.encoding and first[:4096].count(0) > len(first[:4096]) / 50:
+    elif not reading.rules.encoding and _has_many_nuls(first):
         raise TokenmillError(
             f"{reading.path} starts with many NUL bytes, as UTF-16 without a byte-order mark does. "
             "Set encoding, such as to utf-16-le or utf-8."
@@ -54,7 +58,8 @@ def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
     pending_bytes = 0
     for piece in pieces:
         if end := piece.rfind(b"\n") + 1:
-            yield b"".join([*pending, memoryview(piece)[:end]])
+            is_whole = end == len(piece) and not pending_bytes
+            yield piece if is_whole else b"".join([*pending, memoryview(piece)[:end]])
             pending, pending_bytes = [], 0
         pending.append(piece[end:])
         pending_bytes += len(piece) - end
@@ -83,8 +88,11 @@ def too_long(place: str, what: str, remedy: str = "Put one record on each line")
 
 
 def _encoding(start: bytes, reading: Reading) -> str:
-    marked = (name for mark, name in _ENCODING_OF_START.items() if re.match(mark, start))
-    return next(marked, codecs.lookup(reading.rules.encoding or "utf-8").name)
+    return _ENCODING_OF_START.find(start) or codecs.lookup(reading.rules.encoding or "utf-8").name
+
+
+def _has_many_nuls(start: bytes) -> bool:
+    return start.find(0, 0, 4096) >= 0 and start.count(0, 0, 4096) > min(len(start), 4096) / 50
 
 
 def _ends_lines_with_returns(start: bytes) -> bool:

@@ -121,8 +121,10 @@ class _GroupCursor:
             if end > wanted.start:
                 yield self._piece[max(wanted.start - self._start, 0) : wanted.stop - self._start]
             if end >= wanted.stop:
-                return
+                break
             self._start, self._piece = end, next(self._pieces)
+        if wanted.stop == self._file.metadata.row_group(wanted.group).num_rows:
+            self._pieces, self._piece = iter(()), None  # its pages can be tens of megabytes
 
 
 def read_arrow(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenmill.cells import SURROGATE
 from tokenmill.sources.formats.characters import BOM
-from tokenmill.sources.formats.lines import read_lines
+from tokenmill.sources.formats.lines import read_lines, read_short_lines
 from tokenmill.sources.formats.records import Bad, if_utf8
 from tokenmill.sources.segment import Reading, Row, Segment
 from tokenmill.wording import excerpt
@@ -23,6 +23,10 @@ LENIENT = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 
 
 def read_jsonl(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
     return read_lines(stream, reading, _parse)
+
+
+def read_short_jsonl(text: bytes, reading: Reading) -> list[Segment]:
+    return read_short_lines(text, reading, _parse)
 
 
 def problem_of(error: json.JSONDecodeError) -> str:

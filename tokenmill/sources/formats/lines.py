@@ -10,7 +10,13 @@ from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
-from tokenmill.sources.compression import PIECE_BYTES, DamagedFileError, is_compressed, plain_pieces
+from tokenmill.sources.compression import (
+    CACHED_BYTES,
+    PIECE_BYTES,
+    DamagedFileError,
+    is_compressed,
+    plain_pieces,
+)
 from tokenmill.sources.formats.characters import (
     OverlongLineError,
     needs_recoding,
@@ -28,6 +34,16 @@ LineParser = Callable[[list[bytes], Segment], None]
 def read_lines(stream: BinaryIO, reading: Reading, parse: LineParser) -> Iterator[Segment]:
     reader = _LineReader(stream, reading, parse)
     return reader.by_seeking() if can_seek(stream, reading) else reader.by_skipping()
+
+
+def read_short_lines(text: bytes, reading: Reading, parse: LineParser) -> list[Segment]:
+    """What `read_lines` gives for a file whose text, in UTF-8, fits in one segment."""
+    if 0 not in reading.share:
+        return []
+    segment = _segment(reading, 0, 0)
+    _add(segment, text, parse)
+    segment.stored_bytes = reading.file.info.size
+    return [segment]
 
 
 def can_seek(stream: BinaryIO, reading: Reading) -> bool:
@@ -48,18 +64,19 @@ class _LineReader:
 
     def by_skipping(self) -> Iterator[Segment]:
         share, counts_rows = self._reading.share, _counts_rows(self._reading)
-        segment, stored_start = self._segment(0, 0), 0
+        segment, stored_start = _segment(self._reading, 0, 0), 0
+        pieces = text_pieces(self._stream, self._reading, later_size=CACHED_BYTES)
         try:
-            for position, block in self._blocks(text_pieces(self._stream, self._reading), 0):
+            for position, block in self._blocks(pieces, 0):
                 if (number := position // self._step) != segment.number:
                     stored_end = self._stream.tell() * position // self._produced
                     segment.following, segment.stored_bytes = number, stored_end - stored_start
                     if segment.number in share:
                         yield segment
-                    segment = self._segment(position, segment.first_row + segment.length)
+                    segment = _segment(self._reading, position, segment.first_row + segment.length)
                     stored_start = stored_end
                 if number in share:
-                    self._add(segment, block)
+                    _add(segment, block, self._parse)
                 elif counts_rows:
                     segment.length += block.count(b"\n")
         except DamagedFileError as error:
@@ -86,24 +103,14 @@ class _LineReader:
                 break
         if start >= end:
             return None  # all of this range lies inside an earlier line
-        segment = self._segment(start, 0)
+        segment = _segment(self._reading, start, 0)
         for position, block in self._blocks(pieces, start):
             if position // self._step != number:
                 segment.following = position // self._step
                 break
-            self._add(segment, block)
+            _add(segment, block, self._parse)
         segment.stored_bytes = segment.size
         return segment
-
-    def _segment(self, position: int, first_row: int) -> Segment:
-        locate = partial(_locate, self._reading, position)
-        return Segment(self._reading, position // self._step, first_row, locate)
-
-    def _add(self, segment: Segment, block: bytes) -> None:
-        lines = io.BytesIO(block).readlines()
-        self._parse(lines, segment)
-        segment.length += len(lines)
-        segment.size += len(block)
 
     def _blocks(self, pieces: Iterable[bytes], position: int) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines that all start in the same segment, each with its position."""
@@ -117,6 +124,18 @@ class _LineReader:
                     position, start = position + stop - start, stop
         except OverlongLineError:
             raise too_long(_locate(self._reading, position, 0), "line") from None
+
+
+def _segment(reading: Reading, position: int, first_row: int) -> Segment:
+    locate = partial(_locate, reading, position)
+    return Segment(reading, position // reading.rules.batch_bytes, first_row, locate)
+
+
+def _add(segment: Segment, block: bytes, parse: LineParser) -> None:
+    lines = io.BytesIO(block).readlines()
+    parse(lines, segment)
+    segment.length += len(lines)
+    segment.size += len(block)
 
 
 def _locate(reading: Reading, position: int, row: int) -> str:
