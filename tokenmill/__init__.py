@@ -1,6 +1,7 @@
 """Raw text in, training batches out."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,4 +34,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    # `help` fetches all that is listed, and the loader cannot be had without torch.
+    return [*(n for n in __all__ if n != "TokenLoader" or find_spec("torch")), "__version__"]

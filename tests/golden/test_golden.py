@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from tests.corpus.support import stored
 from tests.finetuning.support import plain
 from tests.golden.make import DOCUMENTS, FOLDER, LOADERS, large_orders
 from tests.reader.support import chunk_files, firsts, flat
-from tests.support.datasets import documents
+from tests.support.datasets import build, documents, write_jsonl
 from tokenmill import TokenLoader
 
 
@@ -45,3 +46,17 @@ def test_stored_masks_packs_pairs_and_columns_give_the_same_batches():
     assert (packs["task"], packs["points"][1]) == ([["t0", "t1"], ["t2"]], [[[1.0], []]])
     assert (pairs["input_ids"][1], pairs["labels"][1]) == ([x, x, 0], [z, z, 0, -100])
     assert pairs["points"] == [[[0.0], []], [[0.5], []]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "held_out"),
+    [
+        ({}, [1, 2, 3, 4, 5, 6, 7, 8, 11, 13]),
+        ({"input_ids": "ids"}, [1, 3, 4, 6, 7, 9, 11, 14, 15]),
+    ],
+)
+def test_examples_stay_in_their_splits(tmp_path, keys, held_out):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": f"row {n}", "ids": [n]} for n in range(16)])
+    shares = {"train": 0.5, "val": 0.5}
+    output = build(tmp_path / "out", {"path": rows, **keys}, seed=7, split_into=shares)
+    assert [row for _, _, row, *_ in stored(output / "val")] == held_out
