@@ -3,6 +3,8 @@ import signal
 import subprocess
 from collections import Counter
 
+import pytest
+
 from tests.corpus.support import recipe_keys
 from tests.runners.recipes import FILES, summary, write_recipe
 from tests.support.datasets import cli, command, contents, ledger
@@ -59,6 +61,7 @@ def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
     assert state() == "CANCELED"
 
 
+@pytest.mark.timeout(480)  # two jobs of many stages
 def test_every_stage_of_dedup_and_shuffle_gives_the_local_bytes_despite_a_dead_worker(
     flink, s3, tmp_path, monkeypatch
 ):
