@@ -12,7 +12,9 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 TEXT = pa.large_string()
 JSON = pa.json_(TEXT)
@@ -46,6 +48,11 @@ def join_columns(columns: Sequence[pa.Array]) -> pa.Array:
     common = types.pop() if types else pa.null()
     alike = [c if c.type == common else pa.nulls(len(c), common) for c in columns]
     return alike[0] if len(alike) == 1 else pa.concat_arrays(alike)
+
+
+def text_offsets(column: pa.Array) -> NDArray[np.int64]:
+    """Where each string of a TEXT column starts in its buffer, then where the last ends."""
+    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
 
 
 def repaired(value: Any) -> tuple[Any, int]:

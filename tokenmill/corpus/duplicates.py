@@ -18,25 +18,27 @@ def find_duplicates(table: Table) -> NDArray[np.bool_]:
     """
     suspects = _sharing_a_hash(table)
     suspects = suspects[table[SOURCE, suspects] != EXCLUDING]
-    some = table[:, suspects]
-    order = np.lexsort(some[[PLACE, VARIANT, LOW, HIGH]])
-    some = some[:, order]
-    is_known = _equals_previous(some[[HIGH, LOW, VARIANT]])
-    first = np.maximum.accumulate(np.where(is_known, 0, np.arange(len(order))))
+    order, first = _grouped(table, suspects, [HIGH, LOW, VARIANT], then_by=PLACE)
+    some, is_known = table[:, order], first < np.arange(len(order))
     is_repeated = (some[SOURCE] == some[SOURCE, first]) & ~_equals_previous(some[[SOURCE, REPEAT]])
-    return _marked(table, suspects[order[is_known & ~is_repeated]])
+    return _marked(table, order[is_known & ~is_repeated])
 
 
 def find_excluded(table: Table) -> NDArray[np.bool_]:
     """Those that say what an example of another dataset says, however they are trained."""
-    suspects = _sharing_a_hash(table)
-    some = table[:, suspects]
-    order = np.lexsort(some[[SOURCE, LOW, HIGH]])
-    some = some[:, order]
-    is_known = _equals_previous(some[[HIGH, LOW]])
-    first = np.maximum.accumulate(np.where(is_known, 0, np.arange(len(order))))
-    is_excluded = (some[SOURCE, first] == EXCLUDING) & (some[SOURCE] != EXCLUDING)
-    return _marked(table, suspects[order[is_excluded]])
+    order, first = _grouped(table, _sharing_a_hash(table), [HIGH, LOW], then_by=SOURCE)
+    is_other = table[SOURCE, order] == EXCLUDING
+    return _marked(table, order[is_other[first] & ~is_other])
+
+
+def _grouped(
+    table: Table, examples: NDArray[np.int64], by: list[int], then_by: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The examples with equal ones together, and for each the place where its group starts."""
+    some = table[:, examples]
+    order = np.lexsort(some[[then_by, *reversed(by)]])
+    is_known = _equals_previous(some[by][:, order])
+    return examples[order], np.maximum.accumulate(np.where(is_known, 0, np.arange(len(order))))
 
 
 def _sharing_a_hash(table: Table) -> NDArray[np.int64]:

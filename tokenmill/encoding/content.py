@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.batch import KEPT, Batch
-from tokenmill.cells import TEXT
+from tokenmill.cells import TEXT, text_offsets
 from tokenmill.encoding.chat.errors import ChatError
 from tokenmill.encoding.chat.messages import REPLY, in_one_form, read_messages, read_tools
 from tokenmill.encoding.examples import TEMPLATE_KEYS
@@ -92,7 +92,5 @@ def _views(column: pa.Array) -> Iterator[Any]:
     else:
         text = getattr(column, "storage", column).cast(TEXT)
         text = text.fill_null("") if text.null_count else text
-        _, offsets, content = text.buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
-        data = memoryview(content or b"")
+        data, bounds = memoryview(text.buffers()[2] or b""), text_offsets(text)
     return (data[start:stop] for start, stop in pairwise(bounds.tolist()))

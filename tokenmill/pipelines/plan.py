@@ -55,17 +55,14 @@ class DatasetPlan:
         return self.splitter.names if self.splitter else ("",)
 
     @property
-    def hashed_units(self) -> list[Unit]:
-        """What must be read beforehand, to know which examples to drop."""
-        is_sieved = self.settings.dedup or self.settings.exclude
-        return [*self.excluded.units, *self.units] if is_sieved else []
+    def is_sieved(self) -> bool:
+        """Whether the input is read beforehand, to know which examples to drop."""
+        return bool(self.settings.dedup or self.settings.exclude)
 
     def sieve(self, workspace: Workspace) -> Sieve | None:
-        return (
-            Sieve(workspace, self.settings.dedup, self.excluded.twins)
-            if self.hashed_units
-            else None
-        )
+        if not self.is_sieved:
+            return None
+        return Sieve(workspace, self.settings.dedup, self.excluded.twins)
 
     def hashing_steps(self) -> dict[str, Step]:
         own = {number: rule.apply for number, rule in self.rules.items()}
@@ -107,7 +104,7 @@ def plan_recipe(recipe: Recipe, scratch: Path) -> list[DatasetPlan]:
 
 def _with_sieve(plan: DatasetPlan, plans: dict[str, DatasetPlan], recipe: Recipe) -> DatasetPlan:
     """What a unit gives now depends on other units, and so must its fingerprint."""
-    if not plan.hashed_units:
+    if not plan.is_sieved:
         return plan
     excluded, outputs = Excluded(), outputs_of(recipe.datasets)
     for output in sorted(set(listed(plan.settings.exclude))):

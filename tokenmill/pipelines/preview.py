@@ -40,7 +40,7 @@ def preview(recipe: Recipe, examples: int, colour: bool) -> Iterator[str]:
                     line for batch in batches for line in _examples(batch, examples, decode, colour)
                 )
                 yield from (line for line, _ in zip(shown, range(examples), strict=False))
-            before = ", before dedup and exclude" if plan.hashed_units else ""
+            before = ", before dedup and exclude" if plan.is_sieved else ""
             yield f"  in all: about {count_text(total)} tokens{before}"
         if any(plan.encoder.kind in ("examples", "pairs") for plan in plans):
             yield legend(colour)

@@ -68,8 +68,9 @@ def prepare_work(plan: DatasetPlan, goal: Goal, workers: int) -> Work:
         )
     stock, hashing = Stock(workspace), None
     writing = _what_is_left(plan.units, workspace.receipts, stock, workers)
-    if plan.hashed_units and writing.tasks:
-        hashing = _what_is_left(plan.hashed_units, workspace.hash_receipts, stock, workers)
+    if plan.is_sieved and writing.tasks:
+        units = [*plan.excluded.units, *plan.units]
+        hashing = _what_is_left(units, workspace.hash_receipts, stock, workers)
     return Work(plan, goal, hashing, writing, writing.earlier_bytes + stock.scratch_files)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.cells import TEXT, join_columns
+from tokenmill.cells import TEXT, join_columns, text_offsets
 
 
 class TextArena:
@@ -18,7 +18,7 @@ class TextArena:
         """An equal column that lies in here, or the same one if it cannot."""
         if column.type != TEXT or column.null_count or not len(column):
             return column
-        offsets = _offsets(column)
+        offsets = text_offsets(column)
         start, size = self._filled, int(offsets[-1] - offsets[0])
         if not size or start + size > len(self._bytes):
             return column
@@ -33,7 +33,7 @@ def join_pieces(columns: Sequence[pa.Array]) -> pa.Array:
     first = columns[0]
     if len(columns) == 1 or not all(_share_a_buffer(first, column) for column in columns):
         return join_columns(columns)
-    offsets = list(map(_offsets, columns))
+    offsets = list(map(text_offsets, columns))
     if [each[-1] for each in offsets[:-1]] != [each[0] for each in offsets[1:]]:
         return join_columns(columns)
     joined = np.concatenate([offsets[0][:1], *(each[1:] for each in offsets)])
@@ -45,10 +45,6 @@ def _share_a_buffer(first: pa.Array, other: pa.Array) -> bool:
         return False
     ours, theirs = first.buffers()[2], other.buffers()[2]
     return bool(ours and theirs and (ours.address, ours.size) == (theirs.address, theirs.size))
-
-
-def _offsets(column: pa.Array) -> NDArray[np.int64]:
-    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
 
 
 def _text(offsets: NDArray[np.int64], data: pa.Buffer) -> pa.Array:

@@ -1,8 +1,9 @@
 """Write chunks, merge the small ones or shuffle all, and publish the index."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import apache_beam as beam
 import msgspec
@@ -15,7 +16,7 @@ from tokenmill.storage import Options, open_folder
 from tokenmill.transforms.plumbing import Plan
 from tokenmill.writer.commit import Goal, commit, plan_merges
 from tokenmill.writer.guard import check_may_write
-from tokenmill.writer.receipts import Made
+from tokenmill.writer.receipts import Made, Receipt
 from tokenmill.writer.workspace import Build, Workspace
 from tokenmill.writer.write import (
     DEFAULT_CHUNK_TOKENS,
@@ -59,9 +60,8 @@ class WriteGoal(beam.PTransform):
         self._goal, self._earlier = goal, earlier
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        goal = replace(
-            self._goal, build=Build()
-        )  # it lists every file, and only the commit needs it
+        # The build lists every file, and only the commit needs it.
+        goal = replace(self._goal, build=Build())
         receipts = [batches | "Chunks" >> beam.Map(_write, goal), *self._earlier]
         finish = _merged if goal.shuffle_seed is None else _shuffled
         made = finish(batches.pipeline, goal, receipts)
@@ -70,24 +70,14 @@ class WriteGoal(beam.PTransform):
 
 
 def _merged(start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]) -> beam.PCollection:
-    return (
-        start
-        | "Merges"
-        >> Plan(
-            lambda *groups: plan_merges(goal, goal.workspace.receipts.decoded(*groups)), *receipts
-        )
-        | "Merge" >> beam.Map(write_merge, goal.workspace)
-    )
+    merges = start | "Merges" >> _planned(plan_merges, goal, receipts)
+    return merges | "Merge" >> beam.Map(write_merge, goal.workspace)
 
 
 def _shuffled(
     start: beam.Pipeline, goal: Goal, receipts: list[beam.PCollection]
 ) -> beam.PCollection:
-    plan = Plan(
-        lambda *groups: shuffling.plan_piles(goal, goal.workspace.receipts.decoded(*groups)),
-        *receipts,
-    )
-    piles = start | "Piles" >> plan
+    piles = start | "Piles" >> _planned(shuffling.plan_piles, goal, receipts)
     for rounds_left in range(shuffling.ROUNDS, 0, -1):
         piles |= f"Deal {rounds_left}" >> _Deal(goal.workspace, rounds_left)
     return (
@@ -96,6 +86,14 @@ def _shuffled(
         | beam.Reshuffle()
         | "Gather" >> beam.Map(shuffling.gather, goal.workspace, goal.chunk_tokens)
     )
+
+
+def _planned(
+    plan: Callable[[Goal, list[Receipt]], Iterable[Any]],
+    goal: Goal,
+    receipts: list[beam.PCollection],
+) -> Plan:
+    return Plan(lambda *groups: plan(goal, goal.workspace.receipts.decoded(*groups)), *receipts)
 
 
 class _Deal(beam.PTransform):

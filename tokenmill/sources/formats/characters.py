@@ -58,8 +58,7 @@ def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
     pending_bytes = 0
     for piece in pieces:
         if end := piece.rfind(b"\n") + 1:
-            is_whole = end == len(piece) and not pending_bytes
-            yield piece if is_whole else b"".join([*pending, memoryview(piece)[:end]])
+            yield b"".join([*pending, memoryview(piece)[:end]])
             pending, pending_bytes = [], 0
         pending.append(piece[end:])
         pending_bytes += len(piece) - end
