@@ -7,3 +7,7 @@ class TokenmillError(Exception):
 
 class UsageError(TokenmillError, ValueError):
     """A wrong argument or recipe, found before any work starts."""
+
+
+class WorkGoneError(TokenmillError):
+    """A file that an earlier step wrote is missing, as it is once another job has finished."""

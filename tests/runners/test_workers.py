@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import traceback
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +14,7 @@ from apache_beam.portability.api import beam_fn_api_pb2 as api
 from apache_beam.portability.api import beam_fn_api_pb2_grpc as services
 
 from benchmarks.plan import LIMIT, graph_bytes
-from tests.support.datasets import SMALL_TOKENIZER
+from tests.support.datasets import SMALL_TOKENIZER, build, write_jsonl
 from tokenmill.errors import TokenmillError
 from tokenmill.runners.failures import failure_of_step
 from tokenmill.runners.package import check_versions, versions, wheel
@@ -60,6 +61,16 @@ def test_a_pool_with_another_python_says_so():
 )
 def test_the_cause_is_found_in_an_engines_report(report, message):
     assert str(failure_of_step([report])) == message
+
+
+@pytest.mark.parametrize(("cut", "keys"), [(9, {}), (0, {"map": lambda row: row["absent"]})])
+def test_a_cluster_reports_bad_input_as_a_local_run_does(tmp_path, cut, keys):
+    path = write_jsonl(tmp_path / "a.jsonl.zst", [{"text": "one"}, {"text": "two"}])
+    path.write_bytes(path.read_bytes()[: -cut or None])
+    with pytest.raises(TokenmillError, match=r"a\.jsonl\.zst") as local:
+        build(tmp_path / "out", {"path": path, **keys})
+    report = "".join(traceback.format_exception(local.value))
+    assert str(failure_of_step([report])) == str(local.value)
 
 
 def test_the_graph_grows_slowly_enough_for_100_000_files():

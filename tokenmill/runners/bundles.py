@@ -13,6 +13,7 @@ from apache_beam.runners.portability.fn_api_runner import worker_handlers
 from apache_beam.runners.worker import data_plane, sdk_worker, statecache, statesampler
 
 from tokenmill.errors import TokenmillError
+from tokenmill.runners.failures import as_reported
 
 
 class Stage(NamedTuple):
@@ -84,7 +85,7 @@ def _for_the_driver(error: BaseException) -> TokenmillError:
     while getattr(original, "_tagged_with_step", False) and original.__context__:
         original = original.__context__
     if isinstance(original, TokenmillError):
-        return TokenmillError(str(original))
+        return as_reported(type(original).__name__, str(original))
     failure = TokenmillError(f"A step failed: {type(original).__name__}: {error}")
     failure.add_note("".join(traceback.format_exception(original)))
     return failure

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, WorkGoneError
 
 _OURS = re.compile(
-    r"^tokenmill\.errors\.\w+: (.*?)(?= \[while running |\n\n|\n\tat |\n*\Z)", re.M | re.S
+    r"^tokenmill\.[\w.]+\.(\w+): (.*?)(?= \[while running |\n\n|\n\tat |\n*\Z)", re.M | re.S
 )
 _OF_PYTHON = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)+(\S.*)")
 _OF_POOL = re.compile(r"This worker pool has .*")
@@ -16,7 +16,7 @@ def failure_of_step(reports: Sequence[str]) -> TokenmillError | None:
     """The error that a worker raised. None if the engine failed by itself."""
     text = "\n\n".join(reports)
     if found := _OURS.search(text):
-        return TokenmillError(found[1])
+        return as_reported(found[1], found[2])
     if found := _OF_POOL.search(text):
         return TokenmillError(found[0])
     if found := _OF_PYTHON.search(text):
@@ -24,6 +24,11 @@ def failure_of_step(reports: Sequence[str]) -> TokenmillError | None:
         failure.add_note(found[0])
         return failure
     return None
+
+
+def as_reported(kind: str, message: str) -> TokenmillError:
+    """An error of ours from another process. Only a kind that the driver acts on is kept."""
+    return (WorkGoneError if kind == WorkGoneError.__name__ else TokenmillError)(message)
 
 
 def last_words(reports: Sequence[str]) -> str:

@@ -171,7 +171,7 @@ class Segment:
 
     def _note_problem(self, number: int, cause: str) -> None:
         if len(self.problems) >= self.rules.max_bad_rows:
-            raise too_many_bad_rows(self.locate(number), cause, self.rules.max_bad_rows)
+            raise too_many_bad_rows(self.locate(number), cause, self.rules.max_bad_rows) from None
         self.problems.append((number, cause.encode(errors="backslashreplace").decode()))
         self.dropped["bad_row"] += 1
 
