@@ -1,10 +1,14 @@
 import json
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 import venv
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.runners.recipes import built_locally, summary
@@ -32,10 +36,52 @@ def staged(gcs, folder):
     return job
 
 
-def work_on(job, python):
+def start_worker(job, python=sys.executable):
     worker = shutil.copy(Path(__file__).with_name("worker.py"), job)
-    done = subprocess.run([python, "-I", worker, "pipeline.pb"], cwd=job, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    arguments = [python, "-I", worker, "pipeline.pb"]
+    return subprocess.Popen(arguments, cwd=job, stderr=subprocess.PIPE, text=True)
+
+
+def work_on(job, python=sys.executable):
+    with start_worker(job, python) as worker:
+        stderr = worker.communicate()[1]
+    assert worker.returncode == 0, stderr
+
+
+@contextmanager
+def submitted(dataflow, run):
+    """The command, which waits for its job."""
+    arguments = command(*run, *dataflow.options, "--sdk_container_image", "example.test/mill:1")
+    options = {"env": dataflow.environment, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, **options) as waiting:
+        try:
+            while not dataflow.jobs and waiting.poll() is None:
+                time.sleep(0.05)
+            yield waiting
+        finally:
+            waiting.kill()
+
+
+def commit_together(gcs, dataset):
+    """Holds the first claim of the commit lock until a second worker claims it too."""
+    claims, both = set(), threading.Event()
+    claim = re.compile(rf"{dataset}/\.tokenmill/commit\.lock\.\w+".encode())
+
+    def hold(request):
+        claims.update(claim.findall(request.body))
+        if len(claims) > 1:
+            both.set()
+        both.wait(timeout=300)
+        return gcs.backend(request)
+
+    gcs.inject(hold, method="POST", when=lambda request: claim.search(request.body))
+    return both
+
+
+def check_equals_a_local_run(gcs, stderr, folder):
+    output = download(gcs, "out", folder / "out")
+    local = built_locally(folder / "local", folder / "inputs")
+    assert (contents(output), summary(stderr, f"{gcs.root}/out")) == local
 
 
 def test_a_detached_job_finishes_from_what_was_staged_alone(dataflow, gcs, run, tmp_path):
@@ -66,27 +112,44 @@ def test_a_detached_job_finishes_from_what_was_staged_alone(dataflow, gcs, run, 
 def test_waiting_ends_in_the_summary_even_if_all_is_done_twice_at_once(
     dataflow, gcs, run, tmp_path
 ):
-    arguments = command(*run, *dataflow.options, "--sdk_container_image", "example.test/mill:1")
-    options = {"env": dataflow.environment, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(arguments, **options) as waiting:
-        try:
-            while not dataflow.jobs and waiting.poll() is None:
-                time.sleep(0.05)
-            jobs = [staged(gcs, tmp_path / name) for name in ("one", "two")]
-            with ThreadPoolExecutor() as threads:
-                list(threads.map(work_on, jobs, [sys.executable] * 2))
-            dataflow.state = "DONE"
-            stderr = waiting.communicate()[1]
-        finally:
-            waiting.kill()
+    # A commit deletes the scratch files. The next test has a copy that still needs them.
+    both = commit_together(gcs, "sft")
+    with submitted(dataflow, run) as waiting, ThreadPoolExecutor() as threads:
+        jobs = [staged(gcs, tmp_path / name) for name in ("one", "two")]
+        list(threads.map(work_on, jobs))
+        dataflow.state = "DONE"
+        stderr = waiting.communicate()[1]
 
+    assert both.is_set()
     assert waiting.returncode == 0, stderr
-    output = download(gcs, "out", tmp_path / "out")
-    local = built_locally(tmp_path / "local", tmp_path / "inputs")
-    assert (contents(output), summary(stderr, f"{gcs.root}/out")) == local
+    check_equals_a_local_run(gcs, stderr, tmp_path)
     (pool,) = dataflow.jobs[0]["environment"]["workerPools"]
     assert not pool.get("packages")
     assert "example.test/mill:1" in json.dumps(pool)
+
+
+def test_waiting_ends_in_the_summary_if_another_job_finishes_first(dataflow, gcs, run, tmp_path):
+    with submitted(dataflow, run) as waiting:
+        one, other = (staged(gcs, tmp_path / name) for name in ("one", "other"))
+
+        def after_the_other_job(request):
+            late.send_signal(signal.SIGSTOP)  # or its request could time out and be sent again
+            try:
+                work_on(other)
+            finally:
+                late.send_signal(signal.SIGCONT)
+            return gcs.backend(request)
+
+        gcs.inject(after_the_other_job, method="GET", path="scratch/spill-", times=1)
+        with start_worker(one) as late:
+            report = late.communicate()[1]
+        assert re.search(r"spill-\w+\.slices is gone", report), report
+        dataflow.errors, dataflow.state = [report], "FAILED"
+        stderr = waiting.communicate()[1]
+
+    assert waiting.returncode == 0, stderr
+    assert "Another job finished" in stderr
+    check_equals_a_local_run(gcs, stderr, tmp_path)
 
 
 def test_a_failed_job_gives_the_workers_own_message(dataflow, run):

@@ -30,9 +30,10 @@ from tokenmill.encoding.content import identities
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
 from tokenmill.ragged import bounds_of, runs
-from tokenmill.shards.index import damaged, read_named_by_digest
+from tokenmill.shards.index import damaged
 from tokenmill.writer.assembly import check_all_arrived
 from tokenmill.writer.receipts import Hashes, HashReceipt, Key, batch_name, in_order
+from tokenmill.writer.work_files import read_work, read_work_named_by_digest
 from tokenmill.writer.workspace import Workspace
 
 _HASHES_A_TASK = 1 << 19
@@ -132,9 +133,9 @@ class Sieve:
         scratch = self.workspace.scratch
         name = _verdict_name(batch.origin.unit, batch.key)
         try:
-            judged, verdict = zstandard.decompress(scratch.read(name) or b"").split(b"\n", 1)
+            judged, verdict = zstandard.decompress(read_work(scratch, name)).split(b"\n", 1)
         except (zstandard.ZstdError, ValueError):
-            raise damaged(scratch.file(name), "it is missing or fails its checksum") from None
+            raise damaged(scratch.file(name), "it fails its checksum") from None
         if judged.decode() != _hashes_name(identities(batch).tobytes()):
             raise self._unsteady(batch.key)
         reasons = np.frombuffer(verdict, np.uint8)
@@ -150,7 +151,7 @@ class Sieve:
         )
 
     def _table(self, batch: HashReceipt) -> Table:
-        data = read_named_by_digest(self.workspace.scratch, batch.hashes.filename)
+        data = read_work_named_by_digest(self.workspace.scratch, batch.hashes.filename)
         source, repeat = batch.key[:2]
         table = np.empty((len(ROWS), _count(batch)), np.uint64)
         table[:SOURCE] = np.frombuffer(data, np.uint64).reshape(-1, SOURCE).T

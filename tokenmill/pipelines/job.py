@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenmill.encoding.engine import IS_FAST, SLOW_NOTICE
 from tokenmill.encoding.tokenizer import text_engine
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import TokenmillError, UsageError, WorkGoneError
 from tokenmill.pipelines.exports import check_export, run_export
 from tokenmill.pipelines.plan import DatasetPlan, plan_recipe
 from tokenmill.pipelines.recipe import Recipe, located, output_name
@@ -152,6 +152,14 @@ def _finish(engine: Engine, work: Sequence[Work], quiet: bool) -> bool:
     while True:
         try:
             return _execute(engine, work, quiet)
+        except WorkGoneError:
+            # Another job's dataset may be the very one that `overwrite` was meant to replace.
+            if any(each.goal.overwrite or not is_up_to_date(each.plan, each.goal) for each in work):
+                raise
+            _LOG.warning("Another job finished the same work first.")
+            for each in work:
+                each.goal.workspace.clear_scratch()
+            return True
         except WorkerLostError as error:
             before = sum(each.progress for each in work)
             left = [each for each in work if not is_committed(each.plan, each.goal)]

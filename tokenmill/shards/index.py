@@ -185,6 +185,10 @@ def read_named_by_digest(folder: Folder, name: str) -> bytes:
     data = folder.read(name)
     if data is None:
         raise damaged(folder.file(name), "it is missing")
+    return checked_against_name(folder, name, data)
+
+
+def checked_against_name(folder: Folder, name: str, data: bytes) -> bytes:
     if f"-{digest(data)}." not in name:
         raise damaged(folder.file(name), "its checksum does not match")
     return data

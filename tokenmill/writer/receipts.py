@@ -10,9 +10,10 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from tokenmill.hashing import digest, fingerprint
-from tokenmill.shards.index import ChunkEntry, ColumnType, Content, read_named_by_digest
+from tokenmill.shards.index import ChunkEntry, ColumnType, Content
 from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.storage import Folder
+from tokenmill.writer.work_files import read_work_named_by_digest
 
 RECEIPT_FILE = re.compile(r"[0-9a-f]{32}-\d+\.json")
 _EARLIER_FILE = re.compile(r"earlier-[0-9a-f]{32}\.jsonl")
@@ -163,7 +164,7 @@ class Receipts(Generic[AnyDone]):
         return name
 
     def kept(self, name: str | None) -> list[bytes]:
-        return read_named_by_digest(self.home, name).splitlines() if name else []
+        return read_work_named_by_digest(self.home, name).splitlines() if name else []
 
     def decoded(self, *groups: Iterable[bytes]) -> list[AnyDone]:
         """Receipts cross Beam as JSON, which is several times as quick as its pickles."""

@@ -20,6 +20,7 @@ from tokenmill.shards.index import damaged
 from tokenmill.storage import Folder
 from tokenmill.writer.receipts import Spill
 from tokenmill.writer.rows import counted_from, deserialized, serialized, weights_of
+from tokenmill.writer.work_files import read_work
 
 KEY = "__key__"  # the shuffled order is that of these
 _SLICE_BYTES = 1 << 17
@@ -86,9 +87,9 @@ def read_piece(folder: Folder, piece: Piece, wanted: KeyRange) -> pa.RecordBatch
 
 def _slices(folder: Folder, piece: Piece) -> Iterator[pa.RecordBatch]:
     path, at = folder.file(piece.filename), 0
-    data = memoryview(folder.read(piece.filename, piece.start, piece.stop) or b"")
+    data = memoryview(read_work(folder, piece.filename, piece.start, piece.stop))
     if len(data) != piece.stop - piece.start:
-        raise damaged(path, "it is missing or cut short")
+        raise damaged(path, "it is cut short")
     while at < len(data):
         length, checksum = _HEAD.unpack_from(data, at)
         body = data[at + _HEAD.size : at + _HEAD.size + length]

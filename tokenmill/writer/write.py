@@ -12,7 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest, fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
 from tokenmill.shards.columns import column_type
-from tokenmill.shards.index import Content, read_named_by_digest
+from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
 from tokenmill.writer.assembly import Merge
@@ -27,6 +27,7 @@ from tokenmill.writer.rows import (
     write_chunk,
 )
 from tokenmill.writer.spill import KeyRange, with_keys, write_spill
+from tokenmill.writer.work_files import read_work_named_by_digest
 from tokenmill.writer.workspace import Workspace
 
 DEFAULT_CHUNK_TOKENS = 2**23
@@ -90,10 +91,7 @@ def write_batch(
 def write_merge(merge: Merge, workspace: Workspace) -> Made:
     """Parts are packed again together, which fills the packs that each would leave half empty."""
     rows = pa.concat_batches(
-        [
-            counted_from(deserialized(read_named_by_digest(workspace.parts, part.filename)), first)
-            for part, first in merge.parts
-        ]
+        [counted_from(_read_part(workspace, part), first) for part, first in merge.parts]
     )
     if merge.pack_length:
         rows = pack_rows(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
@@ -161,3 +159,7 @@ def _write_part(workspace: Workspace, rows: pa.RecordBatch, weight: int) -> Part
     part = Part(f"part-{digest(data)}.arrow", weight, len(data))
     workspace.parts.write(part.filename, data)
     return part
+
+
+def _read_part(workspace: Workspace, part: Part) -> pa.RecordBatch:
+    return deserialized(read_work_named_by_digest(workspace.parts, part.filename))
