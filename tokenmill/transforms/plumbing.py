@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -57,7 +58,7 @@ class Spread(beam.PTransform):
 
     def __init__(self, items: Sequence[Any], after: Sequence[beam.PCollection] = ()) -> None:
         super().__init__()
-        self._after = [AsIter(each) for each in after]
+        self._after = after
         pickled = list(map(pickle.dumps, items))
         self._pages = [
             zstandard.compress(pickle.dumps(pickled[start : start + _PAGE_ITEMS]))
@@ -65,13 +66,9 @@ class Spread(beam.PTransform):
         ]
 
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
-        return (
-            start
-            | beam.Impulse()  # `Create` would put three copies of the pages in the graph
-            | beam.FlatMap(_unpack, self._pages, *self._after)
-            | beam.Reshuffle()
-            | beam.Map(_load).with_output_types(Any)
-        )
+        # `Create` would put three copies of the pages in the graph.
+        pickled = start | Plan(partial(_unpack, self._pages), *self._after)
+        return pickled | beam.Map(_load).with_output_types(Any)
 
 
 class Plan(beam.PTransform):
@@ -87,7 +84,7 @@ class Plan(beam.PTransform):
         return start | beam.Impulse() | "Plan" >> planned | beam.Reshuffle()
 
 
-def _unpack(_: bytes, pages: Sequence[bytes], *awaited: Any) -> Iterator[bytes]:
+def _unpack(pages: Sequence[bytes], *awaited: Any) -> Iterator[bytes]:
     for page in pages:
         yield from pickle.loads(zstandard.decompress(page))
 
