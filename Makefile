@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal --quiet
 export AWS_EC2_METADATA_DISABLED := true
 export NO_GCE_CHECK := true
 
-.PHONY: demo install test test-others test-installs test-flink test-dataflow lint schema bench
+.PHONY: demo install test test-slow test-others test-installs test-flink test-dataflow lint schema bench
 
 demo: .venv/.product
 	$(BIN)/tokenmill demo
@@ -14,7 +14,10 @@ demo: .venv/.product
 install: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) -m slow
 
 # Packages whose pins conflict with the main environment's.
 test-others: .venv-transformers/.ready .venv-litgpt/.ready

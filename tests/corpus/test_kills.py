@@ -66,6 +66,7 @@ def test_a_rerun_writes_only_what_is_missing(
     assert not work_files(folder / "out/train")
 
 
+@pytest.mark.slow
 def test_real_workers_killed_in_each_stage_in_turn_give_the_same_bytes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", write_hook(tmp_path / "hook"))
     keys = {"datasets": recipe_keys(tmp_path, 2000, length=8, chunk_tokens=1000)}

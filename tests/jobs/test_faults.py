@@ -86,6 +86,7 @@ def test_any_number_of_workers_gives_the_same_bytes(inputs, clean, tmp_path, wor
     assert "tokens/s" in closing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "code", "message"),
     [

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support.datasets import documents, ledger, write_jsonl
 from tests.support.manual import example, run_python, run_shell
@@ -20,6 +21,7 @@ def trained_by(code):
     return sorted(blocks)
 
 
+@pytest.mark.slow
 def test_either_writes_and_either_reads_the_same_tokens(tmp_path, monkeypatch):
     for name in ("DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER"):
         monkeypatch.setenv(name, str(tmp_path / name))

@@ -36,6 +36,7 @@ def losses(printed):
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", printed)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["torchrun", "lightning", "accelerate"])
 def test_an_example_trains_on_two_ranks_and_resumes_on_one(trainer, tmp_path, monkeypatch, capsys):
     data = numbered(tmp_path / "data", [100, 156])  # 64 samples of 3 + 1 tokens
