@@ -12,6 +12,7 @@ import re
 import shutil
 import subprocess
 import tarfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import zstandard
@@ -26,15 +27,21 @@ def corpus():
     """The corpus's folder, built on first use."""
     folder = WORK / "corpus"
     if not folder.exists():
-        staging = WORK / "corpus-unfinished"
-        shutil.rmtree(staging, ignore_errors=True)
-        (staging / "text").mkdir(parents=True)
-        for kind, (patterns, extract) in KINDS.items():
-            trees = (fetch(pattern, staging) for pattern in patterns)
-            save(kind, itertools.chain.from_iterable(map(extract, trees)), staging / "text")
-        (staging / "text").rename(folder)
-        shutil.rmtree(staging)
+        # Elsewhere, since a child's peak memory starts from its parent's.
+        with ProcessPoolExecutor(1) as process:
+            process.submit(build, folder).result()
     return folder
+
+
+def build(folder):
+    staging = WORK / "corpus-unfinished"
+    shutil.rmtree(staging, ignore_errors=True)
+    (staging / "text").mkdir(parents=True)
+    for kind, (patterns, extract) in KINDS.items():
+        trees = (fetch(pattern, staging) for pattern in patterns)
+        save(kind, itertools.chain.from_iterable(map(extract, trees)), staging / "text")
+    (staging / "text").rename(folder)
+    shutil.rmtree(staging)
 
 
 def fetch(pattern, into):
