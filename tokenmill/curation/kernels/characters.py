@@ -1,0 +1,120 @@
+"""Read Arrow's strings inside kernels: their bytes, their characters, and what those are."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenmill.curation.kernels import unicode
+from tokenmill.curation.kernels.compiling import subroutine
+
+Bytes = NDArray[np.uint8]
+Integers = NDArray[np.int64]
+
+REPLACEMENT = 0xFFFD
+CODE_BITS = 21
+CODE_MASK = (1 << CODE_BITS) - 1
+PAGE_BITS = 7
+PAGE_MASK = (1 << PAGE_BITS) - 1
+_ITSELF = -1
+
+
+def text_arrays(column: pa.Array | pa.ChunkedArray) -> tuple[Bytes, Integers]:
+    """Give a column's bytes and offsets: row n is `data[offsets[n] : offsets[n + 1]]`.
+
+    A null is empty. The first offset of a slice need not be 0. The arrays are always read-only,
+    so that a kernel is compiled for one type of them, and the text is not copied as a rule.
+    """
+    column = column.cast(pa.large_string())
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    column = column.fill_null("") if column.null_count else column
+    _, bounds, text = column.buffers()
+    data = np.frombuffer(text or b"", np.uint8)
+    offsets = np.zeros(1, np.int64)
+    if len(column):
+        offsets = np.frombuffer(bounds, np.int64, len(column) + 1, 8 * column.offset)
+    data.flags.writeable = offsets.flags.writeable = False
+    return data, offsets
+
+
+def text_column(data: Bytes, offsets: Integers) -> pa.Array:
+    """The reverse of `text_arrays`, without a copy."""
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, *map(pa.py_buffer, (offsets, data)))
+
+
+def paged(table: NDArray[Any]) -> tuple[NDArray[np.uint16], NDArray[Any]]:
+    """Shrink a table by code point for `looked_up`, by keeping each distinct page of it once."""
+    numbers: dict[bytes, int] = {}
+    rows = table.reshape(-1, 1 << PAGE_BITS)
+    pages = [numbers.setdefault(row.tobytes(), len(numbers)) for row in rows]
+    return np.array(pages, np.uint16), np.frombuffer(b"".join(numbers), table.dtype)
+
+
+def _packed_foldings() -> Integers:
+    table = np.full(len(unicode.CLASSES), _ITSELF, np.int64)
+    for code, folding in unicode.FOLDINGS.items():
+        table[code] = sum(each << (CODE_BITS * place) for place, each in enumerate(folding))
+    return table
+
+
+_CLASS_PAGES, _CLASSES = paged(unicode.CLASSES)
+_FOLDING_PAGES, _FOLDINGS = paged(_packed_foldings())
+
+
+@subroutine
+def looked_up(pages: NDArray[np.uint16], entries: NDArray[Any], code: int) -> int:
+    if code > PAGE_MASK:
+        code = np.int64(pages[np.uint64(code >> PAGE_BITS)]) << PAGE_BITS | code & PAGE_MASK
+    return np.int64(entries[np.uint64(code)])
+
+
+@subroutine
+def decode(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    """Give the code point that starts at `at`, which is below `stop`, and where the next starts.
+
+    It reads nothing from `stop` on. A byte that starts no valid UTF-8 is a U+FFFD of its own.
+    """
+    first = np.int64(data[np.uint64(at)])  # An unsigned index skips the check for a negative one.
+    if first < 0x80:
+        return first, at + 1
+    return _decode_long(data, at, stop)
+
+
+@subroutine
+def _decode_long(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    first = np.int64(data[at])
+    size = 2 if first < 0xE0 else 3 if first < 0xF0 else 4
+    if first < 0xC2 or first > 0xF4 or at + size > stop:
+        return REPLACEMENT, at + 1
+    code = first & (0x7F >> size)
+    for following in range(at + 1, at + size):
+        byte = np.int64(data[np.uint64(following)])
+        if byte & 0xC0 != 0x80:
+            return REPLACEMENT, at + 1
+        code = code << 6 | byte & 0x3F
+    least = 0x80 if size == 2 else 0x800 if size == 3 else 0x10000
+    if code < least or code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
+        return REPLACEMENT, at + 1
+    return code, at + size
+
+
+@subroutine
+def classes_of(code: int) -> int:
+    """The bits of all the classes in `unicode` that a code point is in."""
+    return looked_up(_CLASS_PAGES, _CLASSES, code)
+
+
+@subroutine
+def folded(code: int) -> int:
+    """The code points of `unicode.fold`, CODE_BITS each, with the first in the lowest bits.
+
+    It is 0 for a character that vanishes, and for U+0000.
+    """
+    if unicode.FIRST_SYLLABLE <= code <= unicode.LAST_SYLLABLE:
+        rest, ending = divmod(code - unicode.FIRST_SYLLABLE, unicode.ENDINGS)
+        packed = unicode.FIRST_CONSONANT + rest // unicode.VOWELS
+        packed |= (unicode.FIRST_VOWEL + rest % unicode.VOWELS) << CODE_BITS
+        return packed | (unicode.NO_ENDING + ending) << (2 * CODE_BITS) if ending else packed
+    packed = looked_up(_FOLDING_PAGES, _FOLDINGS, code)
+    return code if packed == _ITSELF else packed

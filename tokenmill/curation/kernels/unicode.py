@@ -1,0 +1,80 @@
+"""Classes and foldings of characters, in plain Python. They are the same on every Python.
+
+`characters.py` gives kernels the same answers.
+"""
+
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.curation.kernels import unicode_data
+
+SPACE = 1  # as str.isspace
+LINE_BREAK = 1 << 1  # as str.splitlines
+LETTER = 1 << 2  # as str.isalpha
+UPPER = 1 << 3
+LOWER = 1 << 4
+NUMBER = 1 << 5  # fractions and Roman numerals too
+DIGIT = 1 << 6  # as str.isdecimal
+MARK = 1 << 7  # combines with the character before it
+PUNCTUATION = 1 << 8
+CURRENCY = 1 << 9
+PICTURE = 1 << 10  # Unicode's other symbols, such as emoji
+TERMINAL = 1 << 11  # ends a sentence
+UNSPACED = 1 << 12  # a letter of a script without spaces, such as Chinese, Japanese or Thai
+WORD = LETTER | NUMBER | MARK
+
+# Hangul syllables decompose by a formula, into a consonant, a vowel and perhaps a last consonant.
+FIRST_SYLLABLE, LAST_SYLLABLE = 0xAC00, 0xD7A3
+FIRST_CONSONANT, FIRST_VOWEL, NO_ENDING = 0x1100, 0x1161, 0x11A7
+VOWELS, ENDINGS = 21, 28
+
+
+def _classes() -> NDArray[np.uint16]:
+    table = np.zeros(sys.maxunicode + 1, np.uint16)
+    for bit, ranges in {
+        SPACE: unicode_data.SPACE,
+        LINE_BREAK: unicode_data.LINE_BREAK,
+        LETTER: unicode_data.LETTER,
+        UPPER: unicode_data.UPPER,
+        LOWER: unicode_data.LOWER,
+        NUMBER: unicode_data.NUMBER,
+        DIGIT: unicode_data.DIGIT,
+        MARK: unicode_data.MARK,
+        PUNCTUATION: unicode_data.PUNCTUATION,
+        CURRENCY: unicode_data.CURRENCY,
+        PICTURE: unicode_data.PICTURE,
+        TERMINAL: unicode_data.TERMINAL,
+        UNSPACED: unicode_data.UNSPACED,
+    }.items():
+        for first, _, last in (each.partition("-") for each in ranges.split()):
+            table[int(first, 16) : int(last or first, 16) + 1] |= bit
+    return table
+
+
+CLASSES = _classes()  # by code point
+FOLDINGS = {
+    int(code, 16): [int(each, 16) for each in folding.split("+") if each]
+    for code, _, folding in (each.partition(":") for each in unicode_data.FOLDINGS.split())
+}
+
+
+def is_a(character: str, classes: int) -> bool:
+    """Whether the character is in any of these classes."""
+    return bool(CLASSES.item(ord(character)) & classes)
+
+
+def fold(character: str) -> str:
+    """What is left of a character without its case, its accents and its typographic form.
+
+    That is up to three characters: "É" gives "e", "ß" gives "ss", and a Hangul syllable gives its
+    letters. Accents and invisible characters, such as the soft hyphen, give none. Any other
+    character outside the class WORD gives itself, and one inside it gives only such characters.
+    """
+    code = ord(character)
+    if not FIRST_SYLLABLE <= code <= LAST_SYLLABLE:
+        return "".join(map(chr, FOLDINGS.get(code, [code])))
+    rest, ending = divmod(code - FIRST_SYLLABLE, ENDINGS)
+    start = chr(FIRST_CONSONANT + rest // VOWELS) + chr(FIRST_VOWEL + rest % VOWELS)
+    return start + chr(NO_ENDING + ending) if ending else start
