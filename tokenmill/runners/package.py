@@ -18,7 +18,11 @@ WHEEL_NAME = f"tokenmill-{__version__}-py3-none-any.whl"
 PYTHON = "{}.{}".format(*sys.version_info)
 # These can change the output, or how the pickled graph is read.
 _DECISIVE = ("apache-beam", "cloudpickle", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers")
-_OPTIONAL = ("boto3", "google-cloud-storage", "pandas")
+_OPTIONAL = (
+    *("boto3", "google-cloud-storage", "pandas"),
+    *("numba", "llvmlite", "fasttext-predict"),  # the extra `curate`
+    *("resiliparse", "fastwarc"),  # the extra `crawl`
+)
 
 Versions = tuple[tuple[str, str], ...]
 
