@@ -8,19 +8,25 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tokenmill.cells import from_values, to_values
+from tokenmill.cells import TEXT, from_values, to_values
 from tokenmill.errors import TokenmillError
+from tokenmill.redaction import sample_of
 from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.lengths import LengthsByLimit
 from tokenmill.wording import excerpt, listing, suggestion
 
 ROW = "__row__"  # each row's number among the rows of the batch's spans, from 0
+RAW_ROW = "__raw_row__"  # in a batch that was read from a dataset: the number of its raw row
 SPLIT = "__split__"  # an index into the batch's `splits`
 PACK = "__pack__"  # equal for the rows of one pack, which are neighbours
 REASON, CAUSE = "__reason__", "__cause__"  # of a dropped row
 KEPT = "keep."  # starts the name of a column that is stored beside the tokens
+METADATA = "metadata."  # starts the name of a column that describes a document
+MATCH = "match."  # starts the name of a column that says what a dropped row matches
+MOST_SAMPLES = 3  # of the text that one rule drops
 MOST_PROBLEMS = 100  # The causes of further bad rows in a batch are counted, but not kept.
 DEFAULT_DOCUMENT_BYTES = 10 << 20  # With GPT-2's tokenizer, a worker then stays under 500 MB.
 _COUNTED = re.compile(r"(.*) Rows like this: ([\d,]+)\.", re.DOTALL)
@@ -77,6 +83,30 @@ class Origin:
         return self.spans[-1], row
 
 
+class Drops(NamedTuple):
+    """Rows that were dropped for one reason, without their content."""
+
+    reason: str
+    rows: pa.RecordBatch  # `ROW`, and where they are known, `RAW_ROW`, `CAUSE` and what they match
+    samples: tuple[str, ...] = ()  # of the text of the first rows
+
+
+class TrailStep(NamedTuple):
+    """A step that a batch has been through."""
+
+    name: str
+    settings: Mapping[str, Any]
+    drops: tuple[Drops, ...]
+
+
+class Trail(NamedTuple):
+    """What has happened to a batch so far. `tokenmill.trail` keeps it."""
+
+    steps: tuple[TrailStep, ...] = ()
+    rows: pa.RecordBatch | None = None  # the numbers of the rows that the last of them left
+    drops: tuple[Drops, ...] = ()  # since then
+
+
 @dataclass(frozen=True)
 class Batch:
     """Many megabytes of rows under a stable key.
@@ -96,6 +126,7 @@ class Batch:
     dropped: tuple[pa.RecordBatch, ...] | None = field(default=None, repr=False)  # None keeps none
     # For each split, how long the examples were before they were cut. A limit on length sets it.
     lengths: dict[str, LengthsByLimit] | None = field(default=None, repr=False)
+    trail: Trail = field(default=Trail(), repr=False)
 
     def __len__(self) -> int:
         return int(self.rows.num_rows)
@@ -117,17 +148,7 @@ class Batch:
 
         `keep` has one entry for each row, as a list, a NumPy array or an Arrow array.
         """
-        if not isinstance(keep, pa.Array):
-            keep = pa.array(np.asarray(keep, bool))
-        if keep.true_count == len(keep) == len(self):
-            return self
-        rows = self.rows.filter(keep)
-        ledger = self.ledger + Ledger(dropped={reason: len(self) - rows.num_rows})
-        if self.dropped is None:
-            return replace(self, rows=rows, ledger=ledger)
-        lost = self.rows.filter(~keep.fill_null(False).to_numpy(zero_copy_only=False))
-        lost = lost.append_column(REASON, pa.repeat(reason, lost.num_rows))
-        return replace(self, rows=rows, ledger=ledger, dropped=(*self.dropped, lost))
+        return drop_by_rule(self, _is_dropped(keep), [reason])
 
     def with_column(self, name: str, values: Sequence[Any] | Any) -> "Batch":
         """Add or replace a column, given a list, a NumPy array or an Arrow array."""
@@ -177,8 +198,82 @@ def rows_before(batches: Iterable[tuple[Any, Iterable[tuple[str, int]]]]) -> dic
 def with_only(batch: Batch, columns: Mapping[str, pa.Array]) -> Batch:
     """Keep only these columns, and those that every step passes on."""
     row_numbers(batch)
-    names = [n for n in batch.rows.schema.names if n in (ROW, SPLIT) or n.startswith(KEPT)]
+    names = [
+        name
+        for name in batch.rows.schema.names
+        if name in (ROW, RAW_ROW, SPLIT) or name.startswith((KEPT, METADATA))
+    ]
     return replace(batch, rows=pa.record_batch({n: batch.rows[n] for n in names} | dict(columns)))
+
+
+def drop_matches(
+    batch: Batch, keep: Sequence[bool] | Any, reason: str, matches: pa.RecordBatch
+) -> Batch:
+    """Do what `Batch.filter` does, and record what each dropped row duplicates or quotes.
+
+    `matches` has a row for each dropped one, with any of the columns `dataset`, `source` (from 1),
+    `file`, `row` (from 1) and `quote`.
+    """
+    return drop_by_rule(batch, _is_dropped(keep), [reason], matches)
+
+
+def drop_by_rule(
+    batch: Batch,
+    codes: NDArray[Any],
+    reasons: Sequence[str],
+    matches: pa.RecordBatch | None = None,
+) -> Batch:
+    """Drop rows for several reasons at once. The code 0 keeps a row, and n is `reasons[n - 1]`."""
+    details = {MATCH + name: matches[name] for name in matches.schema.names} if matches else {}
+    return _without(batch, codes, reasons, details)
+
+
+def _is_dropped(keep: Sequence[bool] | Any) -> NDArray[np.bool_]:
+    if isinstance(keep, pa.Array | pa.ChunkedArray):
+        keep = keep.fill_null(False).to_numpy(zero_copy_only=False)
+    return ~np.asarray(keep, bool)
+
+
+def _without(
+    batch: Batch, codes: NDArray[Any], reasons: Sequence[str], details: Mapping[str, pa.Array]
+) -> Batch:
+    """Every row is dropped here. `details` has columns with an entry for each dropped row."""
+    gone = np.flatnonzero(codes)
+    if not len(gone) and len(codes) == len(batch):
+        return batch
+    rows = batch.rows.filter(pa.array(codes == 0))
+    numbers, dropped = numbers_of(batch).take(gone), batch.dropped
+    for name, column in details.items():
+        numbers = numbers.append_column(name, column)
+    ledger, drops, own_codes = batch.ledger, batch.trail.drops, codes[gone].astype(np.int64)
+    for code in np.flatnonzero(np.bincount(own_codes)):
+        reason, own = reasons[code - 1], np.flatnonzero(own_codes == code)
+        ledger += Ledger(dropped={reason: len(own)})
+        drops += (Drops(reason, numbers.take(own), _samples(batch, gone[own[:MOST_SAMPLES]])),)
+        if dropped is not None:
+            lost = batch.rows.take(gone[own]).append_column(REASON, pa.repeat(reason, len(own)))
+            dropped += (lost.append_column(CAUSE, details[CAUSE]) if CAUSE in details else lost,)
+    trail = batch.trail._replace(drops=drops)
+    return replace(batch, rows=rows, ledger=ledger, dropped=dropped, trail=trail)
+
+
+def _samples(batch: Batch, indexes: NDArray[np.int64]) -> tuple[str, ...]:
+    """Only examples have samples. A row that is not one yet may hold what was never to be used."""
+    texts = [
+        column
+        for name, column in zip(batch.rows.schema.names, batch.rows.columns, strict=True)
+        if column.type in (TEXT, pa.string()) and not name.startswith((KEPT, METADATA, "__"))
+    ]
+    if batch.kind is None or not texts:
+        return ()
+    cells = zip(*(column.take(indexes).to_pylist() for column in texts), strict=True)
+    return tuple(sample_of("\n".join(filter(None, row))) for row in cells)
+
+
+def numbers_of(batch: Batch) -> pa.RecordBatch:
+    """Give only the columns that tell where each row came from."""
+    raw = {RAW_ROW: batch.rows[RAW_ROW]} if RAW_ROW in batch.rows.schema.names else {}
+    return pa.record_batch({ROW: row_numbers(batch)} | raw)
 
 
 def with_counts(batch: Batch, changes: dict[str, int], rows_added: int = 0) -> Batch:
@@ -238,14 +333,10 @@ def reject(batch: Batch, causes: Mapping[int, str]) -> Batch:
         return batch
     numbers = row_numbers(batch)
     origin = _with_problems(batch.origin, [(int(numbers[at]), why) for at, why in causes.items()])
-    keep = np.ones(len(batch), bool)
-    keep[list(causes)] = False
-    batch = replace(batch.filter(keep, "bad_row"), origin=origin)
-    if batch.dropped is None:
-        return batch
-    *earlier, lost = batch.dropped
+    is_bad = np.zeros(len(batch), bool)
+    is_bad[list(causes)] = True
     texts = [causes[at].encode(errors="backslashreplace").decode() for at in sorted(causes)]
-    return replace(batch, dropped=(*earlier, lost.append_column(CAUSE, pa.array(texts))))
+    return replace(_without(batch, is_bad, ["bad_row"], {CAUSE: pa.array(texts)}), origin=origin)
 
 
 def _with_problems(origin: Origin, found: Sequence[tuple[int, str]]) -> Origin:

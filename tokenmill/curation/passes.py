@@ -99,8 +99,11 @@ class _Group(msgspec.Struct, frozen=True):
     partitions: int
 
 
-def drop(positions: Numbers, reason: int) -> Iterator[Message]:
-    """Tell the groups of these rows to drop them. `reason` is an index into the step's own."""
+def drop(positions: Numbers, reason: int, originals: Numbers | None = None) -> Iterator[Message]:
+    """Tell the groups of these rows to drop them. `reason` is an index into the step's own.
+
+    `originals` has the position of the row that each one duplicates.
+    """
     groups, within = np.divmod(np.sort(positions), np.uint64(_POSITIONS_A_GROUP))
     for group, start, stop in equal_runs(groups):
         yield message(_DROP, group, (reason, within[start:stop].astype(np.uint32).tobytes()))
