@@ -1,0 +1,236 @@
+"""Apply C4's rules to texts. `c4_plain.py` says what they do."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.curation.kernels import c4_plain as plain
+from tokenmill.curation.kernels import texts as text
+from tokenmill.curation.kernels.c4_plain import CHANGES, DROPS, Rules
+from tokenmill.curation.kernels.characters import Bytes, Integers, text_column
+from tokenmill.curation.kernels.compiling import kernel, subroutine
+from tokenmill.curation.kernels.splitting import count_sentences, split
+from tokenmill.curation.kernels.texts import NEWLINE, Codes, Texts, Traits, code_at, traits_at
+from tokenmill.curation.kernels.traits import TRAITS
+from tokenmill.curation.kernels.unicode import DIGIT, SPACE
+
+# What becomes of a line is 0, a reason to drop its text, or minus one of the changes, from 1.
+_LOREM_IPSUM, _CURLY_BRACKET, _TOO_FEW_SENTENCES, _EMPTY = range(1, len(DROPS) + 1)
+_LONG_WORD, _CITATION, _UNPUNCTUATED, _SHORT, _JAVASCRIPT, _POLICY = range(
+    -1, -len(CHANGES) - 1, -1
+)
+_SAYS_LOREM_IPSUM, _SAYS_JAVASCRIPT, _FIRST_POLICY = 1, 2, 4  # A phrase's bit is by its number.
+_OPENING, _CLOSING, _BRACE, _CAPITAL_A, _CAPITAL_Z = map(ord, "[]{AZ")
+_ENDINGS = tuple(map(ord, plain.ENDINGS))
+_LOWER_CASE_BIT = 0x20
+_LETTER_MASK = 31
+
+
+def _padded(phrases: tuple[str, ...]) -> Bytes:
+    """A row for each phrase, which a zero ends."""
+    width = max(map(len, phrases)) + 1
+    return np.array([list(each.encode().ljust(width, b"\0")) for each in phrases], np.uint8)
+
+
+def _openings() -> Bytes:
+    """Which phrases start with three letters, by their lowest five bits, which ignore case."""
+    table = np.zeros(1 << 15, np.uint8)
+    for number, (first, second, third) in enumerate((_PHRASES[:, :3] & _LETTER_MASK).tolist()):
+        table[first << 10 | second << 5 | third] |= 1 << number
+    return table
+
+
+_PHRASES = _padded((plain.LOREM_IPSUM, plain.JAVASCRIPT, *plain.POLICIES))
+_WORDED_CITATIONS = _padded(plain.WORDED_CITATIONS)
+_OPENINGS = _openings()
+
+
+class Cleaned(NamedTuple):
+    drops: Bytes  # for each row, 0 or the number of its reason in DROPS, from 1
+    texts: pa.Array  # of the rows that are kept
+    changes: dict[str, int]  # to those rows
+
+
+def cleaned(column: pa.Array, rules: Rules) -> Cleaned:
+    drops, kept, changes = zip(*(_part(each, rules) for each in text.decoded(column)), strict=True)
+    totals = dict(zip(CHANGES, np.sum(changes, axis=0).tolist(), strict=True))
+    return Cleaned(np.concatenate(drops), pa.concat_arrays(kept), totals)
+
+
+def _part(texts: Texts, rules: Rules) -> tuple[Bytes, pa.Array, Integers]:
+    # Each line that is left ends in a newline, which a text's last line may have lacked.
+    left = Texts(np.empty(len(texts.codes) + texts.rows, np.uint32), np.zeros_like(texts.bounds))
+    drops, lines = np.zeros(texts.rows, np.uint8), np.zeros(texts.rows, np.int64)
+    changes = np.zeros((texts.rows, len(CHANGES)), np.int64)
+    _clean(texts, TRAITS, rules, left, drops, lines, changes)
+    left = Texts(left.codes[: left.bounds[-1]], left.bounds)
+    drops[(drops == 0) & _lacks_sentences(left, lines, rules.min_sentences)] = _TOO_FEW_SENTENCES
+    data, offsets = np.empty(4 * len(left.codes), np.uint8), np.zeros_like(texts.bounds)
+    _encode(left, TRAITS, drops, data, offsets)
+    is_kept = drops == 0
+    kept = text_column(data[: offsets[-1]].copy(), offsets[np.r_[True, is_kept]])
+    return drops, kept, changes[is_kept].sum(axis=0)
+
+
+def _lacks_sentences(left: Texts, lines: Integers, least: int) -> Bytes:
+    """A line is at least one sentence, so only texts of few lines are split into words."""
+    is_short = lines < least
+    if not lines[is_short].any():
+        return is_short
+    ends = np.flatnonzero(left.codes == NEWLINE)
+    is_split = np.repeat(is_short, lines)
+    words = split(left.codes, np.r_[0, ends[:-1] + 1][is_split], ends[is_split])
+    rows = np.repeat(np.flatnonzero(is_short), lines[is_short])
+    return is_short & (np.bincount(rows, count_sentences(words), len(lines)) < least)
+
+
+@kernel
+def _clean(
+    texts: Texts,
+    traits: Traits,
+    rules: Rules,
+    left: Texts,
+    drops: Bytes,
+    lines: Integers,
+    changes: Integers,
+) -> None:
+    size = 0
+    for row in range(len(drops)):
+        at, stop = texts.bounds[row], texts.bounds[row + 1]
+        while at < stop and not drops[row]:
+            end, following = text.next_break(texts.codes, traits, at, stop)
+            at, end = text.trimmed(texts.codes, traits, at, end)
+            copied, citations = _copy(texts.codes, traits, at, end, rules, left.codes, size)
+            fault = _fault(texts.codes, traits, at, end, rules, left.codes, size, copied)
+            if fault > 0:
+                drops[row] = fault
+            elif fault < 0:
+                changes[row, -fault - 1] += at < end
+            else:
+                left.codes[copied], size = NEWLINE, copied + 1
+                lines[row] += 1
+                changes[row, -_CITATION - 1] += citations
+            at = following
+        left.bounds[row + 1] = size
+
+
+@subroutine
+def _copy(
+    codes: Codes, traits: Traits, at: int, stop: int, rules: Rules, left: Codes, size: int
+) -> tuple[int, int]:
+    """Copy a line without its citations. Give where the copy ends, and how many there were."""
+    citations = 0
+    while at < stop:
+        code = code_at(codes, at)
+        length = _citation(codes, traits, at, stop) if code == _OPENING and rules.citations else 0
+        if length:
+            at, citations = at + length, citations + 1
+        else:
+            left[np.uint64(size)] = code
+            at, size = at + 1, size + 1
+    return size, citations
+
+
+@subroutine
+def _citation(codes: Codes, traits: Traits, start: int, stop: int) -> int:
+    at = start + 1
+    while at < stop and traits_at(codes, traits, at) & DIGIT:
+        at += 1
+    length = at + 1 - start if at < stop and code_at(codes, at) == _CLOSING else 0
+    for number in range(len(_WORDED_CITATIONS)):
+        length += _match(codes, start, stop, _WORDED_CITATIONS, number, False)
+    return length
+
+
+@subroutine
+def _match(codes: Codes, at: int, stop: int, phrases: Bytes, number: int, any_case: bool) -> int:
+    """The length of the phrase if it starts here, and otherwise 0."""
+    length = 0
+    while phrases[number, length]:
+        code = code_at(codes, at + length) if at + length < stop else 0
+        if any_case and _CAPITAL_A <= code <= _CAPITAL_Z:
+            code |= _LOWER_CASE_BIT
+        if code != phrases[number, length]:
+            return 0
+        length += 1
+    return length
+
+
+@subroutine
+def _fault(
+    codes: Codes,
+    traits: Traits,
+    at: int,
+    stop: int,
+    rules: Rules,
+    left: Codes,
+    first: int,
+    end: int,
+) -> int:
+    """Words are those of the line as it was written, and all else is judged in its copy."""
+    if stop - at > rules.max_word_length and _has_long_word(codes, traits, at, stop, rules):
+        return _LONG_WORD
+    if rules.terminal_punctuation and not _is_finished(left, first, end):
+        return _UNPUNCTUATED
+    least = rules.min_words_per_line
+    if text.spaced_words(codes, traits, at, stop, least) < least:
+        return _SHORT
+    said, has_brace = _phrases_in(left, first, end)
+    if rules.lorem_ipsum and said & _SAYS_LOREM_IPSUM:
+        return _LOREM_IPSUM
+    if rules.javascript and said & _SAYS_JAVASCRIPT:
+        return _JAVASCRIPT
+    if rules.curly_bracket and has_brace:
+        return _CURLY_BRACKET
+    return _POLICY if rules.policy and said >= _FIRST_POLICY else 0
+
+
+@subroutine
+def _has_long_word(codes: Codes, traits: Traits, start: int, stop: int, rules: Rules) -> bool:
+    length = 0
+    while start < stop and length <= rules.max_word_length:
+        length = 0 if traits_at(codes, traits, start) & SPACE else length + 1
+        start += 1
+    return length > rules.max_word_length
+
+
+@subroutine
+def _is_finished(codes: Codes, start: int, stop: int) -> bool:
+    has_ending = start < stop and code_at(codes, stop - 1) in _ENDINGS
+    return has_ending and not text.ends_in_three_dots(codes, start, stop)
+
+
+@subroutine
+def _phrases_in(codes: Codes, start: int, stop: int) -> tuple[int, bool]:
+    said, has_brace, three = 0, False, 0
+    for at in range(start, stop):
+        code = code_at(codes, at)
+        three, has_brace = (three << 5 | code & _LETTER_MASK) & 0x7FFF, has_brace | (code == _BRACE)
+        possible = _OPENINGS[three]
+        if possible:  # No phrase starts with the zeros that `three` does.
+            for number in range(len(_PHRASES)):
+                if possible >> number & 1 and _match(codes, at - 2, stop, _PHRASES, number, True):
+                    said |= 1 << number
+    return said, has_brace
+
+
+@kernel
+def _encode(texts: Texts, traits: Traits, drops: Bytes, data: Bytes, offsets: Integers) -> None:
+    """Write the trimmed texts that are not dropped in UTF-8, and drop those that are empty."""
+    size = 0
+    for row in range(len(drops)):
+        start, stop = text.trimmed(texts.codes, traits, texts.bounds[row], texts.bounds[row + 1])
+        if start == stop and not drops[row]:
+            drops[row] = _EMPTY
+        for at in range(start, start if drops[row] else stop):
+            code = code_at(texts.codes, at)
+            if code < 0x80:
+                data[np.uint64(size)], size = code, size + 1
+                continue
+            extra = 1 if code < 0x800 else 2 if code < 0x10000 else 3
+            data[size] = 0xFF80 >> extra & 0xFF | code >> 6 * extra
+            for place in range(1, extra + 1):
+                data[size + place] = 0x80 | code >> 6 * (extra - place) & 0x3F
+            size += extra + 1
+        offsets[row + 1] = size

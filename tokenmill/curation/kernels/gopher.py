@@ -1,0 +1,242 @@
+"""Measure texts for Gopher's rules. `gopher_plain.py` says what each measure is."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.curation.kernels import texts as text
+from tokenmill.curation.kernels.characters import Bytes, Integers
+from tokenmill.curation.kernels.compiling import kernel, subroutine
+from tokenmill.curation.kernels.gopher_plain import REPEATED_SIZES, TOP_SIZES
+from tokenmill.curation.kernels.splitting import Words, word_hash, words_of
+from tokenmill.curation.kernels.texts import (
+    DOT,
+    NEWLINE,
+    Codes,
+    Hashes,
+    Measures,
+    Pieces,
+    Slots,
+    Texts,
+    Traits,
+    code_at,
+)
+from tokenmill.curation.kernels.traits import SOLID, TRAITS
+from tokenmill.curation.kernels.unicode import LETTER
+
+# The kernels fill their columns in this order.
+_QUALITY = (
+    *("words", "real_words", "real_word_characters", "words_with_letters", "stop_words"),
+    *("hashes", "ellipses", "lines", "bullet_lines", "ellipsis_lines"),
+)
+_REPETITION = (
+    *("characters", "paragraphs", "duplicate_paragraphs", "duplicate_paragraph_characters"),
+    *("lines", "duplicate_lines", "duplicate_line_characters"),
+    *(f"top_{size}gram" for size in TOP_SIZES),
+    *(f"repeated_{size}grams" for size in REPEATED_SIZES),
+)
+_BIGRAM_COLUMN = _REPETITION.index("top_2gram")
+_LONGEST_TOP, _LONGEST_GRAM = TOP_SIZES[-1], REPEATED_SIZES[-1]
+_HASH, _ELLIPSIS, _BULLET, _HYPHEN = map(ord, "#…•-")
+
+
+class _Grams(NamedTuple):
+    """Room for the n-grams of one text. An n-gram is known by the place of its first word."""
+
+    places: Slots  # of those that may be repeated, in order
+    links: Slots  # to the first equal one, which itself holds minus the number of them
+    is_seen: Bytes
+    slots: Slots
+    salt: np.uint64
+
+
+def quality(column: pa.Array, stop_words: Collection[str], enough: int) -> Measures:
+    """Different stop words are counted up to `enough`."""
+    wanted = np.array(sorted(set(map(word_hash, stop_words))), np.uint64)
+
+    def measure(texts: Texts, table: Integers) -> None:
+        found_in = np.full(len(wanted), -1, np.int64)
+        _measure_quality(texts, TRAITS, words_of(texts), wanted, enough, found_in, table)
+
+    return text.measured(column, _QUALITY, measure)
+
+
+def repetition(column: pa.Array) -> Measures:
+    def measure(texts: Texts, table: Integers) -> None:
+        _measure_pieces(texts, TRAITS, Pieces.of(texts), table)
+        words = words_of(texts)
+        most = int(np.diff(words.bounds).max(initial=0))
+        room = (np.empty(most, kind) for kind in (np.int32, np.int32, np.uint8))
+        _measure_grams(words, _Grams(*room, text.slots_for(most), text.SALT), table)
+
+    return text.measured(column, _REPETITION, measure)
+
+
+@kernel
+def _measure_quality(
+    texts: Texts,
+    traits: Traits,
+    words: Words,
+    stop_words: Hashes,
+    enough: int,
+    found_in: Integers,
+    table: Integers,
+) -> None:
+    for row in range(len(table)):
+        own, first, end = table[row], words.bounds[row], words.bounds[row + 1]
+        own[0] = end - first
+        own[1], own[2], own[3] = _count_words(words, first, end)
+        while first < end and own[4] < enough:
+            which = _place_in(stop_words, words.hashes[first])
+            if which >= 0 and found_in[which] != row:
+                found_in[which], own[4] = row, own[4] + 1
+            first += 1
+        start, stop = texts.bounds[row], texts.bounds[row + 1]
+        own[5], own[6] = _count_symbols(texts.codes, start, stop)
+        own[7], own[8], own[9] = _count_lines(texts.codes, traits, start, stop)
+
+
+@subroutine
+def _count_words(words: Words, first: int, end: int) -> tuple[int, int, int]:
+    real = characters = with_letters = 0
+    for at in range(np.uint64(first), np.uint64(end)):
+        is_real = words.traits[at] & SOLID != 0
+        real, characters = real + is_real, characters + is_real * words.lengths[at]
+        with_letters += words.traits[at] & LETTER != 0
+    return real, characters, with_letters
+
+
+@subroutine
+def _place_in(ordered: Hashes, key: Any) -> int:
+    low, high = 0, len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ordered[middle] < key else (low, middle)
+    return low if low < len(ordered) and ordered[low] == key else -1
+
+
+@subroutine
+def _count_symbols(codes: Codes, start: int, stop: int) -> tuple[int, int]:
+    hashes = ellipses = dots = 0
+    for at in range(start, stop):
+        code = code_at(codes, at)
+        dots = dots + 1 if code == DOT else 0
+        hashes += code == _HASH
+        if dots == 3 or code == _ELLIPSIS:
+            ellipses, dots = ellipses + 1, 0
+    return hashes, ellipses
+
+
+@subroutine
+def _count_lines(codes: Codes, traits: Traits, at: int, stop: int) -> tuple[int, int, int]:
+    lines = bullets = unfinished = 0
+    while at < stop:
+        end, following = text.next_break(codes, traits, at, stop)
+        at, end = text.trimmed(codes, traits, at, end)
+        if at < end:
+            bullets += code_at(codes, at) in (_BULLET, _HYPHEN)
+            unfinished += codes[end - 1] == _ELLIPSIS or text.ends_in_three_dots(codes, at, end)
+        lines, at = lines + 1, following
+    return lines, bullets, unfinished
+
+
+@kernel
+def _measure_pieces(texts: Texts, traits: Traits, pieces: Pieces, table: Integers) -> None:
+    for row in range(len(table)):
+        own, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
+        first, end = text.trimmed(texts.codes, traits, start, stop)
+        own[0] = stop - start
+        own[1] = _cut(texts.codes, first, end, 2, pieces)
+        own[2], own[3] = text.duplicates(pieces, own[1])
+        own[4] = _cut(texts.codes, start, stop, 1, pieces)
+        own[5], own[6] = text.duplicates(pieces, own[4])
+
+
+@subroutine
+def _cut(codes: Codes, start: int, stop: int, least_newlines: int, pieces: Pieces) -> int:
+    count, at = 0, start
+    while True:
+        at = end = text.next_newline(codes, at, stop)
+        while at < stop and code_at(codes, at) == NEWLINE:
+            at += 1
+        if end == stop and not count:
+            return 1  # A lone piece needs no hash.
+        if end == stop or at - end >= least_newlines:
+            pieces.hashes[count] = text.line_hash(codes, start, end)
+            pieces.lengths[count] = end - start
+            count, start = count + 1, at
+        if end == stop:
+            return count
+
+
+@kernel
+def _measure_grams(words: Words, grams: _Grams, table: Integers) -> None:
+    """The words' hashes become those of longer and longer n-grams, in place."""
+    for row in range(len(table)):
+        first, end = words.bounds[row], words.bounds[row + 1]
+        keys, lengths, count = words.hashes[first:end], words.lengths[first:end], end - first
+        for at in range(count):
+            grams.places[at], grams.links[at] = at, -2
+        for size in range(2, min(_LONGEST_GRAM, end - first) + 1):
+            count = _lengthen(keys, grams, count)
+            _link(keys, grams, count)
+            measure = _top(lengths, grams, count, size) if size <= _LONGEST_TOP else 0
+            measure += _repeated(lengths, grams, count, size) if size > _LONGEST_TOP else 0
+            table[row, _BIGRAM_COLUMN + size - 2] = measure
+
+
+@subroutine
+def _lengthen(keys: Hashes, grams: _Grams, count: int) -> int:
+    """An n-gram can be repeated only if both of the shorter ones in it are. That leaves few."""
+    kept = 0
+    for number in range(count - 1):
+        at, following = np.uint64(grams.places[number]), np.uint64(grams.places[number + 1])
+        keys[at] = text.mixed_in(text.mixed_in(text.SEED, keys[at]), keys[following])
+        are_repeated = (grams.links[at] != -1) & (grams.links[following] != -1)
+        grams.places[np.uint64(kept)] = at
+        kept += are_repeated & (following == at + np.uint64(1))
+    return kept
+
+
+@subroutine
+def _link(keys: Hashes, grams: _Grams, count: int) -> None:
+    bits = text.cleared(grams.slots, count)
+    for number in range(count):
+        at = np.int64(grams.places[number])
+        first = text.first_equal(grams.slots, bits, grams.salt, keys, at)
+        grams.links[np.uint64(at)] = 0 if first == at else first
+        grams.links[np.uint64(first)] -= 1
+
+
+@subroutine
+def _top(lengths: Slots, grams: _Grams, count: int, size: int) -> int:
+    best, most = 0, 1
+    for number in range(count):
+        at = np.int64(grams.places[number])
+        if -grams.links[np.uint64(at)] > most:
+            best, most = at, -grams.links[at]
+    return most * (_length(lengths, best, size) + size - 1)
+
+
+@subroutine
+def _repeated(lengths: Slots, grams: _Grams, count: int, size: int) -> int:
+    characters = counted_to = 0
+    for number in range(count):
+        at = np.int64(grams.places[number])
+        first = at if grams.links[at] < 0 else np.int64(grams.links[at])
+        grams.is_seen[at] = False
+        if at >= counted_to and grams.is_seen[first]:
+            characters, counted_to = characters + _length(lengths, at, size), at + size
+        elif at >= counted_to:
+            grams.is_seen[first] = True
+    return characters
+
+
+@subroutine
+def _length(lengths: Slots, first: int, size: int) -> int:
+    total = 0
+    for at in range(first, first + size):
+        total += lengths[at]
+    return total

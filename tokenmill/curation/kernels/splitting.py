@@ -1,0 +1,266 @@
+"""Split texts into the words of the quality filters. `splitting_plain.py` says what those are."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.curation.kernels import traits as trait
+from tokenmill.curation.kernels.characters import Bytes, Integers
+from tokenmill.curation.kernels.compiling import kernel, subroutine
+from tokenmill.curation.kernels.texts import (
+    DOT,
+    SEED,
+    Codes,
+    Hashes,
+    Slots,
+    Texts,
+    Traits,
+    code_at,
+    traits_at,
+)
+from tokenmill.curation.kernels.traits import EXCEPTIONS, LONGEST_EXCEPTION, TRAITS
+from tokenmill.curation.kernels.unicode import LETTER, SPACE, TERMINAL
+
+_COMMA, _HYPHEN, _PLUS, _COLON, _SLASH, _AT, _QUESTION, _HASH, _UNDERSCORE = map(ord, ",-+:/@?#_")
+_APOSTROPHE, _CURLY_APOSTROPHE, _SMALL_S, _CAPITAL_S = map(ord, "'\u2019sS")
+_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
+_TABLE_BITS = 12
+_NO_EXCEPTION = -1
+
+
+class Words(NamedTuple):
+    """The words of text n are those from `bounds[n]` to `bounds[n + 1]`."""
+
+    hashes: Hashes
+    lengths: Slots
+    traits: NDArray[np.uint16]  # the lowest 16 traits, if any of its characters has them
+    bounds: Integers
+
+
+def split(codes: Codes, starts: Integers, stops: Integers) -> Words:
+    """The texts may not overlap."""
+    room, bounds = len(codes), np.zeros(len(starts) + 1, np.int64)
+    words = Words(*(np.empty(room, kind) for kind in (np.uint64, np.int32, np.uint16)), bounds)
+    _split(codes, starts, stops, TRAITS, np.zeros(room + 1, np.uint8), words)
+    return words
+
+
+def words_of(texts: Texts) -> Words:
+    return split(texts.codes, texts.bounds[:-1], texts.bounds[1:])
+
+
+def word_hash(word: str) -> int:
+    hashed = int(SEED)
+    for character in word:
+        hashed = (hashed ^ ord(character)) * int(_MULTIPLIER) % 2**64
+    return hashed
+
+
+def count_sentences(words: Words) -> Integers:
+    counts = np.ones(len(words.bounds) - 1, np.int64)
+    _count_sentences(words, counts)
+    return counts
+
+
+def _exception_table() -> tuple[Hashes, NDArray[np.int8]]:
+    size = 1 << _TABLE_BITS
+    keys, cuts = np.zeros(size, np.uint64), np.full(size, _NO_EXCEPTION, np.int8)
+    for text, cut in EXCEPTIONS.items():
+        slot = word_hash(text) >> (64 - _TABLE_BITS)
+        while cuts[slot] != _NO_EXCEPTION:
+            slot = (slot + 1) % size
+        keys[slot], cuts[slot] = word_hash(text), cut
+    return keys, cuts
+
+
+_EXCEPTION_HASHES, _EXCEPTION_CUTS = _exception_table()
+
+
+@kernel
+def _split(
+    codes: Codes, starts: Integers, stops: Integers, traits: Traits, cuts: Bytes, words: Words
+) -> None:
+    count = 0
+    for row in range(len(starts)):
+        at, stop = starts[row], stops[row]
+        while at < stop:
+            start, hashed, found = at, SEED, 0
+            while at < stop:
+                own = traits_at(codes, traits, at)
+                if own & SPACE:
+                    break
+                hashed, found = _extended(hashed, codes, at), found | own
+                at += 1
+            if found & trait.CUTS:
+                _mark_cuts(codes, traits, start, at, cuts)
+                count = _add_cut_words(codes, traits, start, at, cuts, words, count)
+            elif at > start:
+                count = _add_word(words, count, hashed, at - start, found)
+            at += 1
+        words.bounds[row + 1] = count
+
+
+@kernel
+def _count_sentences(words: Words, counts: Integers) -> None:
+    for row in range(len(counts)):
+        has_ended = False
+        for at in range(words.bounds[row], words.bounds[row + 1]):
+            if words.lengths[at] == 1 and words.traits[at] & TERMINAL:
+                has_ended = True
+            elif has_ended and words.traits[at] & trait.OPENS:
+                counts[row] += 1
+                has_ended = False
+
+
+@subroutine
+def _extended(hashed: Any, codes: Codes, at: int) -> Any:
+    return (hashed ^ np.uint64(codes[np.uint64(at)])) * _MULTIPLIER
+
+
+@subroutine
+def _add_word(words: Words, count: int, hashed: Any, length: int, found: int) -> int:
+    at = np.uint64(count)
+    words.hashes[at], words.lengths[at], words.traits[at] = hashed, length, found
+    return count + 1
+
+
+@subroutine
+def _add_cut_words(
+    codes: Codes, traits: Traits, start: int, stop: int, cuts: Bytes, words: Words, count: int
+) -> int:
+    hashed, found, cuts[stop] = SEED, 0, 1
+    for at in range(start, stop):
+        hashed, found = _extended(hashed, codes, at), found | traits_at(codes, traits, at)
+        if cuts[np.uint64(at + 1)]:
+            count = _add_word(words, count, hashed, at + 1 - start, found)
+            start, hashed, found = at + 1, SEED, 0
+    return count
+
+
+@subroutine
+def _mark_cuts(codes: Codes, traits: Traits, start: int, stop: int, cuts: Bytes) -> None:
+    """Set `cuts` at each place where a word ends and another starts."""
+    is_front_done = False
+    while start < stop:
+        cut = _exception(codes, start, stop)
+        if cut != _NO_EXCEPTION:
+            cuts[start + cut] = 1
+            return
+        front = 0 if is_front_done else _leading(codes, traits, start, stop)
+        back = 0 if front else _trailing(codes, traits, start, stop)
+        if not front and not back:
+            _mark_inner_cuts(codes, traits, start, stop, cuts)
+            return
+        start, stop, is_front_done = start + front, stop - back, not front
+        cuts[start] = cuts[stop] = 1
+
+
+@subroutine
+def _exception(codes: Codes, start: int, stop: int) -> int:
+    if stop - start > LONGEST_EXCEPTION:
+        return _NO_EXCEPTION
+    hashed = SEED
+    for at in range(start, stop):
+        hashed = _extended(hashed, codes, at)
+    slot = np.int64(hashed >> np.uint64(64 - _TABLE_BITS))
+    while _EXCEPTION_CUTS[slot] != _NO_EXCEPTION and _EXCEPTION_HASHES[slot] != hashed:
+        slot = slot + 1 & (1 << _TABLE_BITS) - 1
+    return np.int64(_EXCEPTION_CUTS[slot])
+
+
+@subroutine
+def _repeats(codes: Codes, at: int, limit: int, step: int) -> int:
+    """How often the character at this place comes in a row, in either direction."""
+    count = 1
+    while at + count * step != limit and code_at(codes, at + count * step) == code_at(codes, at):
+        count += 1
+    return count
+
+
+@subroutine
+def _leading(codes: Codes, traits: Traits, start: int, stop: int) -> int:
+    first = code_at(codes, start)
+    if first == DOT:
+        dots = _repeats(codes, start, stop, 1)
+        return dots if dots > 1 else 0
+    if first == _PLUS and start + 1 < stop and traits_at(codes, traits, start + 1) & trait.FIGURE:
+        return 0
+    return 1 if traits[first] & trait.LEADS else 0
+
+
+@subroutine
+def _trailing(codes: Codes, traits: Traits, start: int, stop: int) -> int:
+    last = code_at(codes, stop - 1)
+    previous = code_at(codes, stop - 2) if stop - start > 1 else 0
+    own, before = traits[last], traits[previous]
+    if last == DOT:
+        if previous == DOT:
+            return _repeats(codes, stop - 1, start - 1, -1)
+        earlier = traits_at(codes, traits, stop - 3) if stop - start > 2 else 0
+        return 1 if before & trait.BEFORE_STOP or before & earlier & trait.BIG else 0
+    if last in (_SMALL_S, _CAPITAL_S):
+        return 2 if previous in (_APOSTROPHE, _CURLY_APOSTROPHE) else 0
+    return 1 if own & trait.TRAILS or (own & trait.UNIT and before & trait.FIGURE) else 0
+
+
+@subroutine
+def _mark_inner_cuts(codes: Codes, traits: Traits, start: int, stop: int, cuts: Bytes) -> None:
+    at, is_checked = start, False
+    while at < stop:
+        size, own = 1, traits_at(codes, traits, at)
+        if own & trait.CUTS:
+            size = 1 if own & trait.ALONE else _repeats(codes, at, stop, 1)
+            before = traits_at(codes, traits, at - 1) if at > start else 0
+            after = traits_at(codes, traits, at + size) if at + size < stop else 0
+            if own & trait.ALONE or _stands_apart(code_at(codes, at), size, own, before, after):
+                if not is_checked and _is_address(codes, traits, start, stop):
+                    return
+                cuts[at], cuts[at + size], is_checked = 1, 1, True
+        at += size
+
+
+@subroutine
+def _stands_apart(code: int, size: int, own: int, before: int, after: int) -> bool:
+    if code == DOT:
+        ends_one = before & (trait.SMALL | trait.QUOTE) != 0
+        return size > 1 or (ends_one and after & (trait.BIG | trait.QUOTE) != 0)
+    if size > (3 if code == _HYPHEN else 1):
+        return False
+    if code == _COMMA:
+        return before & after & LETTER != 0
+    if after & trait.FIGURE:
+        return size == 1 and own & trait.OPERATOR != 0 and before & trait.FIGURE != 0
+    return own & trait.JOINER != 0 and before & (LETTER | trait.FIGURE) != 0 and after & LETTER != 0
+
+
+@subroutine
+def _is_address(codes: Codes, traits: Traits, start: int, stop: int) -> bool:
+    start, stop = _host(codes, start, stop)
+    labels, length, is_small = 0, 0, True
+    for at in range(start, stop):
+        code, own = code_at(codes, at), traits_at(codes, traits, at)
+        if code == DOT and length:
+            labels, length, is_small = labels + 1, 0, True
+        elif own & (LETTER | trait.FIGURE) or code in (_HYPHEN, _UNDERSCORE):
+            length, is_small = length + 1, is_small and own & trait.SMALL != 0
+        else:
+            return False
+    return labels > 0 and length > 1 and is_small
+
+
+@subroutine
+def _host(codes: Codes, start: int, stop: int) -> tuple[int, int]:
+    at = start
+    while at < stop and code_at(codes, at) != _SLASH:
+        at += 1
+    if start < at < stop - 1 and codes[at - 1] == _COLON and codes[at + 1] == _SLASH:
+        start = at + 2
+    at = start
+    while at < stop and code_at(codes, at) not in (_SLASH, _QUESTION, _HASH):
+        at += 1
+        start = at if codes[at - 1] == _AT else start
+    end = start
+    while end < at and codes[end] != _COLON:
+        end += 1
+    return start, end
