@@ -24,7 +24,8 @@ _SAYS_LOREM_IPSUM, _SAYS_JAVASCRIPT, _FIRST_POLICY = 1, 2, 4  # A phrase's bit i
 _OPENING, _CLOSING, _BRACE, _CAPITAL_A, _CAPITAL_Z = map(ord, "[]{AZ")
 _ENDINGS = tuple(map(ord, plain.ENDINGS))
 _LOWER_CASE_BIT = 0x20
-_LETTER_MASK = 31
+_LETTER_MASK = 31  # These bits of a letter are the same in both cases.
+_WINDOW, _WINDOW_STEP, _WINDOW_BITS = 7, 2, 14
 
 
 def _padded(phrases: tuple[str, ...]) -> Bytes:
@@ -34,10 +35,13 @@ def _padded(phrases: tuple[str, ...]) -> Bytes:
 
 
 def _openings() -> Bytes:
-    """Which phrases start with three letters, by their lowest five bits, which ignore case."""
-    table = np.zeros(1 << 15, np.uint8)
-    for number, (first, second, third) in enumerate((_PHRASES[:, :3] & _LETTER_MASK).tolist()):
-        table[first << 10 | second << 5 | third] |= 1 << number
+    """Which phrases may start with some characters, by a rolling hash of those."""
+    table = np.zeros(1 << _WINDOW_BITS, np.uint8)
+    for number, phrase in enumerate(_PHRASES[:, :_WINDOW].tolist()):
+        window = 0
+        for code in phrase:
+            window = (window << _WINDOW_STEP ^ code & _LETTER_MASK) % len(table)
+        table[window] |= 1 << number
     return table
 
 
@@ -122,13 +126,13 @@ def _copy(
     """Copy a line without its citations. Give where the copy ends, and how many there were."""
     citations = 0
     while at < stop:
-        code = code_at(codes, at)
-        length = _citation(codes, traits, at, stop) if code == _OPENING and rules.citations else 0
-        if length:
-            at, citations = at + length, citations + 1
-        else:
-            left[np.uint64(size)] = code
-            at, size = at + 1, size + 1
+        end = text.next_of(codes, at + 1, stop, _OPENING)
+        if rules.citations and codes[at] == _OPENING:
+            length = _citation(codes, traits, at, end)
+            at, citations = at + length, citations + (length > 0)
+        for step in range(end - at):
+            left[np.uint64(size + step)] = codes[np.uint64(at + step)]
+        at, size = end, size + end - at
     return size, citations
 
 
@@ -169,30 +173,34 @@ def _fault(
     end: int,
 ) -> int:
     """Words are those of the line as it was written, and all else is judged in its copy."""
-    if stop - at > rules.max_word_length and _has_long_word(codes, traits, at, stop, rules):
+    if _has_long_word(codes, traits, at, stop, rules):
         return _LONG_WORD
     if rules.terminal_punctuation and not _is_finished(left, first, end):
         return _UNPUNCTUATED
     least = rules.min_words_per_line
     if text.spaced_words(codes, traits, at, stop, least) < least:
         return _SHORT
-    said, has_brace = _phrases_in(left, first, end)
+    said = _phrases_in(left, first, end)
     if rules.lorem_ipsum and said & _SAYS_LOREM_IPSUM:
         return _LOREM_IPSUM
     if rules.javascript and said & _SAYS_JAVASCRIPT:
         return _JAVASCRIPT
-    if rules.curly_bracket and has_brace:
+    if rules.curly_bracket and text.next_of(left, first, end, _BRACE) < end:
         return _CURLY_BRACKET
     return _POLICY if rules.policy and said >= _FIRST_POLICY else 0
 
 
 @subroutine
 def _has_long_word(codes: Codes, traits: Traits, start: int, stop: int, rules: Rules) -> bool:
-    length = 0
-    while start < stop and length <= rules.max_word_length:
-        length = 0 if traits_at(codes, traits, start) & SPACE else length + 1
-        start += 1
-    return length > rules.max_word_length
+    """Look back for white space from as far ahead as a word may reach."""
+    while start + rules.max_word_length < stop:
+        at = start + rules.max_word_length
+        while at >= start and not traits_at(codes, traits, at) & SPACE:
+            at -= 1
+        if at < start:
+            return True
+        start = at + 1
+    return False
 
 
 @subroutine
@@ -202,17 +210,18 @@ def _is_finished(codes: Codes, start: int, stop: int) -> bool:
 
 
 @subroutine
-def _phrases_in(codes: Codes, start: int, stop: int) -> tuple[int, bool]:
-    said, has_brace, three = 0, False, 0
+def _phrases_in(codes: Codes, start: int, stop: int) -> int:
+    said = window = 0
     for at in range(start, stop):
-        code = code_at(codes, at)
-        three, has_brace = (three << 5 | code & _LETTER_MASK) & 0x7FFF, has_brace | (code == _BRACE)
-        possible = _OPENINGS[three]
-        if possible:  # No phrase starts with the zeros that `three` does.
+        window = window << _WINDOW_STEP ^ code_at(codes, at) & _LETTER_MASK
+        possible = _OPENINGS[window & (1 << _WINDOW_BITS) - 1]
+        if possible and at + 1 - _WINDOW >= start:
             for number in range(len(_PHRASES)):
-                if possible >> number & 1 and _match(codes, at - 2, stop, _PHRASES, number, True):
-                    said |= 1 << number
-    return said, has_brace
+                if possible >> number & 1:
+                    said |= (
+                        _match(codes, at + 1 - _WINDOW, stop, _PHRASES, number, True) > 0
+                    ) << number
+    return said
 
 
 @kernel
@@ -223,14 +232,25 @@ def _encode(texts: Texts, traits: Traits, drops: Bytes, data: Bytes, offsets: In
         start, stop = text.trimmed(texts.codes, traits, texts.bounds[row], texts.bounds[row + 1])
         if start == stop and not drops[row]:
             drops[row] = _EMPTY
-        for at in range(start, start if drops[row] else stop):
-            code = code_at(texts.codes, at)
-            if code < 0x80:
-                data[np.uint64(size)], size = code, size + 1
-                continue
-            extra = 1 if code < 0x800 else 2 if code < 0x10000 else 3
-            data[size] = 0xFF80 >> extra & 0xFF | code >> 6 * extra
-            for place in range(1, extra + 1):
-                data[size + place] = 0x80 | code >> 6 * (extra - place) & 0x3F
-            size += extra + 1
+        while start < stop and not drops[row]:
+            end = min(start + text.BLOCK, stop)
+            size, start = _encoded(texts.codes, start, end, data, size), end
         offsets[row + 1] = size
+
+
+@subroutine
+def _encoded(codes: Codes, start: int, stop: int, data: Bytes, size: int) -> int:
+    bits = 0
+    for step in range(stop - start):
+        data[np.uint64(size + step)] = code = code_at(codes, start + step)
+        bits |= code
+    if bits < 0x80:
+        return size + stop - start
+    for at in range(start, stop):
+        code = code_at(codes, at)
+        extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+        data[size] = 0xFF80 >> extra & 0xFF | code >> 6 * extra if extra else code
+        for place in range(1, extra + 1):
+            data[size + place] = 0x80 | code >> 6 * (extra - place) & 0x3F
+        size += extra + 1
+    return size

@@ -58,7 +58,9 @@ def subroutine(function: _F) -> _F:
     It cannot make or return an array. In return, passing it one counts no references, which would
     take longer than the work of a small function, and it compiles about twice as fast.
     """
-    dispatcher = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
+    dispatcher = numba.njit(no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)(
+        function
+    )
     if config.DISABLE_JIT:
         return function
     resolve = dispatcher.get_call_template

@@ -47,7 +47,7 @@ def _measure(
         own, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
         at, lines, newlines = start, 0, 0
         while at < stop:
-            end = text.next_newline(codes, at, stop)
+            end = text.next_of(codes, at, stop, text.NEWLINE)
             if text.spaced_words(codes, traits, at, end, 1):
                 pieces.hashes[lines] = text.line_hash(codes, at, end)
                 pieces.lengths[lines] = end - at

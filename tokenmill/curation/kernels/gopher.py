@@ -119,12 +119,16 @@ def _place_in(ordered: Hashes, key: Any) -> int:
 
 @subroutine
 def _count_symbols(codes: Codes, start: int, stop: int) -> tuple[int, int]:
-    hashes = ellipses = dots = 0
+    hashes = ellipses = dot_pairs = 0
     for at in range(start, stop):
-        code = code_at(codes, at)
-        dots = dots + 1 if code == DOT else 0
-        hashes += code == _HASH
-        if dots == 3 or code == _ELLIPSIS:
+        hashes += code_at(codes, at) == _HASH
+        ellipses += code_at(codes, at) == _ELLIPSIS
+    for at in range(start + 1, stop):
+        dot_pairs += (code_at(codes, at - 1) == DOT) & (code_at(codes, at) == DOT)
+    dots = 0
+    for at in range(start, stop if dot_pairs else start):  # Only this loop is slow.
+        dots = dots + 1 if code_at(codes, at) == DOT else 0
+        if dots == 3:
             ellipses, dots = ellipses + 1, 0
     return hashes, ellipses
 
@@ -158,7 +162,7 @@ def _measure_pieces(texts: Texts, traits: Traits, pieces: Pieces, table: Integer
 def _cut(codes: Codes, start: int, stop: int, least_newlines: int, pieces: Pieces) -> int:
     count, at = 0, start
     while True:
-        at = end = text.next_newline(codes, at, stop)
+        at = end = text.next_of(codes, at, stop, NEWLINE)
         while at < stop and code_at(codes, at) == NEWLINE:
             at += 1
         if end == stop and not count:

@@ -21,11 +21,13 @@ Hashes = NDArray[np.uint64]
 Slots = NDArray[np.int32]
 Measures = dict[str, Integers]  # Each has a number for each row.
 
+BLOCK = 64  # A loop over so many characters, with no branch in it, becomes a few vector steps.
 NEWLINE, RETURN, DOT = map(ord, "\n\r.")
 SEED = np.uint64(0x243F6A8885A308D3)
 # It decides only where a hash lies in a table. Nobody can then write a text that fills one corner.
 SALT = np.uint64(secrets.randbits(64) | 1)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_SPARSE_SLOTS = 1 << 15  # A table up to this size is kept nearly empty, which spares second tries.
 _PART_BYTES = 1 << 17  # The arrays for so much text stay in the processor's cache.
 
 
@@ -72,7 +74,7 @@ def measured(
 
 def slots_for(most_keys: int) -> Slots:
     """Room for the table of `cleared`. Memory that is never written is never taken."""
-    return np.empty(4 * most_keys + 2, np.int32)
+    return np.empty(max(3 * most_keys, _SPARSE_SLOTS), np.int32)
 
 
 @kernel
@@ -81,10 +83,10 @@ def _decode_rows(data: Bytes, offsets: Integers, codes: Codes, bounds: Integers)
     for row in range(len(offsets) - 1):
         at, stop = offsets[row], offsets[row + 1]
         while at < stop:
-            if at + 32 <= stop and _copied_ascii(data, at, codes, count):
-                at, count = at + 32, count + 32
+            if at + BLOCK <= stop and _copied_ascii(data, at, codes, count):
+                at, count = at + BLOCK, count + BLOCK
                 continue
-            end = min(at + 32, stop)
+            end = min(at + BLOCK, stop)
             while at < end:
                 codes[np.uint64(count)], at = decode(data, at, stop)
                 count += 1
@@ -94,7 +96,7 @@ def _decode_rows(data: Bytes, offsets: Integers, codes: Codes, bounds: Integers)
 @subroutine
 def _copied_ascii(data: Bytes, at: int, codes: Codes, count: int) -> bool:
     bits = 0
-    for step in range(32):
+    for step in range(BLOCK):
         codes[np.uint64(count + step)] = byte = data[np.uint64(at + step)]
         bits |= byte
     return bits < 0x80
@@ -120,17 +122,33 @@ def trimmed(codes: Codes, traits: Traits, start: int, stop: int) -> tuple[int, i
 
 
 @subroutine
-def next_newline(codes: Codes, at: int, stop: int) -> int:
-    while at < stop and code_at(codes, at) != NEWLINE:
+def next_of(codes: Codes, at: int, stop: int, wanted: int) -> int:
+    """The place of the next such character, or `stop`."""
+    while at + BLOCK <= stop and not _block_has(codes, at, wanted, wanted):
+        at += BLOCK
+    while at < stop and code_at(codes, at) != wanted:
         at += 1
     return at
+
+
+@subroutine
+def _block_has(codes: Codes, start: int, least: int, most: int) -> bool:
+    """A range whose `most` is below its `least` goes round through zero."""
+    found = False
+    for step in range(BLOCK):
+        found |= np.uint32(codes[np.uint64(start + step)] - least) <= np.uint32(most - least)
+    return found
 
 
 @subroutine
 def next_break(codes: Codes, traits: Traits, at: int, stop: int) -> tuple[int, int]:
     """Where the line ends for `str.splitlines`, and where the next one starts."""
     while at < stop and not traits_at(codes, traits, at) & LINE_BREAK:
-        at += 1
+        while at + BLOCK <= stop and not _block_has(codes, at, 0x7F, 0x1F):
+            at += BLOCK  # Printable ASCII holds no break.
+        end = min(at + BLOCK, stop)
+        while at < end and not traits_at(codes, traits, at) & LINE_BREAK:
+            at += 1
     is_pair = at + 1 < stop and code_at(codes, at) == RETURN and code_at(codes, at + 1) == NEWLINE
     return at, at + 1 + is_pair
 
@@ -176,7 +194,7 @@ def line_hash(codes: Codes, start: int, stop: int) -> Any:
 def cleared(slots: Slots, keys: int) -> int:
     """Empty a table for so many keys, and give its size as a power of two."""
     bits = 1
-    while 1 << bits < 2 * keys:
+    while 1 << bits < keys + keys // 2 or 1 << bits < min(8 * keys, _SPARSE_SLOTS):
         bits += 1
     for slot in range(1 << bits):
         slots[slot] = -1
