@@ -26,8 +26,9 @@ REASON, CAUSE = "__reason__", "__cause__"  # of a dropped row
 KEPT = "keep."  # starts the name of a column that is stored beside the tokens
 METADATA = "metadata."  # starts the name of a column that describes a document
 MATCH = "match."  # starts the name of a column that says what a dropped row matches
+BAD_ROW = "bad_row"
 MOST_SAMPLES = 3  # of the text that one rule drops
-MOST_PROBLEMS = 100  # The causes of further bad rows in a batch are counted, but not kept.
+MOST_PROBLEMS = 100  # This many of a batch's bad rows are at hand for messages.
 DEFAULT_DOCUMENT_BYTES = 10 << 20  # With GPT-2's tokenizer, a worker then stays under 500 MB.
 _COUNTED = re.compile(r"(.*) Rows like this: ([\d,]+)\.", re.DOTALL)
 
@@ -97,6 +98,7 @@ class TrailStep(NamedTuple):
     name: str
     settings: Mapping[str, Any]
     drops: tuple[Drops, ...]
+    added: int  # rows
 
 
 class Trail(NamedTuple):
@@ -336,7 +338,7 @@ def reject(batch: Batch, causes: Mapping[int, str]) -> Batch:
     is_bad = np.zeros(len(batch), bool)
     is_bad[list(causes)] = True
     texts = [causes[at].encode(errors="backslashreplace").decode() for at in sorted(causes)]
-    return replace(_without(batch, is_bad, ["bad_row"], {CAUSE: pa.array(texts)}), origin=origin)
+    return replace(_without(batch, is_bad, [BAD_ROW], {CAUSE: pa.array(texts)}), origin=origin)
 
 
 def _with_problems(origin: Origin, found: Sequence[tuple[int, str]]) -> Origin:

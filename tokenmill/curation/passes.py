@@ -14,17 +14,27 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import zstandard
 from numpy.typing import NDArray
 
-from tokenmill.batch import Batch, rows_before
+from tokenmill.batch import Batch, drop_by_rule, numbers_of, rows_before
+from tokenmill.curation.originals import (
+    NO_ORIGINAL,
+    Located,
+    final_originals,
+    finder,
+    places_of,
+    unknown_places,
+)
 from tokenmill.errors import TokenmillError
-from tokenmill.hashing import digest
+from tokenmill.hashing import digest, fingerprint
 from tokenmill.ragged import bounds_of, runs
 from tokenmill.shards.index import damaged
 from tokenmill.storage import Folder
+from tokenmill.trail import in_step
 from tokenmill.work.exchange import RESULT, Message, Round, message
-from tokenmill.work.files import NamedFile, WorkFile, read_work
+from tokenmill.work.files import NamedFile, WorkFile, deserialized, read_work, serialized
 from tokenmill.work.receipts import (
     BatchReceipt,
     Key,
@@ -36,8 +46,8 @@ from tokenmill.work.spool import read_spool, write_spool
 from tokenmill.work.workspace import Workspace
 
 _BYTES_A_TASK = 12 << 20  # of signatures, in a group and on average in a partition
-_POSITIONS_A_GROUP = 1 << 32
-_SCATTER, _DROP = "scatter", "drop"
+POSITIONS_A_GROUP = 1 << 32
+_SCATTER, _LOCATE, _DROP = "scatter", "locate", "drop"
 
 Numbers = NDArray[np.uint64]
 
@@ -51,6 +61,7 @@ class Signatures(NamedTuple):
     repeats: Numbers
     is_reference: bool  # Such rows are another dataset's, to compare with, and cannot be dropped.
     partitions: int  # This many make each partition about as large as a group.
+    corpus: str  # a fingerprint of all groups' signatures, for naming the step's own scratch files
 
 
 class CorpusStep(Protocol):
@@ -59,11 +70,23 @@ class CorpusStep(Protocol):
         """The name of its transform, for messages."""
 
     @property
+    def key(self) -> str:
+        """Its name in a recipe, and so in a dataset's trail."""
+
+    @property
+    def written(self) -> Mapping[str, Any]:
+        """Its settings as a recipe gives them, for that trail."""
+
+    @property
     def folder(self) -> str:
         """Where its files lie within the scratch folder. No two steps may share one."""
 
     @property
     def width(self) -> int: ...
+
+    @property
+    def bytes_a_task(self) -> int | None:
+        """How many bytes of signatures make a group, if not the usual number."""
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -75,21 +98,22 @@ class CorpusStep(Protocol):
 
     def signatures(self, batch: Batch) -> Numbers: ...
 
-    def scatter(self, signatures: Signatures) -> Iterable[Message]:
+    def scatter(self, signatures: Signatures, scratch: Folder) -> Iterable[Message]:
         """Send a group's signatures to the step's own rounds."""
 
-    @property
-    def rounds(self) -> Mapping[str, Round]: ...
+    def rounds(self, scratch: Folder) -> Mapping[str, Round]: ...
 
 
 class SignatureReceipt(BatchReceipt, frozen=True):
     hashes: NamedFile
     folder: str = ""
     spool: NamedFile | None = None
-    spans: list[tuple[str, int]] = []  # of a spooled batch: a file's name, and its rows there
+    spans: list[tuple[str, int]] = []  # a file's name, and its rows there
+    numbers: NamedFile | None = None  # where its rows came from; the first releases lack this
 
     def vouches_for(self, workspace: Workspace) -> list[tuple[Folder, WorkFile]]:
-        return [(workspace.scratch / self.folder, f) for f in (self.hashes, self.spool) if f]
+        files = (self.hashes, self.spool, self.numbers)
+        return [(workspace.scratch / self.folder, file) for file in files if file]
 
 
 class _Group(msgspec.Struct, frozen=True):
@@ -97,6 +121,28 @@ class _Group(msgspec.Struct, frozen=True):
     batches: list[SignatureReceipt]
     rows_before: list[int]
     partitions: int
+    corpus: str
+    # These batches follow one whose receipt does not count its rows, so theirs have no numbers.
+    unnumbered: frozenset[Key]
+
+
+class _Dropping(NamedTuple):
+    reason: int
+    rows: bytes  # within their group, as uint32
+    originals: bytes  # their positions as uint64, if they have any
+
+
+class _Asking(NamedTuple):
+    """A group asks where some rows of another one came from."""
+
+    group: int
+    positions: bytes
+
+
+class _DropList(msgspec.Struct, array_like=True):
+    signed: str  # the name of the signatures that it was made from
+    reasons: bytes  # for each row, 0 or the number of its reason
+    matches: bytes | None  # for each dropped row, as Arrow
 
 
 def drop(positions: Numbers, reason: int, originals: Numbers | None = None) -> Iterator[Message]:
@@ -104,9 +150,16 @@ def drop(positions: Numbers, reason: int, originals: Numbers | None = None) -> I
 
     `originals` has the position of the row that each one duplicates.
     """
-    groups, within = np.divmod(np.sort(positions), np.uint64(_POSITIONS_A_GROUP))
+    order = np.argsort(positions)
+    groups, within = np.divmod(positions[order].astype(np.uint64), np.uint64(POSITIONS_A_GROUP))
+    originals = np.empty(0, np.uint64) if originals is None else originals[order].astype(np.uint64)
     for group, start, stop in equal_runs(groups):
-        yield message(_DROP, group, (reason, within[start:stop].astype(np.uint32).tobytes()))
+        rows, own = within[start:stop].astype(np.uint32), originals[start:stop]
+        yield message(_DROP, group, _Dropping(reason, rows.tobytes(), own.tobytes()))
+        # Each is asked for once, or a text with a billion copies would flood its original's group.
+        own = np.unique(own)
+        for other, first, end in equal_runs(own // np.uint64(POSITIONS_A_GROUP)):
+            yield message(_LOCATE, other, _Asking(group, own[first:end].tobytes()))
 
 
 def equal_runs(ordered: Numbers) -> Iterator[tuple[int, int, int]]:
@@ -127,6 +180,8 @@ class CorpusPass:
     rereadings: Mapping[int, int] = field(default_factory=dict)
     # These fields of a batch's origin may have been raised since the batch was spooled.
     limits: Mapping[str, Any] = field(default_factory=dict)
+    # For each of the references: the name of its dataset, and its number among that one's sources.
+    datasets: Mapping[int, tuple[str, int]] = field(default_factory=dict)
 
     @property
     def receipts(self) -> Receipts[SignatureReceipt]:
@@ -134,14 +189,17 @@ class CorpusPass:
 
     @property
     def rounds(self) -> dict[str, Round]:
-        return {_SCATTER: self._scatter, **self.step.rounds, _DROP: self._write_drop_lists}
+        last: dict[str, Round] = {_LOCATE: self._locate, _DROP: self._write_drop_lists}
+        return {_SCATTER: self._scatter, **self.step.rounds(self._folder), **last}
 
     def write(self, batch: Batch) -> SignatureReceipt:
         signatures = self.step.signatures(batch).tobytes()
         own: dict[str, Any] = {"hashes": NamedFile.write(self._folder, "hashes-{}.u64", signatures)}
+        numbers = bytes(serialized(numbers_of(batch), "zstd"))
+        own["numbers"] = NamedFile.write(self._folder, "numbers-{}.arrow", numbers)
+        own["spans"] = [(span.name, span.rows) for span in batch.origin.spans]
         if self.spools and batch.key.source not in self.references:
             own["spool"] = write_spool(self._folder, batch)
-            own["spans"] = [(span.name, span.rows) for span in batch.origin.spans]
         receipt = SignatureReceipt.of(batch, folder=self.step.folder, **own)
         self.receipts.write(receipt.name, receipt)
         return receipt
@@ -154,28 +212,36 @@ class CorpusPass:
                 raise self._unsteady(again.key)
         receipts = [receipt for receipt in receipts if receipt.key[0] not in self.rereadings]
         before = rows_before((receipt.key, receipt.spans) for receipt in receipts)
-        partitions, number = ceil(sum(r.hashes.size for r in receipts) / _BYTES_A_TASK) or 1, 0
+        uncounted = {receipt.key[:3] for receipt in receipts if not receipt.spans}
+        corpus = fingerprint([(receipt.key, receipt.hashes.filename) for receipt in receipts])
+        size = self.step.bytes_a_task or _BYTES_A_TASK
+        partitions, number = ceil(sum(r.hashes.size for r in receipts) / size) or 1, 0
         for _, some in groupby(receipts, lambda receipt: receipt.key[0] in self.references):
             batches = list(some)
-            for start, stop in runs(bounds_of([r.hashes.size for r in batches]), _BYTES_A_TASK):
+            for start, stop in runs(bounds_of([r.hashes.size for r in batches]), size):
                 own = batches[start:stop]
-                group = _Group(number, own, [before[r.key] for r in own], partitions)
+                unnumbered = frozenset(r.key for r in own if r.key[:3] in uncounted)
+                starts = [before[r.key] for r in own]
+                group = _Group(number, own, starts, partitions, corpus, unnumbered)
                 yield message(_SCATTER, number, group)
                 number += 1
 
     def apply(self, batch: Batch) -> Batch:
         """Drop the rows on the batch's list, once the exchange has ended."""
+        return in_step(batch, self.step.key, self.step.written, self._apply)
+
+    def _apply(self, batch: Batch) -> Batch:
         name = _drop_list_name(batch.origin.unit, batch.key)
         try:
-            signed, marks = zstandard.decompress(read_work(self._folder, name)).split(b"\n", 1)
+            data = zstandard.decompress(read_work(self._folder, name))
+            listed = msgspec.msgpack.decode(data, type=_DropList)
         except (zstandard.ZstdError, ValueError):
             raise damaged(self._folder.file(name), "it fails its checksum") from None
-        if not self.spools and digest(self.step.signatures(batch).tobytes()) not in signed.decode():
+        if not self.spools and digest(self.step.signatures(batch).tobytes()) not in listed.signed:
             raise self._unsteady(batch.key)
-        reasons = np.frombuffer(marks, np.uint8)
-        for number, reason in enumerate(self.step.reasons, 1):
-            batch, reasons = batch.filter(reasons != number, reason), reasons[reasons != number]
-        return batch
+        reasons = np.frombuffer(listed.reasons, np.uint8)
+        matches = deserialized(listed.matches) if listed.matches else None
+        return drop_by_rule(batch, reasons, self.step.reasons, matches)
 
     def unspool(self, spooled: tuple[SignatureReceipt, int]) -> Batch:
         """Turn a result of the exchange into its batch, without the rows that are dropped."""
@@ -195,28 +261,65 @@ class CorpusPass:
         (group,) = groups
         data = b"".join(receipt.hashes.read(self._folder) for receipt in group.batches)
         values = np.frombuffer(data, np.uint64).reshape(-1, self.step.width)
-        positions = np.arange(len(values), dtype=np.uint64) + group.number * _POSITIONS_A_GROUP
+        positions = np.arange(len(values), dtype=np.uint64) + group.number * POSITIONS_A_GROUP
         keys = np.array([receipt.key[:2] for receipt in group.batches]).astype(np.uint64)
         sources, repeats = np.repeat(keys, self._counts(group), axis=0).T
+        yield message(_LOCATE, group.number, group)
         if not (is_reference := group.batches[0].key[0] in self.references):
             yield message(_DROP, group.number, group)
-        yield from self.step.scatter(
-            Signatures(values, positions, sources, repeats, is_reference, group.partitions)
+        signatures = Signatures(
+            values, positions, sources, repeats, is_reference, group.partitions, group.corpus
         )
+        yield from self.step.scatter(signatures, self._folder)
+
+    def _locate(self, contents: Iterable[Any]) -> Iterator[Message]:
+        """Tell other groups the file and row of each original that lies in this one."""
+        received = list(contents)
+        (group,) = (each for each in received if isinstance(each, _Group))
+        asked: dict[int, list[bytes]] = {}
+        for each in (each for each in received if each is not group):
+            asked.setdefault(each.group, []).append(each.positions)
+        if not asked:
+            return
+        wanted = {n: np.unique(np.frombuffer(b"".join(own), np.uint64)) for n, own in asked.items()}
+        positions = np.unique(np.concatenate(list(wanted.values())))
+        bounds = bounds_of(self._counts(group))
+        within = (positions % np.uint64(POSITIONS_A_GROUP)).astype(np.int64)
+        batches = (bounds.searchsorted(within, "right") - 1).astype(np.uint64)
+        places = pa.concat_batches(
+            [
+                self._places(group, at, within[start:stop] - bounds[at])
+                for at, start, stop in equal_runs(batches)
+            ]
+        )
+        for number, own in wanted.items():
+            answer = serialized(places.take(positions.searchsorted(own)), "zstd")
+            yield message(_DROP, number, Located(own.tobytes(), bytes(answer)))
+
+    def _places(self, group: _Group, at: int, indexes: NDArray[np.int64]) -> pa.RecordBatch:
+        receipt, source = group.batches[at], group.batches[at].key[0]
+        if not receipt.numbers or receipt.key in group.unnumbered:
+            return unknown_places(len(indexes))
+        numbers = deserialized(receipt.numbers.read(self._folder)).take(indexes)
+        dataset, source = self.datasets.get(source, (None, source))
+        return places_of(numbers, receipt.spans, group.rows_before[at], dataset, source)
 
     def _write_drop_lists(self, contents: Iterable[Any]) -> Iterator[Message]:
         received = list(contents)
         (group,) = (each for each in received if isinstance(each, _Group))
         bounds = bounds_of(self._counts(group))
-        reasons = np.zeros(bounds[-1], np.uint8)
-        for reason, rows in sorted((each for each in received if each is not group), reverse=True):
-            reasons[np.frombuffer(rows, np.uint32)] = reason + 1
+        reasons, originals = _decisions(received, int(bounds[-1]))
+        originals = final_originals(originals, reasons, group.number * POSITIONS_A_GROUP)
+        find = finder([each for each in received if isinstance(each, Located)])
         compressor = zstandard.ZstdCompressor(write_checksum=True)
         batches = zip(group.batches, group.rows_before, pairwise(bounds), strict=True)
         for receipt, before, (start, stop) in batches:
-            data = b"%s\n%s" % (receipt.hashes.filename.encode(), reasons[start:stop].tobytes())
+            own = reasons[start:stop]
+            matches = find(originals[start:stop][own > 0])
+            data = matches and bytes(serialized(matches))
+            listed = msgspec.msgpack.encode(_DropList(receipt.hashes.filename, own.tobytes(), data))
             self._folder.write(
-                _drop_list_name(receipt.unit, receipt.key), compressor.compress(data)
+                _drop_list_name(receipt.unit, receipt.key), compressor.compress(listed)
             )
             if self.spools:
                 yield message(RESULT, receipt.name, (receipt, before))
@@ -227,6 +330,19 @@ class CorpusPass:
             "map function must give the same rows each time: take `rng` for chance. If what it "
             f"reads has changed, delete {self.workspace.root}."
         )
+
+
+def _decisions(received: Iterable[Any], count: int) -> tuple[NDArray[np.uint8], Numbers]:
+    """Give each row of a group its first reason, from 1, and the earliest original for that."""
+    reasons, originals = np.zeros(count, np.uint8), np.full(count, NO_ORIGINAL)
+    droppings = (each for each in received if isinstance(each, _Dropping))
+    for each in sorted(droppings, key=lambda each: -each.reason):
+        rows = np.frombuffer(each.rows, np.uint32)
+        originals[rows[reasons[rows] != each.reason + 1]] = NO_ORIGINAL
+        reasons[rows] = each.reason + 1
+        if each.originals:
+            np.minimum.at(originals, rows, np.frombuffer(each.originals, np.uint64))
+    return reasons, originals
 
 
 def _drop_list_name(unit: str, key: Key) -> str:
