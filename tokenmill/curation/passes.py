@@ -6,8 +6,9 @@ drop. That gives a drop list for each batch, which the next pass applies. So onl
 Beam's shuffle. The next pass either reads the input again, or reads the batches from a spool.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby, pairwise
 from math import ceil
 from typing import Any, NamedTuple, Protocol
@@ -18,7 +19,7 @@ import pyarrow as pa
 import zstandard
 from numpy.typing import NDArray
 
-from tokenmill.batch import Batch, drop_by_rule, numbers_of, rows_before
+from tokenmill.batch import Batch, drop_by_rule, numbers_of, rows_before, with_notice
 from tokenmill.curation.originals import (
     NO_ORIGINAL,
     Located,
@@ -62,6 +63,15 @@ class Signatures(NamedTuple):
     is_reference: bool  # Such rows are another dataset's, to compare with, and cannot be dropped.
     partitions: int  # This many make each partition about as large as a group.
     corpus: str  # a fingerprint of all groups' signatures, for naming the step's own scratch files
+    group: int = 0
+    # For each row, how many rows of its batch's first file lie in earlier batches.
+    rows_before: Numbers = np.empty(0, np.uint64)
+
+
+class Revisit(NamedTuple):
+    """A round whose partitions are the groups' numbers. It gets a group's signatures again."""
+
+    handle: Callable[[Signatures, list[Any]], Iterable[Message]]
 
 
 class CorpusStep(Protocol):
@@ -94,14 +104,14 @@ class CorpusStep(Protocol):
 
     @property
     def compares_own_rows(self) -> bool:
-        """Whether earlier rows of the dataset can make it drop a row. Later ones never may."""
+        """Whether other rows of the dataset can make it drop a row, so that its units chain."""
 
     def signatures(self, batch: Batch) -> Numbers: ...
 
     def scatter(self, signatures: Signatures, scratch: Folder) -> Iterable[Message]:
         """Send a group's signatures to the step's own rounds."""
 
-    def rounds(self, scratch: Folder) -> Mapping[str, Round]: ...
+    def rounds(self, scratch: Folder) -> Mapping[str, Round | Revisit]: ...
 
 
 class SignatureReceipt(BatchReceipt, frozen=True):
@@ -128,8 +138,13 @@ class _Group(msgspec.Struct, frozen=True):
 
 class _Dropping(NamedTuple):
     reason: int
-    rows: bytes  # within their group, as uint32
+    rows: bytes  # the steps from one to the next within their group, as compressed uint32
     originals: bytes  # their positions as uint64, if they have any
+
+
+class _Notice(NamedTuple):
+    row: int  # within its group
+    text: str
 
 
 class _Asking(NamedTuple):
@@ -143,6 +158,7 @@ class _DropList(msgspec.Struct, array_like=True):
     signed: str  # the name of the signatures that it was made from
     reasons: bytes  # for each row, 0 or the number of its reason
     matches: bytes | None  # for each dropped row, as Arrow
+    notices: list[str] = []
 
 
 def drop(positions: Numbers, reason: int, originals: Numbers | None = None) -> Iterator[Message]:
@@ -155,11 +171,18 @@ def drop(positions: Numbers, reason: int, originals: Numbers | None = None) -> I
     originals = np.empty(0, np.uint64) if originals is None else originals[order].astype(np.uint64)
     for group, start, stop in equal_runs(groups):
         rows, own = within[start:stop].astype(np.uint32), originals[start:stop]
-        yield message(_DROP, group, _Dropping(reason, rows.tobytes(), own.tobytes()))
+        steps = zstandard.compress(np.diff(rows, prepend=np.uint32(0)).tobytes(), 1)
+        yield message(_DROP, group, _Dropping(reason, steps, own.tobytes()))
         # Each is asked for once, or a text with a billion copies would flood its original's group.
         own = np.unique(own)
         for other, first, end in equal_runs(own // np.uint64(POSITIONS_A_GROUP)):
             yield message(_LOCATE, other, _Asking(group, own[first:end].tobytes()))
+
+
+def notify(position: int, text: str) -> Message:
+    """Have the job tell the user this, after the name of the first file of this row's batch."""
+    group, row = divmod(position, POSITIONS_A_GROUP)
+    return message(_DROP, group, _Notice(row, text))
 
 
 def equal_runs(ordered: Numbers) -> Iterator[tuple[int, int, int]]:
@@ -190,7 +213,11 @@ class CorpusPass:
     @property
     def rounds(self) -> dict[str, Round]:
         last: dict[str, Round] = {_LOCATE: self._locate, _DROP: self._write_drop_lists}
-        return {_SCATTER: self._scatter, **self.step.rounds(self._folder), **last}
+        own = {
+            name: partial(self._revisit, each) if isinstance(each, Revisit) else each
+            for name, each in self.step.rounds(self._folder).items()
+        }
+        return {_SCATTER: self._scatter, **own, **last}
 
     def write(self, batch: Batch) -> SignatureReceipt:
         signatures = self.step.signatures(batch).tobytes()
@@ -226,6 +253,16 @@ class CorpusPass:
                 yield message(_SCATTER, number, group)
                 number += 1
 
+    def is_decided(self, receipts: Iterable[SignatureReceipt]) -> bool:
+        """Tell whether an exchange has already left the drop lists of these batches."""
+        own = (receipt for receipt in receipts if receipt.key[0] not in self.references)
+        return {_drop_list_name(r.unit, r.key) for r in own} <= self._folder.sizes().keys()
+
+    def results(self, receipts: list[SignatureReceipt]) -> list[tuple[SignatureReceipt, int]]:
+        """Give what the exchange of these receipts yields, without running it."""
+        before = rows_before((receipt.key, receipt.spans) for receipt in receipts)
+        return [(receipt, before[receipt.key]) for receipt in receipts if receipt.spool]
+
     def apply(self, batch: Batch) -> Batch:
         """Drop the rows on the batch's list, once the exchange has ended."""
         return in_step(batch, self.step.key, self.step.written, self._apply)
@@ -239,6 +276,8 @@ class CorpusPass:
             raise damaged(self._folder.file(name), "it fails its checksum") from None
         if not self.spools and digest(self.step.signatures(batch).tobytes()) not in listed.signed:
             raise self._unsteady(batch.key)
+        for text in listed.notices:
+            batch = with_notice(batch, text)
         reasons = np.frombuffer(listed.reasons, np.uint8)
         matches = deserialized(listed.matches) if listed.matches else None
         return drop_by_rule(batch, reasons, self.step.reasons, matches)
@@ -257,20 +296,30 @@ class CorpusPass:
     def _counts(self, group: _Group) -> list[int]:
         return [receipt.hashes.size // (8 * self.step.width) for receipt in group.batches]
 
-    def _scatter(self, groups: Iterable[_Group]) -> Iterator[Message]:
-        (group,) = groups
+    def _signatures(self, group: _Group) -> Signatures:
         data = b"".join(receipt.hashes.read(self._folder) for receipt in group.batches)
         values = np.frombuffer(data, np.uint64).reshape(-1, self.step.width)
         positions = np.arange(len(values), dtype=np.uint64) + group.number * POSITIONS_A_GROUP
-        keys = np.array([receipt.key[:2] for receipt in group.batches]).astype(np.uint64)
-        sources, repeats = np.repeat(keys, self._counts(group), axis=0).T
-        yield message(_LOCATE, group.number, group)
-        if not (is_reference := group.batches[0].key[0] in self.references):
+        keys = np.column_stack([[r.key[:2] for r in group.batches], group.rows_before])
+        sources, repeats, before = np.repeat(keys.astype(np.uint64), self._counts(group), axis=0).T
+        is_reference = group.batches[0].key[0] in self.references
+        whole = is_reference, group.partitions, group.corpus, group.number
+        return Signatures(values, positions, sources, repeats, *whole, before)
+
+    def _scatter(self, groups: Iterable[_Group]) -> Iterator[Message]:
+        (group,) = groups
+        signatures, rounds = self._signatures(group), self.step.rounds(self._folder)
+        for name in (_LOCATE, *(name for name in rounds if isinstance(rounds[name], Revisit))):
+            yield message(name, group.number, group)
+        if not signatures.is_reference:
             yield message(_DROP, group.number, group)
-        signatures = Signatures(
-            values, positions, sources, repeats, is_reference, group.partitions, group.corpus
-        )
         yield from self.step.scatter(signatures, self._folder)
+
+    def _revisit(self, revisit: Revisit, contents: Iterable[Any]) -> Iterator[Message]:
+        received = list(contents)
+        (group,) = (each for each in received if isinstance(each, _Group))
+        if others := [each for each in received if each is not group]:
+            yield from revisit.handle(self._signatures(group), others)
 
     def _locate(self, contents: Iterable[Any]) -> Iterator[Message]:
         """Tell other groups the file and row of each original that lies in this one."""
@@ -311,13 +360,17 @@ class CorpusPass:
         reasons, originals = _decisions(received, int(bounds[-1]))
         originals = final_originals(originals, reasons, group.number * POSITIONS_A_GROUP)
         find = finder([each for each in received if isinstance(each, Located)])
+        notices = [each for each in received if isinstance(each, _Notice)]
         compressor = zstandard.ZstdCompressor(write_checksum=True)
         batches = zip(group.batches, group.rows_before, pairwise(bounds), strict=True)
         for receipt, before, (start, stop) in batches:
             own = reasons[start:stop]
             matches = find(originals[start:stop][own > 0])
             data = matches and bytes(serialized(matches))
-            listed = msgspec.msgpack.encode(_DropList(receipt.hashes.filename, own.tobytes(), data))
+            told = sorted(text for row, text in notices if start <= row < stop)
+            listed = msgspec.msgpack.encode(
+                _DropList(receipt.hashes.filename, own.tobytes(), data, told)
+            )
             self._folder.write(
                 _drop_list_name(receipt.unit, receipt.key), compressor.compress(listed)
             )
@@ -337,7 +390,7 @@ def _decisions(received: Iterable[Any], count: int) -> tuple[NDArray[np.uint8], 
     reasons, originals = np.zeros(count, np.uint8), np.full(count, NO_ORIGINAL)
     droppings = (each for each in received if isinstance(each, _Dropping))
     for each in sorted(droppings, key=lambda each: -each.reason):
-        rows = np.frombuffer(each.rows, np.uint32)
+        rows = np.frombuffer(zstandard.decompress(each.rows), np.uint32).cumsum(dtype=np.int64)
         originals[rows[reasons[rows] != each.reason + 1]] = NO_ORIGINAL
         reasons[rows] = each.reason + 1
         if each.originals:
@@ -346,4 +399,4 @@ def _decisions(received: Iterable[Any], count: int) -> tuple[NDArray[np.uint8], 
 
 
 def _drop_list_name(unit: str, key: Key) -> str:
-    return f"drops-{batch_name(unit, key)}.zst"
+    return f"droplist-{batch_name(unit, key)}.zst"
