@@ -399,4 +399,4 @@ def _decisions(received: Iterable[Any], count: int) -> tuple[NDArray[np.uint8], 
 
 
 def _drop_list_name(unit: str, key: Key) -> str:
-    return f"droplist-{batch_name(unit, key)}.zst"
+    return f"drops-{batch_name(unit, key)}.list"
