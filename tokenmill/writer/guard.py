@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import INDEX, DamageError, Index, read_index
+from tokenmill.shards.text_layout import RECORDS, has_index
+from tokenmill.storage import Folder
 from tokenmill.wording import listing
 from tokenmill.work.workspace import BuildRecord, Workspace
 
@@ -15,6 +17,11 @@ _NAMES = (
 def existing_index(workspace: Workspace, split: str) -> Index | None:
     """Return our own earlier index, if it is readable. Anyone else's is an error."""
     folder = workspace.output / split
+    of_tokens, of_text = (_own_index(workspace, split, each) for each in (folder, folder / RECORDS))
+    return of_tokens or of_text
+
+
+def _own_index(workspace: Workspace, split: str, folder: Folder) -> Index | None:
     try:
         index = read_index(folder)
         if index is None or index.tokenmill:
@@ -37,7 +44,7 @@ def check_may_write(
     earlier = workspace.read_record()
     found = [existing_index(workspace, split) for split in splits]
     old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]
-    is_finished = any(found) or any(INDEX in folder.sizes() for folder in old_splits)
+    is_finished = any(found) or any(map(has_index, old_splits))
     if is_finished and not overwrite and (reason := _conflict(earlier, record)):
         raise TokenmillError(
             f"{workspace.output} already holds a dataset{reason}. Choose another output, or pass "

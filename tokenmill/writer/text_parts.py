@@ -1,0 +1,116 @@
+"""Where a batch's text waits, and how such parts are gathered into the files of a dataset.
+
+A file can be written only when all batches are known, since they decide its name and its types.
+Afterwards the receipts point into the files, so that an append needs no second copy of the text.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.index import ChunkEntry, ColumnType
+from tokenmill.shards.ledger import Count
+from tokenmill.shards.text_tables import arrow_type, conformed, decode_table, encode_table
+from tokenmill.work.files import NamedFile, deserialized
+from tokenmill.work.workspace import Workspace
+
+_DIGITS = 5
+
+
+class TextPart(NamedFile, frozen=True):
+    """Consecutive rows of one batch. Tags and keys are stored, so they must stay."""
+
+    rows: Count
+    weight: Count  # about how many bytes they hold
+
+
+class WaitingText(TextPart, frozen=True, tag="WaitingText"):
+    """The rows are a scratch file."""
+
+
+class WrittenText(TextPart, frozen=True, tag="WrittenText"):
+    """The rows lie in a file of the dataset."""
+
+    start: Count
+    file_rows: Count
+    schema: str  # a fingerprint of the file's columns
+
+    @property
+    def entry(self) -> ChunkEntry:
+        """Describe the whole file for the index."""
+        return ChunkEntry(self.filename, self.file_rows, 0, self.size)
+
+
+class FilePlan(NamedTuple):
+    """The parts that make one file."""
+
+    split: str
+    prefix: str  # of its name
+    text_format: str
+    columns: dict[str, ColumnType]
+    parts: list[TextPart]
+
+    @property
+    def key(self) -> str:
+        return f"{self.split}/{self.prefix}"
+
+    @property
+    def schema(self) -> str:
+        return fingerprint([(name, str(arrow_type(own))) for name, own in self.columns.items()])
+
+    def placed(self, file: NamedFile) -> list[WrittenText]:
+        """Say where each part lies, if this is the file that holds them."""
+        found, start, rows = [], 0, sum(part.rows for part in self.parts)
+        for part in self.parts:
+            found.append(
+                WrittenText(
+                    file.filename, file.size, part.rows, part.weight, start, rows, self.schema
+                )
+            )
+            start += part.rows
+        return found
+
+
+def plan_files(
+    parts: Iterable[TextPart],
+    split: str,
+    text_format: str,
+    columns: dict[str, ColumnType],
+    file_bytes: int,
+) -> Iterator[FilePlan]:
+    groups, room = list[list[TextPart]](), 0
+    for part in parts:
+        if part.weight > room:
+            groups.append([])
+            room = file_bytes
+        groups[-1].append(part)
+        room -= part.weight
+    digits = max(_DIGITS, len(str(len(groups) - 1)))  # Names of one length sort as numbers do.
+    for number, group in enumerate(groups):
+        yield FilePlan(split, f"text-{number:0{digits}}-", text_format, columns, group)
+
+
+def write_file(workspace: Workspace, plan: FilePlan) -> list[WrittenText]:
+    """Write the file, unless an earlier run left it just as it should be."""
+    first = plan.parts[0]
+    if first.filename.startswith(plan.prefix) and plan.parts == plan.placed(first):
+        return plan.placed(first)
+    rows = pa.concat_tables(conformed(own, plan.columns) for own in _rows(workspace, plan))
+    data = encode_table(rows, plan.text_format, sum(part.weight for part in plan.parts))
+    name = f"{plan.prefix}{{}}.{plan.text_format}"
+    return plan.placed(NamedFile.write(workspace.output / plan.split, name, data))
+
+
+def _rows(workspace: Workspace, plan: FilePlan) -> Iterator[pa.Table]:
+    @cache
+    def table(file: NamedFile) -> pa.Table:
+        return decode_table(file.read(workspace.output / plan.split), plan.text_format)
+
+    for part in plan.parts:
+        if isinstance(part, WrittenText):
+            yield table(NamedFile(part.filename, part.size)).slice(part.start, part.rows)
+        else:
+            yield pa.Table.from_batches([deserialized(part.read(workspace.scratch))])
