@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -42,6 +42,7 @@ class BuildRecord(msgspec.Struct, frozen=True):
     notices: list[str] = []  # for the user, who is told again by each run
     revision: int = 1
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, where every batch recorded them
+    making: dict[str, Any] = {}  # the recipe's settings, for `inspect`; they may name locations
 
 
 @dataclass(frozen=True)
