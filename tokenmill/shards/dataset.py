@@ -22,6 +22,7 @@ from tokenmill.shards.index import (
     token_dtype,
 )
 from tokenmill.shards.layout import check_entries
+from tokenmill.shards.text_layout import is_text, no_tokens, read_text_index, records_of
 from tokenmill.storage import Folder
 from tokenmill.storage.base import WORK_FOLDER
 
@@ -41,7 +42,12 @@ class Shards:
         self.folder, self._opener, self._open_chunks = folder, opener, open_chunks
         self.index = index or _fetch_index(folder) or _no_index(folder)
         self.dtype = token_dtype(self.index, folder.file(INDEX))
-        check_entries(self.index, self.dtype.itemsize, folder.file(INDEX))
+        self.is_text, self.records = (
+            is_text(self.index.content),
+            records_of(folder, self.index.content),
+        )
+        if not self.is_text:
+            check_entries(self.index, self.dtype.itemsize, folder.file(INDEX))
         self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
         self.token_bounds = _running([chunk.dim or 0 for chunk in self.index.chunks])
         self.documents = int(self.document_bounds[-1])
@@ -60,6 +66,8 @@ class Shards:
         return self.open_chunk(number)
 
     def open_chunk(self, number: int) -> Chunk:
+        if self.is_text:
+            raise no_tokens(self.folder, self.index)
         entry = self.index.chunks[number]
         return Chunk(
             self.folder, entry, self.dtype, self.index.tokenmill, self._opener, self._changes
@@ -114,6 +122,8 @@ def _fetch_index(folder: Folder) -> Index | None:
 
 
 def _no_index(folder: Folder) -> Index:
+    if text := read_text_index(folder):
+        raise no_tokens(folder, text)
     started = (folder / WORK_FOLDER).sizes()
     remedy = (
         "If the job that writes it did not finish, run the same command again. If it has splits, "

@@ -83,7 +83,7 @@ def _is_message(entry: Any) -> bool:
     return isinstance(entry, dict) and any(form <= entry.keys() for form in forms)
 
 
-def _conversations(*cells: Any) -> list[Conversation]:
+def conversations(*cells: Any) -> list[Conversation]:
     """Give the prompt, and the whole conversation with the chosen and with the rejected answer."""
     given, *sides = map(_read, _COLUMNS, cells)
     if given and given[-1]["role"] == REPLY:
@@ -143,7 +143,7 @@ def _encode(encoder: Encoder, batch: Batch) -> Batch:
         losses: set[Loss] = set()
         try:
             # As JSON, the messages keep the nulls within the arguments of their calls.
-            prompt, *wholes = map(json.dumps, _conversations(*messages))
+            prompt, *wholes = map(json.dumps, conversations(*messages))
             asked, _ = chat.encode(encoder.tokenizer, prompt, tools, "none")
             sides = [chat.encode(encoder.tokenizer, w, tools, "last", losses)[0] for w in wholes]
         except (ChatError, RecursionError) as error:
@@ -171,7 +171,7 @@ def _contents(batch: Batch) -> Contents:
 def _row_bytes(tools: Any, variables: str | None, *cells: Any) -> tuple[bytes, ...]:
     said: Any = cells
     with suppress(ChatError, RecursionError):  # Tokenize reports those.
-        said = [list(map(in_one_form, whole)) for whole in _conversations(*cells)[1:]]
+        said = [list(map(in_one_form, whole)) for whole in conversations(*cells)[1:]]
         tools = read_tools(tools)
     return tuple(
         json.dumps(each, sort_keys=True).encode() for each in (said, [tools, variables or "{}"])
