@@ -12,6 +12,7 @@ import msgspec
 from tokenmill.shards.index import INDEX
 from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.sources.partitions import PARTITION
+from tokenmill.sources.stored_text import with_finished_text
 from tokenmill.storage import FileInfo, Place
 from tokenmill.wording import listing
 
@@ -42,7 +43,7 @@ def without_own_output(
             with suppress(msgspec.DecodeError):
                 record = msgspec.json.decode(place.read(path) or b"", type=dict)
                 exported |= {f"{folder}/{each}" for each in record}
-    others = [file for file in files if file.path not in ours]
+    others = with_finished_text(place, [file for file in files if file.path not in ours])
     # An export is in a format that we read, so on its own it is what the user meant.
     return [file for file in others if file.path not in exported] or others
 
