@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tokenmill.batch import Batch, drop_by_rule, row_numbers
+from tokenmill.cells import TEXT, text_offsets
 from tokenmill.curation.kernels import require_numba
 from tokenmill.curation.step import CleaningStep
 from tokenmill.errors import TokenmillError
@@ -65,16 +66,20 @@ class Heuristic(CleaningStep, frozen=True):
         raise NotImplementedError
 
     def texts_of(self, batch: Batch) -> pa.Array:
+        """The rules see a Windows line end as a newline, or they would drop all such text."""
         texts = batch.rows["text"] if "text" in batch.rows.schema.names else None
-        if texts is None or texts.type not in (pa.string(), pa.large_string(), pa.null()):
+        if texts is None or texts.type not in (pa.string(), TEXT, pa.null()):
             raise TokenmillError(
                 f"{batch.origin.spans[0].name}: {self.name} needs strings in the column 'text'. "
                 "Format makes that column from plain text, and the steps after it must keep it."
             )
-        sizes = pc.binary_length(texts.cast(pa.large_string())).fill_null(0).to_numpy()
+        texts = texts.cast(TEXT)
+        sizes = np.diff(text_offsets(texts))
         if sizes.max() >= MOST:
             raise TokenmillError(
                 f"{batch.origin.locate(int(row_numbers(batch)[sizes.argmax()]))}: {self.name} "
                 "takes texts under 2 GB. Lower max_document_bytes, or cut the text up."
             )
-        return texts
+        # Looking for a return is many times faster than replacing nothing.
+        has_returns = ord("\r") in np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+        return pc.replace_substring(texts, "\r\n", "\n") if has_returns else texts
