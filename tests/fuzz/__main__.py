@@ -5,6 +5,7 @@ Usage: python -m tests.fuzz SECONDS [NAME...] [--seed FIRST]
 
 import argparse
 import logging
+import os
 import resource
 import signal
 import sys
@@ -14,6 +15,8 @@ import traceback
 from itertools import count
 from pathlib import Path
 from random import Random
+
+os.environ["NUMBA_BOUNDSCHECK"] = "1"  # numba reads this when the fuzzers import it.
 
 from tests.fuzz.fuzzers import FUZZERS
 

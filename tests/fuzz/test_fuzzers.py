@@ -13,6 +13,7 @@ CASES = {
     "states": 100,
     "recipes": 150,
     "reruns": 40,
+    "filters": 200,
 }
 
 

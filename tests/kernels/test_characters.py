@@ -1,4 +1,3 @@
-import codecs
 import sys
 import unicodedata
 
@@ -8,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.kernels.comparing import as_text
 from tokenmill.curation.kernels import unicode
 from tokenmill.curation.kernels.characters import (
     CODE_BITS,
@@ -20,7 +20,6 @@ from tokenmill.curation.kernels.characters import (
 )
 from tokenmill.curation.kernels.compiling import kernel
 
-codecs.register_error("each_byte", lambda error: ("\ufffd", error.start + 1))
 EDGE_BYTES = b"\x00a\x7f\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xed\xef\xf0\xf4\xf5\xff"
 
 
@@ -47,7 +46,7 @@ def fold(text):
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(EDGE_BYTES)).map(bytes) | st.text().map(str.encode))
 def test_any_bytes_decode_as_in_python(data):
-    assert "".join(map(chr, described(data)[0])) == data.decode(errors="each_byte")
+    assert "".join(map(chr, described(data)[0])) == as_text(data)
 
 
 def test_kernels_see_the_same_tables_as_plain_python():
