@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.cells import TEXT, from_values, to_values
 from tokenmill.errors import TokenmillError
 from tokenmill.redaction import sample_of
+from tokenmill.shards.columns import METADATA as METADATA
 from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.lengths import LengthsByLimit
@@ -24,7 +25,6 @@ SPLIT = "__split__"  # an index into the batch's `splits`
 PACK = "__pack__"  # equal for the rows of one pack, which are neighbours
 REASON, CAUSE = "__reason__", "__cause__"  # of a dropped row
 KEPT = "keep."  # starts the name of a column that is stored beside the tokens
-METADATA = "metadata."  # starts the name of a column that describes a document
 MATCH = "match."  # starts the name of a column that says what a dropped row matches
 BAD_ROW = "bad_row"
 MOST_SAMPLES = 3  # of the text that one rule drops

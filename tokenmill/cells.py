@@ -45,6 +45,27 @@ def to_values(column: pa.Array) -> list[Any]:
     return values
 
 
+def plain_column(column: pa.Array) -> pa.Array:
+    """Give the values one type for text, one for whole numbers and one for other numbers.
+
+    A time becomes text. Lists, and values of mixed types, may be left as JSON.
+    """
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    if column.type in (TEXT, pa.string(), pa.string_view()):
+        return column.cast(TEXT)
+    if column.type == pa.float32():  # By its digits, since its 0.7 lies below a float64's.
+        return column.cast(pa.string()).cast(pa.float64())
+    if column.type in (pa.float64(), pa.bool_()):
+        return column
+    if pa.types.is_integer(column.type):
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.int64())
+    return to_column(json.loads(to_json(to_values(column))))
+
+
 def join_columns(columns: Sequence[pa.Array]) -> pa.Array:
     types = [column.type for column in columns if column.null_count < len(column)]
     common = types[0] if types else pa.null()

@@ -65,7 +65,8 @@ def check_keys(settings: Any, model: type, where: str) -> None:
 
 def _check_keys(value: Any, shape: inspect.Type, where: str) -> None:
     if isinstance(shape, inspect.UnionType):
-        for option in shape.types:
+        is_switch = isinstance(value, bool) and inspect.BoolType() in shape.types
+        for option in () if is_switch else shape.types:
             _check_keys(value, option, where)
     elif isinstance(shape, inspect.ListType) and isinstance(value, list):
         for number, item in enumerate(value):
@@ -78,12 +79,12 @@ def _check_keys(value: Any, shape: inspect.Type, where: str) -> None:
                 f"The values are {listing(choices)}."
             )
     elif isinstance(shape, inspect.StructType) and isinstance(value, str | int):
+        example = next(each.encode_name for each in shape.fields if each.name != "name")
         raise UsageError(
-            f"{where}: Expected a mapping such as {{{shape.fields[0].name}: ...}}, "
-            f"got {excerpt(value)}."
+            f"{where}: Expected a mapping such as {{{example}: ...}}, got {excerpt(value)}."
         )
     elif isinstance(shape, inspect.StructType) and isinstance(value, dict):
-        known = {field.name: field.type for field in shape.fields}
+        known = {field.encode_name: field.type for field in shape.fields}
         for key, item in value.items():
             if key not in known:
                 raise UsageError(
@@ -98,7 +99,7 @@ def _as_meant(value: Any, shape: inspect.Type) -> Any:
     options = shape.types if isinstance(shape, inspect.UnionType) else (shape,)
     for option in options:
         if isinstance(option, inspect.StructType) and isinstance(value, dict):
-            known = {field.name: field.type for field in option.fields}
+            known = {field.encode_name: field.type for field in option.fields}
             return {k: _as_meant(v, known[k]) if k in known else v for k, v in value.items()}
         if isinstance(option, inspect.DictType) and isinstance(value, dict):
             return {key: _as_meant(item, option.value_type) for key, item in value.items()}

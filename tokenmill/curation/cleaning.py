@@ -1,25 +1,32 @@
 """The table of cleaning steps, and the list of them that a recipe or `Clean` is given."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.batch import Batch
+from tokenmill.curation.c4 import C4
+from tokenmill.curation.fineweb import FineWeb
 from tokenmill.curation.function import Function
+from tokenmill.curation.gopher import GopherQuality, GopherRepetition
 from tokenmill.curation.step import CleaningStep, Identified
 from tokenmill.errors import UsageError
-from tokenmill.settings import convert
+from tokenmill.settings import Location, convert
+from tokenmill.storage import Options
 from tokenmill.wording import excerpt, listing, suggestion
 
 STEPS: dict[str, type[CleaningStep]] = {
+    "gopher_quality": GopherQuality,
+    "gopher_repetition": GopherRepetition,
+    "c4": C4,
+    "fineweb": FineWeb,
     "function": Function,
 }
 
 
 class _Named(NamedTuple):
     name: str
-    version: int
+    settings: CleaningStep
     step: Identified
 
 
@@ -30,13 +37,17 @@ class Cleaner:
     steps: tuple[_Named, ...]
 
     @classmethod
-    def create(cls, items: Sequence[Any], folder: str | os.PathLike[str]) -> "Cleaner":
+    def create(cls, items: Sequence[Any], folder: Location, storage: Options = None) -> "Cleaner":
         steps = parse_steps(items)
-        return cls(tuple(_Named(name, each.version, each.loaded(folder)) for name, each in steps))
+        return cls(tuple(_Named(name, own, own.loaded(folder, storage)) for name, own in steps))
 
     @property
     def identity(self) -> object:
-        return [(each.name, each.version, each.step.identity) for each in self.steps]
+        return [(each.name, each.settings.version, each.step.identity) for each in self.steps]
+
+    def may_provide(self, name: str) -> bool:
+        """Tell whether a step can fill this column of metadata. A user's function can fill any."""
+        return any(name in own.provides or isinstance(own, Function) for _, own, _ in self.steps)
 
     @property
     def shown(self) -> dict[str, object]:

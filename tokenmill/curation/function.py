@@ -1,13 +1,14 @@
 """The cleaning step that is a function of the user's own."""
 
-import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenmill.batch import Batch
 from tokenmill.curation.step import CleaningStep
 from tokenmill.errors import TokenmillError
+from tokenmill.settings import Location
 from tokenmill.sources.functions import FunctionError, UserFunction, load_function
+from tokenmill.storage import Options
 from tokenmill.wording import excerpt
 
 
@@ -16,7 +17,9 @@ class Function(CleaningStep, frozen=True):
 
     call: Any
 
-    def loaded(self, folder: str | os.PathLike[str]) -> "_Loaded":
+    needs_text: ClassVar[bool] = False
+
+    def loaded(self, folder: Location, storage: Options = None) -> "_Loaded":
         return _Loaded(load_function(self.call, folder, key="function"))
 
 

@@ -1,6 +1,5 @@
 """The base of the cleaning steps that judge a text by counts of its words and lines."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -15,6 +14,8 @@ from tokenmill.cells import TEXT, text_offsets
 from tokenmill.curation.kernels import require_numba
 from tokenmill.curation.step import CleaningStep
 from tokenmill.errors import TokenmillError
+from tokenmill.settings import Location
+from tokenmill.storage import Options
 
 # Raise this with any change to the words of kernels/splitting.py, which decide what is kept.
 SPLITTER_VERSION = 1
@@ -37,7 +38,7 @@ class Limit(NamedTuple):
 class Heuristic(CleaningStep, frozen=True):
     name: ClassVar[str]  # in a recipe, and at the start of each reason
 
-    def loaded(self, folder: str | os.PathLike[str]) -> Self:
+    def loaded(self, folder: Location, storage: Options = None) -> Self:
         require_numba(f"The step {self.name}")
         return self
 

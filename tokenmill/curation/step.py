@@ -1,10 +1,10 @@
 """The base of the steps that a recipe lists under `clean`."""
 
-import os
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
-from tokenmill.batch import Batch
-from tokenmill.settings import Settings
+from tokenmill.batch import METADATA, Batch
+from tokenmill.settings import Location, Settings
+from tokenmill.storage import Options
 
 
 class Identified(Protocol):
@@ -20,7 +20,14 @@ class CleaningStep(Settings, frozen=True):
     # Raise this when the same settings come to keep other rows, so that old work is not mixed in.
     version: ClassVar[int] = 1
 
-    def loaded(self, folder: str | os.PathLike[str]) -> Identified:
+    needs_text: ClassVar[bool] = True  # If so, other kinds of example are refused before any work.
+
+    @property
+    def provides(self) -> tuple[str, ...]:
+        """The names under which it can store scores in a document's metadata."""
+        return ()
+
+    def loaded(self, folder: Location, storage: Options = None) -> Identified:
         """Fetch whatever the settings name, before any work. Relative paths start at `folder`."""
         return self
 
@@ -31,3 +38,9 @@ class CleaningStep(Settings, frozen=True):
 
     def apply(self, batch: Batch) -> Batch:
         raise NotImplementedError
+
+
+def with_metadata(batch: Batch, name: str, values: Any) -> Batch:
+    """Store a score, if the user has listed its name under `metadata`."""
+    is_wanted = METADATA + name in batch.rows.schema.names
+    return batch.with_column(METADATA + name, values) if is_wanted else batch

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from tokenmill.batch import Batch
 from tokenmill.cells import TEXT, to_json
-from tokenmill.examples.template import Field, Template
+from tokenmill.examples.template import Template
+from tokenmill.fields import Field
 from tokenmill.settings import Settings, Text, Texts, convert, listed
 from tokenmill.tokenizing.chat.messages import (
     REPLY,

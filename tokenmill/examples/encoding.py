@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from tokenmill.batch import ROW, SPLIT, Batch, with_notice
+from tokenmill.batch import METADATA, RAW_ROW, ROW, SPLIT, Batch, with_notice
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds import kind_of
 from tokenmill.examples.lengths import without_untrainable
@@ -35,7 +35,10 @@ class ExampleEncoder:
             batch = with_notice(batch, encoder.tokenizer.notice)
         batch = kind.encode(*with_special_tokens(encoder, batch, kind))
         stored_as = self.stored_as or kind.stored_as
-        has_kept_columns = bool(set(batch.rows.schema.names) - {ROW, SPLIT, "input_ids"})
+        has_kept_columns = any(
+            name not in (ROW, RAW_ROW, SPLIT, "input_ids") and not name.startswith(METADATA)
+            for name in batch.rows.schema.names
+        )
         if stored_as == "text" and has_kept_columns:
             stored_as = "examples"
         start = encoder.decoder_start_id if STORED_KINDS[stored_as].has_encoder else None

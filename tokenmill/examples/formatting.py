@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tokenmill.batch import (
     KEPT,
+    METADATA,
     Batch,
     oversize_notice,
     reject,
@@ -17,7 +18,7 @@ from tokenmill.batch import (
     with_notice,
     with_only,
 )
-from tokenmill.cells import TEXT, to_json_column
+from tokenmill.cells import JSON, TEXT, plain_column, to_column, to_json_column, to_values
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.examples.conversation import Conversation
 from tokenmill.examples.kinds import EXAMPLE_KEYS, KINDS, kind_with_keys
@@ -27,7 +28,8 @@ from tokenmill.examples.oversize import oversize_rows
 from tokenmill.examples.shapes import UNREAD_ADVICE, known_shape_error, with_unread_notices
 from tokenmill.examples.special import PIECES, SETTING, setting_column
 from tokenmill.examples.structures import Structures
-from tokenmill.examples.template import USUAL_JOIN, Field, Template
+from tokenmill.examples.template import Template
+from tokenmill.fields import USUAL_JOIN, Field
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
@@ -60,6 +62,7 @@ class Formatter:
         None  # None is none, with a notice where text spells one.
     )
     variables: Field | None = None  # It holds each row's variables for the chat template.
+    metadata: tuple[Field, ...] = ()
     is_default: bool = False  # whether no key said what the example is
     joins_old_work: bool = False  # whether the output keeps chats that the first release read
 
@@ -71,6 +74,7 @@ class Formatter:
         as_json: bool = False,
         special_tokens: Any = None,
         template_variables: str | None = None,
+        metadata: Sequence[str] = (),
         **keys: Any,
     ) -> "Formatter":
         """With no key, the example is `{text}`. With `text=False`, it is only the kept columns."""
@@ -81,9 +85,7 @@ class Formatter:
             given["text"] = "{text}"
         kind = _kind_for(given)
         given = {name: convert(value, kind.keys[name], name) for name, value in given.items()}
-        if isinstance(keep, str):
-            raise UsageError(f"keep must be a list of names, such as [{keep!r}].")
-        kept = tuple(map(Field.parse, keep))
+        kept = _fields("keep", keep)
         if kind.columns and (taken := _BATCH_KEYS & {field.name for field in kept}):
             raise UsageError(
                 f"A batch has its own {min(taken)!r}. Keep that column under another name."
@@ -108,6 +110,7 @@ class Formatter:
             conversation,
             special,
             variables,
+            _fields("metadata", metadata),
             is_default,
         )
 
@@ -116,6 +119,7 @@ class Formatter:
         join = {} if self.join_lists in (None, USUAL_JOIN) else {"join_lists": self.join_lists}
         added = {
             "messages": self.conversation and self.conversation.identity,
+            "metadata": sorted({field.name for field in self.metadata}),
             "special_tokens": self.special_tokens,
             "template_variables": self.variables and self.variables.identity,
         }
@@ -147,7 +151,8 @@ class Formatter:
     def _all_fields(self) -> list[Field]:
         fields = [field for template in self.templates.values() for field in template.fields]
         fields += self.conversation.fields if self.conversation else []
-        return [*fields, *self.fields.values(), *filter(None, [self.variables]), *self.keep]
+        fields += [*self.fields.values(), *filter(None, [self.variables])]
+        return [*fields, *self.keep, *self.metadata]
 
     @property
     def watched(self) -> tuple[str, ...]:
@@ -192,6 +197,7 @@ class Formatter:
         for name, template in self.templates.items() if self.special_tokens == "template" else ():
             columns[PIECES + name] = template.pieces(batch, structures.as_text)
         texts = [column for column in columns.values() if column.type == TEXT]
+        columns |= {METADATA + own.name: _metadata(batch, own, causes) for own in self.metadata}
         most = batch.origin.max_document_bytes
         if texts and (oversize := oversize_rows(texts, most)):
             span, _ = batch.origin.span_of(int(row_numbers(batch)[min(oversize)]))
@@ -206,6 +212,12 @@ class Formatter:
         # Dropped rows are of more use to their owner as they were read.
         dropped = None if batch.dropped is None else _usable(batch, causes, needed).dropped
         return replace(examples, kind=self.kind.name, dropped=dropped)
+
+
+def _fields(key: str, names: Sequence[str]) -> tuple[Field, ...]:
+    if isinstance(names, str):
+        raise UsageError(f"{key} must be a list of names, such as [{names!r}].")
+    return tuple(map(Field.parse, names))
 
 
 def _special_tokens(kind: Kind, given: Any) -> SpecialTokens | None:
@@ -272,15 +284,32 @@ def _usable(batch: Batch, causes: Mapping[int, str], needed: Sequence[pa.Array])
 def _kept_columns(
     batch: Batch, keep: Sequence[Field]
 ) -> tuple[dict[str, pa.Array], dict[int, str]]:
-    columns, causes = {}, {}
+    causes: dict[int, str] = {}
+    columns = {}
     for field in keep:
         field.check_present(batch)
-        values, so_far = field.values(batch), ColumnType("none", 0)
-        for row, value in enumerate(values):
-            try:
-                so_far = common_type(so_far, type_of(value))
-            except ValueError as error:
-                causes[row] = f"{field.name} is {excerpt(value)}, but {error}"
-                values[row] = None
-        columns[KEPT + field.name] = to_json_column(values)
+        columns[KEPT + field.name] = to_json_column(_storable(field, field.values(batch), causes))
     return columns, causes
+
+
+def _metadata(batch: Batch, field: Field, causes: dict[int, str]) -> pa.Array:
+    field.check_present(batch)
+    try:
+        column = plain_column(field.array(batch))
+    except (TypeError, ValueError):  # such as the bytes of an image
+        return to_column(_storable(field, field.values(batch), causes))
+    if column.type != JSON:
+        return column
+    return to_column(_storable(field, to_values(column), causes))
+
+
+def _storable(field: Field, values: list[Any], causes: dict[int, str]) -> list[Any]:
+    """Blank the values that cannot share a column with the earlier ones, and say why."""
+    so_far = ColumnType("none", 0)
+    for row, value in enumerate(values):
+        try:
+            so_far = common_type(so_far, type_of(value))
+        except ValueError as error:
+            causes[row] = f"{field.name} is {excerpt(value)}, but {error}"
+            values[row] = None
+    return values

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from tokenmill.batch import Batch, records_advice, row_numbers, with_notice
 from tokenmill.errors import TokenmillError
-from tokenmill.examples.template import USUAL_JOIN, Field, Template, cell_text
+from tokenmill.examples.template import Template
+from tokenmill.fields import USUAL_JOIN, Field, cell_text
 from tokenmill.wording import listing
 
 _Structure = Literal["messages", "object", "objects", "passages", "list"]

@@ -6,7 +6,7 @@ written out by hand, and none is derived from a class's fields. A new setting jo
 only when it differs from its default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
@@ -19,6 +19,7 @@ from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.recipe import DatasetSettings, Source
 from tokenmill.settings import listed
 from tokenmill.sources.rules import ReadRules
+from tokenmill.sources.source import PinnedSource
 from tokenmill.sources.units import Unit
 
 # The keys of these are also the words by which a refusal names what has changed.
@@ -34,7 +35,8 @@ def dataset_settings(
 ) -> Fingerprints:
     """Fingerprint the settings that all sources of a dataset share."""
     encoder, pack = encoding.encoder, settings.pack and {"length": settings.pack.length}
-    return {
+    added = {"near_dedup": settings.near and settings.near.identity}
+    return {name: fingerprint(value) for name, value in added.items() if value} | {
         "the tokenizer": encoder.tokenizer.fingerprint if encoder.tokenizer else "",
         "dtype": encoder.content.dtype,
         "chunk_tokens": str(settings.chunk_tokens),
@@ -79,10 +81,14 @@ def unit_salt(
     )
 
 
-def whole_plan(units: Sequence[Unit], settings: DatasetSettings, hubs: Sequence[str | None]) -> str:
+def whole_plan(
+    units: Sequence[Unit], settings: DatasetSettings, sources: Collection[PinnedSource]
+) -> str:
     """Fingerprint all that a finished dataset depends on."""
     bound = {settings.max_document_bytes} - {DEFAULT_DOCUMENT_BYTES}
-    return fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows, hubs, *bound)
+    hubs, names = [source.hub for source in sources], [source.name for source in sources]
+    added = [*bound, *([names] if any(names) else [])]
+    return fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows, hubs, *added)
 
 
 def reference_unit(unit: str, ordinal: int, split: str, then: Cleaner | None) -> str:

@@ -1,7 +1,7 @@
 """Plan each dataset's job: pin its tokenizer and files, and find the mistakes that need no work."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import msgspec
 from tokenmill.batch import BySource, Step
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.curation.exact import ExactDedup
-from tokenmill.curation.passes import CorpusPass
+from tokenmill.curation.kernels import require_numba
+from tokenmill.curation.near import MinHashDedup
+from tokenmill.curation.passes import CorpusPass, CorpusStep
 from tokenmill.errors import UsageError
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
@@ -79,17 +81,20 @@ class Job:
         return self.splitter.names if self.splitter else ("",)
 
 
-def plan_jobs(recipe: Recipe, root: Folder, overwrite: bool, scratch: Path) -> list[Job]:
-    """It writes only to `scratch`: datasets that are in memory, and listings of the hub."""
+def plan_jobs(
+    recipe: Recipe, root: Folder, overwrite: bool, scratch: Path, names: Sequence[str] | None = None
+) -> list[Job]:
+    """Plan these datasets, or all. It writes only listings and rows in memory, to `scratch`."""
     location, tokenizer = os.fspath(recipe.tokenizer or ""), None
     if location:
         beside = located(recipe.folder, location)
         tokenizer = load_tokenizer(beside if os.path.exists(beside) else location)
+    names = list(recipe.datasets if names is None else names)
     jobs = {}
-    for name in recipe.datasets:
+    for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
         workspace = Workspace(root if name == "." else root / name)
         jobs[name] = _plan_job(recipe, name, tokenizer, workspace, overwrite, scratch)
-    return [_with_old_chats_guarded(_with_dedup(job, jobs, recipe)) for job in jobs.values()]
+    return [_with_old_chats_guarded(_with_corpus_steps(jobs[n], jobs, recipe)) for n in names]
 
 
 def _plan_job(
@@ -102,10 +107,16 @@ def _plan_job(
 ) -> Job:
     settings: DatasetSettings = recipe.datasets[name]
     enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
-    formatters = {n: s.formatter(settings.keep, tokenizer is not None) for n, s in enabled.items()}
     cleaners = {
-        n: Cleaner.create(s.clean + settings.clean, recipe.folder) for n, s in enabled.items()
+        n: Cleaner.create(s.clean + settings.clean, recipe.folder, recipe.storage)
+        for n, s in enabled.items()
     }
+    formatters = {
+        n: s.formatter(settings.keep, tokenizer is not None, _metadata(settings, cleaners[n]))
+        for n, s in enabled.items()
+    }
+    for number, formatter in formatters.items():
+        _check_text(name, settings, number, formatter, cleaners[number])
     encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], tokenizer)
     splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
     length = settings.max_length or (settings.pack.length if settings.pack else None)
@@ -125,11 +136,10 @@ def _plan_job(
         salt = identity.unit_salt(shared, own, encoding, settings)
         units += plan_units(pinned.files, pinned.rules, number, salt, source.repeat)
         recorded |= own | identity.source_extent(number, source)
-    hubs = {number: source.hub for number, source in sources.items()}
     record = BuildRecord(
         settings=recorded,
         files=[(number, file.name) for number, source in sources.items() for file in source.files],
-        plan=identity.whole_plan(units, settings, list(hubs.values())),
+        plan=identity.whole_plan(units, settings, sources.values()),
         revision=REVISION,
     )
     steps: dict[str, Step | CorpusPass | None] = {
@@ -140,13 +150,33 @@ def _plan_job(
         "Pack": Packer(settings.pack.length, limits) if settings.pack else None,
     }
     seed = recipe.seed if settings.shuffle else None
-    sink = ChunkSink(
-        workspace, settings.chunk_tokens, overwrite, seed, [Input(hubs, settings.max_bad_rows)]
-    )
+    inputs = [Input([own.record(n) for n, own in sources.items()], settings.max_bad_rows)]
+    sink = ChunkSink(workspace, settings.chunk_tokens, overwrite, seed, inputs)
     used = {name: step for name, step in steps.items() if step}
     return Job(
         name, settings, sources, units, formatters, cleaners, splitter, encoding, used, sink, record
     )
+
+
+def _metadata(settings: DatasetSettings, cleaner: Cleaner) -> list[str]:
+    """A source may lack a column that a step or another source can give. The commit tells of it."""
+    has_others = sum(source.enabled for source in settings.sources) > 1
+    return [
+        name.removesuffix("?") + "?" if has_others or cleaner.may_provide(name) else name
+        for name in settings.metadata
+    ]
+
+
+def _check_text(
+    name: str, settings: DatasetSettings, number: int, formatter: Formatter, cleaner: Cleaner
+) -> None:
+    needing = [each.name for each in cleaner.steps if each.settings.needs_text]
+    needing += ["near_dedup"] if settings.near else []
+    if needing and formatter.kind.name != "text":
+        raise UsageError(
+            f"datasets.{name}: {needing[0]} works on plain text, but source {number + 1} gives "
+            f"examples of the kind {formatter.kind.name!r}. Put it in a dataset of its own."
+        )
 
 
 def _with_old_chats_guarded(job: Job) -> Job:
@@ -175,11 +205,33 @@ def _pin(
     return pin_source(source, shared, recipe.storage, recipe.folder, scratch)
 
 
-def _with_dedup(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
-    """Add the corpus step for `dedup` and `exclude`, which needs the other datasets' plans."""
-    settings, outputs = job.settings, outputs_of(recipe.datasets)
-    if not settings.dedup and not settings.exclude:
+def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
+    """Add `dedup`, `exclude` and `near_dedup`, after the steps that work on rows of text."""
+    settings, references = job.settings, _references(job, jobs, recipe)
+    steps: list[CorpusStep] = []
+    if settings.dedup or settings.exclude:
+        steps.append(ExactDedup(settings.dedup))
+    if settings.near:
+        require_numba("near_dedup")
+        steps.append(MinHashDedup(settings.near))
+    if not steps:
         return job
+    before = {name: step for name, step in job.steps.items() if name in ("Clean", "Decontaminate")}
+    # Reading again costs less than a spool, but cleaning or comparing again may not.
+    spools = bool(before) or len(steps) > 1
+    limits = {name: getattr(settings, name) for name in ("max_bad_rows", "max_document_bytes")}
+    passes = {step.name: CorpusPass(step, job.workspace, spools, limits=limits) for step in steps}
+    if references.sources:
+        borrowed, rereadings = frozenset(references.sources), references.rereadings
+        passes["Dedup"] = replace(passes["Dedup"], references=borrowed, rereadings=rereadings)
+    units = identity.chained(job.units, references.units, any(s.compares_own_rows for s in steps))
+    record = msgspec.structs.replace(job.record, plan=identity.chained_plan(job.record.plan, units))
+    ordered = before | passes | job.steps
+    return replace(job, steps=ordered, units=units, references=references, record=record)
+
+
+def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References:
+    settings, outputs = job.settings, outputs_of(recipe.datasets)
     references = References(first=len(settings.sources))
     for output in sorted(set(listed(settings.exclude))):
         name, split = (output, "") if output in jobs else outputs[output]
@@ -191,20 +243,7 @@ def _with_dedup(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
             selection = Selection(other.formatters[number], other.cleaners[number], splitter, split)
             for then in (None, *_other_cleaners(job, selection)):
                 references.add(source, units, replace(selection, then=then))
-    steps = list(job.steps.items())
-    is_cleaned = "Clean" in job.steps
-    dedup = CorpusPass(
-        ExactDedup(settings.dedup),
-        job.workspace,
-        spools=is_cleaned,  # Reading again costs less than a spool, but cleaning again may not.
-        references=frozenset(references.sources),
-        rereadings=references.rereadings,
-        limits={name: getattr(settings, name) for name in ("max_bad_rows", "max_document_bytes")},
-    )
-    units = identity.chained(job.units, references.units, dedup.step.compares_own_rows)
-    record = msgspec.structs.replace(job.record, plan=identity.chained_plan(job.record.plan, units))
-    steps.insert(is_cleaned, ("Dedup", dedup))
-    return replace(job, steps=dict(steps), units=units, references=references, record=record)
+    return references
 
 
 def _other_cleaners(job: Job, selection: Selection) -> list[Cleaner]:

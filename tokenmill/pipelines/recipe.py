@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenmill.curation.cleaning import parse_steps
+from tokenmill.curation.near import NearDedupSettings
 from tokenmill.errors import UsageError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import EXAMPLE_KEYS
@@ -54,7 +55,9 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
         self.formatter()
         parse_steps(self.clean)
 
-    def formatter(self, keep: Sequence[str] = (), has_tokenizer: bool = True) -> Formatter:
+    def formatter(
+        self, keep: Sequence[str] = (), has_tokenizer: bool = True, metadata: Sequence[str] = ()
+    ) -> Formatter:
         keys = {name: getattr(self, name) for name in self.given(*EXAMPLE_KEYS)}
         if not keys and keep and not has_tokenizer:
             keys["text"] = False
@@ -64,6 +67,7 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
             self.as_json,
             self.special_tokens,
             self.template_variables,
+            metadata,
             **keys,
         )
 
@@ -81,9 +85,11 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
     split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
     clean: list[Any] = []
     dedup: bool = False
+    near_dedup: bool | NearDedupSettings = False
     exclude: Texts | None = None
     shuffle: bool = False
 
+    metadata: list[Text] = []
     keep: list[Text] = []
     chat_template: Text | None = None
     template_variables: dict[str, Any] | None = None
@@ -98,10 +104,17 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
             Splitter.create(self.split_into, seed=0)
         if not any(source.enabled for source in self.sources):
             raise UsageError("Every source is switched off.")
+        names = [source.name for source in self.sources if source.name and source.enabled]
+        for name in (name for name in names if names.count(name) > 1):
+            raise UsageError(f"Two sources are named {name!r}. Give each a name of its own.")
         if self.pack and self.max_length and self.max_length > self.pack.length:
             raise UsageError("max_length cannot be more than the length of a pack.")
         if self.overlong and not self.given("pack", "max_length", "max_decoder_length"):
             raise UsageError("overlong needs a limit: pack or max_length.")
+
+    @property
+    def near(self) -> NearDedupSettings | None:
+        return NearDedupSettings() if self.near_dedup is True else self.near_dedup or None
 
 
 class Export(Settings, frozen=True, kw_only=True):
@@ -155,6 +168,17 @@ class Recipe:
         object.__setattr__(self, "datasets", datasets)
         object.__setattr__(self, "seed", checked.seed)
         object.__setattr__(self, "export", checked.export)
+
+    def parents(self, name: str) -> list[str]:
+        """Name the datasets that this one takes documents from, which must be built first."""
+        outputs = {own: (own, "") for own in self.datasets} | outputs_of(self.datasets)
+        wanted = (source.from_ for source in self.datasets[name].sources if source.enabled)
+        return list(dict.fromkeys(outputs[each][0] for each in wanted if each in outputs))
+
+    def compared_with(self, name: str) -> list[str]:
+        """Name the datasets whose sources this one reads, only to compare its examples with."""
+        outputs = {own: (own, "") for own in self.datasets} | outputs_of(self.datasets)
+        return [outputs[each][0] for each in listed(self.datasets[name].exclude)]
 
     @classmethod
     def load(cls, path: Location) -> "Recipe":

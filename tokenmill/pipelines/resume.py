@@ -18,6 +18,7 @@ from tokenmill.sources.revisions import has_revised_rows, reads_differently
 from tokenmill.sources.units import Unit, plan_tasks
 from tokenmill.work.receipts import BatchReceipt, Receipts, that_hold, whole_units
 from tokenmill.work.workspace import OVERWRITING, REVISION
+from tokenmill.writer.sink import Sink
 
 _THREADS = 4
 
@@ -56,23 +57,31 @@ def is_committed(job: Job) -> bool:
 
 def resumed(job: Job, workers: int, found_damage: bool = False) -> Job:
     """Return the job with the passes that are left. The caller holds the run lock."""
-    workspace = job.workspace
     if job.sink.overwrite:
         _forget_once(job)
-    record_functions(workspace, job.sources)
-    if (
-        tokenizer := job.encoding.encoder.tokenizer
-    ):  # The commit needs it, even if no batch is left.
-        keep_tokenizer(workspace.root, tokenizer.info.file, tokenizer.definition, found_damage)
+    prepare(job, found_damage)
     # After a power cut, a local file may lack its content. An object store shows no half writes.
-    is_suspect = found_damage or workspace.output.place.is_local
+    is_suspect = found_damage or job.workspace.output.place.is_local
     trusted = job.sink.published(job.splits) if is_suspect else None
     passes = [_what_is_left(job, job.units, job.sink.receipts, workers, trusted)]
     for step in reversed(job.steps.values()):
         if isinstance(step, CorpusPass) and passes[0].tasks:
-            units = [*job.units, *(u for u in job.references.units if u.source in step.references)]
+            units = units_of(job, step)
             passes.insert(0, _what_is_left(job, units, step.receipts, workers, trusted))
     return replace(job, passes=tuple(passes))
+
+
+def prepare(job: Job, found_damage: bool = False) -> None:
+    """Write what all of a job's work relies on. Parts that do so at once write the same bytes."""
+    record_functions(job.workspace, job.sources)
+    if tokenizer := job.encoding.encoder.tokenizer:  # The commit needs it, even with no batch left.
+        keep_tokenizer(job.workspace.root, tokenizer.info.file, tokenizer.definition, found_damage)
+
+
+def units_of(job: Job, end: CorpusPass | Sink) -> list[Unit]:
+    """List the units of the pass that ends in this step or sink."""
+    borrowed = end.references if isinstance(end, CorpusPass) else ()
+    return [*job.units, *(unit for unit in job.references.units if unit.source in borrowed)]
 
 
 def _what_is_left(
@@ -82,7 +91,11 @@ def _what_is_left(
     workers: int,
     trusted: Collection[str] | None,
 ) -> Pass:
-    receipts = _receipts_that_hold(job, units, store, trusted)
+    names = store.names()
+    holding = receipts_that_hold(job, units, store, names, trusted)
+    # Progress counts receipts as they appear, so those of work to be redone must go first.
+    store.folder.delete(set(names) - holding.keys())
+    receipts = list(holding.values())
     whole = whole_units(receipts)
     done: dict[str, list[int]] = {}
     for receipt in receipts:
@@ -107,10 +120,15 @@ def _forget_once(job: Job) -> None:
         workspace.root.write(OVERWRITING, mark)
 
 
-def _receipts_that_hold(
-    job: Job, units: Sequence[Unit], store: Receipts[Any], trusted: Collection[str] | None
-) -> list[BatchReceipt]:
-    by_fingerprint, names = {unit.fingerprint: unit for unit in units}, store.names()
+def receipts_that_hold(
+    job: Job,
+    units: Sequence[Unit],
+    store: Receipts[Any],
+    names: Sequence[str],
+    trusted: Collection[str] | None,
+) -> dict[str, BatchReceipt]:
+    """Give those that still count, by the names that they are stored under. It changes nothing."""
+    by_fingerprint = {unit.fingerprint: unit for unit in units}
     known = [
         receipt
         for receipt in store.read(names)
@@ -121,17 +139,15 @@ def _receipts_that_hold(
     ]
     outdated = _outdated(job, known, by_fingerprint)
     holding = that_hold([r for r in known if r.unit not in outdated], job.workspace, trusted)
-    # Progress counts receipts as they appear, so those of work to be redone must go first.
-    store.folder.delete(set(names) - {receipt.name for receipt in holding})
-    return [
+    return {
         # A unit keeps its work when its source gains other units, or gets another number.
-        msgspec.structs.replace(
+        receipt.name: msgspec.structs.replace(
             receipt,
             key=(*(unit := by_fingerprint[receipt.unit]).key, receipt.key[3]),
             units_in_source=unit.units_in_source,
         )
         for receipt in holding
-    ]
+    }
 
 
 def _outdated(

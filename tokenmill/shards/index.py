@@ -15,7 +15,7 @@ from tokenmill.wording import excerpt
 
 INDEX = "index.json"
 TokenType = Literal["uint16", "int32"]
-Leaf = Literal["none", "bool", "int", "float", "text"]
+Leaf = Literal["none", "bool", "int", "float", "text", "message"]
 MOST_COLUMN_DEPTH = 8
 
 _WRITTEN_FORMATS = {"uint16": "no_header_numpy:5", "int32": "no_header_tensor:16"}
@@ -105,6 +105,7 @@ class Metadata(msgspec.Struct, frozen=True):
     inputs: Annotated[str, msgspec.Meta(pattern=r"\Ainputs-[0-9a-f]{32}\.json\Z")]
     columns: dict[str, ColumnType] = {}
     longest: Count = 0  # document; of pairs the encoder's side, and of preferences either side
+    metadata: dict[str, ColumnType] | msgspec.UnsetType = msgspec.UNSET  # which is false
 
 
 class Index(msgspec.Struct, frozen=True):

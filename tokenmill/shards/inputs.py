@@ -8,6 +8,7 @@ import msgspec
 
 from tokenmill.shards.index import Metadata, damaged, decode_json, read_named_by_digest
 from tokenmill.shards.ledger import Count, Ledger
+from tokenmill.shards.raw import RawFiles
 from tokenmill.storage import Folder
 
 
@@ -27,8 +28,10 @@ class Problem(msgspec.Struct, frozen=True):
 
 class SourceRecord(msgspec.Struct, frozen=True):
     source: Count  # its place in the recipe, from 0
-    ledger: Ledger
+    ledger: Ledger = Ledger()
     hub: str | None = None  # `owner/name@commit`
+    name: str | msgspec.UnsetType = msgspec.UNSET
+    raw: RawFiles | msgspec.UnsetType = msgspec.UNSET  # if it was taken from another dataset
 
 
 class Inputs(msgspec.Struct, frozen=True):

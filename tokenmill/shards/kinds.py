@@ -24,6 +24,9 @@ STORED_KINDS = {
     "columns": StoredKind(has_tokens=False),
     "preferences": StoredKind(version=2, has_mask=True, is_preference=True),
     "prompts": StoredKind(version=2),
+    # These hold text, in files that `text_layout.py` describes.
+    "parquet": StoredKind(version=2, has_tokens=False),
+    "jsonl": StoredKind(version=2, has_tokens=False),
 }
 
 

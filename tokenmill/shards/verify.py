@@ -6,7 +6,7 @@ from functools import partial
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import read_column
+from tokenmill.shards.columns import METADATA, read_column
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import INDEX, Metadata, damaged, read_named_by_digest
 from tokenmill.shards.inputs import read_inputs
@@ -61,7 +61,8 @@ def _check_contents(chunk: Chunk, metadata: Metadata) -> None:
         read_packs(chunk, 0, chunk.entry.packs)
     else:
         read_bounds(chunk, 0, documents)
-    for name, column in metadata.columns.items():
+    described = {METADATA + name: own for name, own in (metadata.metadata or {}).items()}
+    for name, column in (metadata.columns | described).items():
         for start in range(0, documents, _CELLS_AT_ONCE):
             read_column(chunk, name, column, start, min(start + _CELLS_AT_ONCE, documents))
 

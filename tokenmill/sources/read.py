@@ -82,8 +82,10 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
         problems=tuple(sorted(problems)[:MOST_PROBLEMS]),
         bad_rows=sum(len(segment.bad_rows) for segment in segments),
     )
-    dropped = _dropped(segments) if segments[0].rules.keeps_dropped else None
-    return Batch(key, _joined(tables), origin, ledger, dropped=dropped)
+    rules = segments[0].rules
+    dropped = _dropped(segments) if rules.keeps_dropped else None
+    batch, where = Batch(key, _joined(tables), origin, ledger, dropped=dropped), rules.where
+    return where.apply(batch) if where else batch
 
 
 def _span(segment: Segment) -> Span:
@@ -102,7 +104,9 @@ def _span(segment: Segment) -> Span:
 
 
 def _read_start(reading: Reading) -> Batch:
-    rules = replace(reading.rules, batch_bytes=_START_BYTES, columns=None, required=(), sample=None)
+    rules = replace(
+        reading.rules, batch_bytes=_START_BYTES, columns=None, required=(), sample=None, where=None
+    )
     with closing(read_file(Reading(reading.file, rules))) as segments:
         return assemble(BatchKey(0, 0, "", 0), Origin((), None, "", 1, 0), [next(segments)])
 

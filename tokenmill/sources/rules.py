@@ -7,6 +7,7 @@ from typing import Literal
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES, Batch
 from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.functions import UserFunction
+from tokenmill.sources.where import Where
 
 TextBy = Literal["file", "line", "paragraph"]
 # This is the limit where one line or value may hold many documents, as a table in JSON does.
@@ -34,6 +35,7 @@ class ReadRules:
     trusted: bool = False
     function: UserFunction | None = None
     function_columns: tuple[str, ...] | None = None  # those the function is given; None is all
+    where: Where | None = None
     sample: float | None = None
     seed: int = 0
     max_bad_rows: int = 0
@@ -70,6 +72,7 @@ class ReadRules:
             "backslash_escapes": self.backslash_escapes,
             "records": self.records,
             "separator": self.separator,
+            "where": self.where and self.where.identity,
         }
         settings |= {name: value for name, value in added.items() if value}
         seed = str(self.seed) if self.draws_by_row else None

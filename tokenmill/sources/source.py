@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Meta
 
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, Positive, Settings, Text, Texts, listed, located
+from tokenmill.shards.inputs import SourceRecord
+from tokenmill.shards.raw import RawFiles
 from tokenmill.sources.cards import PARSER_KEYS
 from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.files import InputFile, find_files
@@ -19,14 +22,17 @@ from tokenmill.sources.hub import Selection, find_folder_files, find_hub_files
 from tokenmill.sources.limit import first_rows
 from tokenmill.sources.memory import stage_dataset
 from tokenmill.sources.rules import ReadRules, TextBy
+from tokenmill.sources.where import Where
 
 
 class SourceSettings(Settings, frozen=True, kw_only=True):
     """Where a source's rows are, and how they are read."""
 
+    name: Text | None = None
     path: Texts | None = None
     hub: Text | None = None
     dataset: Any = None
+    from_: Text | None = msgspec.field(default=None, name="from")
     config: Texts | None = None
     data_dir: Texts | None = None
     split: Texts | None = None
@@ -43,6 +49,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     encoding: Text | None = None
     trusted: bool = False
 
+    where: Annotated[dict[str, Any], Meta(min_length=1)] | None = None
     limit: Positive | None = None
     sample: Annotated[float, Meta(gt=0, le=1)] | None = None
     repeat: Positive = 1
@@ -60,6 +67,10 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             raise UsageError("separator and text_by both say where documents end. Give one.")
         if self.backslash_escapes and self.delimiter == "\\":
             raise UsageError("A backslash cannot be both the delimiter and the escape.")
+        if self.where:
+            Where.parse(self.where)
+        if self.name and not self.name.isprintable():
+            raise UsageError(f"The name {self.name!r} is not plain text on one line.")
         try:
             "".encode(self.encoding or "utf-8")  # A look-up alone would pass hex and rot13.
         except LookupError:
@@ -89,6 +100,13 @@ class PinnedSource(NamedTuple):
     files: list[InputFile]
     rules: ReadRules
     hub: str | None  # `owner/name@commit`
+    name: str | None = None
+    raw: RawFiles | None = None
+
+    def record(self, number: int) -> SourceRecord:
+        """Describe it for the inputs file, apart from its counts."""
+        name, raw = self.name or msgspec.UNSET, self.raw or msgspec.UNSET
+        return SourceRecord(number, hub=self.hub, name=name, raw=raw)
 
 
 def pin_source(
@@ -120,10 +138,18 @@ def pin_source(
         # Each of these three takes a blank line for a row.
         drops_blank_lines=shared.drops_blank_lines and not source.given("map", "sample", "limit"),
     )
+    rules = _selecting(rules, Where.parse(source.where)) if source.where else rules
     storage = storage if source.storage is None else source.storage
     files, hub = _files(source, storage, folder, scratch)
     files = first_rows(files, rules, source.limit) if source.limit else files
-    return PinnedSource(files, rules, hub)
+    return PinnedSource(files, rules, hub, source.name)
+
+
+def _selecting(rules: ReadRules, where: Where) -> ReadRules:
+    """Have the columns that `where` tests read as well."""
+    columns = None if rules.columns is None else tuple(dict.fromkeys(rules.columns + where.columns))
+    required = tuple(field.columns for field in where.fields if not field.optional)
+    return replace(rules, where=where, columns=columns, required=rules.required + required)
 
 
 def _files(

@@ -123,13 +123,13 @@ class LocalPlace(Place):
                 os.unlink(path)
 
     @contextmanager
-    def lock(self, path: str, *, wait: bool) -> Iterator[bool]:
+    def lock(self, path: str, *, wait: bool, shared: bool = False) -> Iterator[bool]:
         with _explained("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         holder = os.getpid()
         try:
-            yield _flock(descriptor, wait)
+            yield _flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, wait)
         finally:
             if os.getpid() == holder:
                 with suppress(OSError):  # closing alone would leave it with a child forked since
@@ -173,9 +173,9 @@ def _sync_file(path: str) -> None:
         os.close(descriptor)
 
 
-def _flock(descriptor: int, wait: bool) -> bool:
+def _flock(descriptor: int, kind: int, wait: bool) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
     except OSError as error:

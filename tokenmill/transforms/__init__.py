@@ -2,6 +2,7 @@
 
 from tokenmill.batch import Batch
 from tokenmill.transforms.corpus import Dedup
+from tokenmill.transforms.near import NearDedup
 from tokenmill.transforms.read import Read
 from tokenmill.transforms.rows import BatchRows, UnbatchRows
 from tokenmill.transforms.steps import Clean, Format, LimitLength, Pack, Split, Tokenize
@@ -14,6 +15,7 @@ __all__ = [
     "Dedup",
     "Format",
     "LimitLength",
+    "NearDedup",
     "Pack",
     "Read",
     "Split",

@@ -85,7 +85,7 @@ def inputs_of(batches: beam.PCollection, consumer: str) -> list[Input]:
         else:
             waiting += inputs
     labels: dict[int, str] = {}
-    for label, source in sorted((label, n) for label, each in found.items() for n in each.hubs):
+    for label, source in sorted((label, n) for label, each in found.items() for n in each.sources):
         if labels.setdefault(source, label) != label:
             raise UsageError(
                 f"{labels[source]!r} and {label!r} both lead to {consumer} with source={source}. "

@@ -50,11 +50,13 @@ class Read(Transform):
         backslash_escapes: Whether CSV escapes its quotes with backslashes, as Spark's does.
         encoding: The files' character encoding, if it is not UTF-8.
         trusted: Whether pickles may load any object, and so run code.
+        where: The tests that a row's columns must pass, as in `{"score": {"min": 3}}`.
         limit: How many rows to read at most.
         sample: The share of the rows to keep.
         repeat: How many times to read them all.
         map: A function from a row to any number of rows, or `file.py:name`.
         seed: The seed for `sample`, and for the `rng` of `map`.
+        name: What reports and `trace` call this input.
         source: This input's place among all that go into one dataset. Each needs its own.
         batch_bytes: About how much of the input makes one batch.
         max_bad_rows: How many bad rows of this input a dataset may skip and count.
@@ -84,11 +86,13 @@ class Read(Transform):
         backslash_escapes: bool | None = None,
         encoding: str | None = None,
         trusted: bool = False,
+        where: Mapping[str, Any] | None = None,
         limit: int | None = None,
         sample: float | None = None,
         repeat: int = 1,
         map: str | Callable[..., Any] | None = None,
         seed: int = 0,
+        name: str | None = None,
         source: int = 0,
         batch_bytes: int = DEFAULT_BATCH_BYTES,
         max_bad_rows: int = 0,
@@ -100,7 +104,7 @@ class Read(Transform):
         given = dict(locals())
         if isinstance(columns, str):
             raise UsageError(f"columns must be a list of names, such as [{columns!r}].")
-        keys = {name: given[name] for name in SourceSettings.__struct_fields__}
+        keys = {key: given[key] for key in SourceSettings.__struct_fields__ if key in given}
         keys["path"] = path if isinstance(path, str | os.PathLike | None) else list(path)
         keys["columns"] = None if map is None or columns is None else list(columns)
         settings, rules = convert(keys, SourceSettings, ""), rules_of(given)
@@ -121,8 +125,8 @@ class Read(Transform):
         self._rules = {number: source.rules for number, source in sources.items()}
         self._tasks, self._after = tasks, after
         files = [file for source in sources.values() for file in source.files]
-        hubs = {number: source.hub for number, source in sources.items()}
-        self.input = Input(hubs, max(rules.max_bad_rows for rules in self._rules.values()))
+        records = [source.record(number) for number, source in sources.items()]
+        self.input = Input(records, max(rules.max_bad_rows for rules in self._rules.values()))
         self._show(
             {
                 "first_file": files[0].info.path,

@@ -8,6 +8,7 @@ import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsSingleton
 
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES, Batch, rows_before
+from tokenmill.shards.inputs import SourceRecord
 from tokenmill.sources.dicts import as_dicts, batch_of_bucket, bucket_of, dropped_rows, encode_row
 from tokenmill.transforms.base import Transform
 from tokenmill.transforms.read import DEFAULT_BATCH_BYTES, rules_of
@@ -36,7 +37,7 @@ class BatchRows(Transform):
         max_document_bytes: int = DEFAULT_DOCUMENT_BYTES,
     ) -> None:
         self._source, self._rules = source, rules_of(locals())
-        self.input = Input({source: None}, self._rules.max_bad_rows)
+        self.input = Input([SourceRecord(source)], self._rules.max_bad_rows)
         self._show({"source": source, "batch_bytes": batch_bytes})
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:

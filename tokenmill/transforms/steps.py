@@ -17,6 +17,7 @@ from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
 from tokenmill.settings import Location
 from tokenmill.shards.index import TokenType
+from tokenmill.storage import Options
 from tokenmill.tokenizing.encoder import Delimiter, Encoder
 from tokenmill.tokenizing.tokenizer import load_tokenizer
 from tokenmill.transforms.base import Transform
@@ -64,6 +65,8 @@ class Format(StepTransform):
         encoder_text: The template of an encoder's input.
         decoder_text: The template of its decoder's target.
         keep: Columns to store beside the tokens, and to pass on to the loader's batches.
+        metadata: Columns to store for `where` and `trace`, which training never sees. Write a score
+            that `Clean` is to give with a question mark, as in `language_score?`.
         join_lists: What to put between the items of a list. The default is a comma and a space.
         as_json: Whether objects and messages may be trained as JSON.
         special_tokens: Which spellings of control tokens become those tokens: the `template`'s
@@ -89,6 +92,7 @@ class Format(StepTransform):
         encoder_text: str | None = None,
         decoder_text: str | None = None,
         keep: Sequence[str] = (),
+        metadata: Sequence[str] = (),
         join_lists: str | None = None,
         as_json: bool = False,
         special_tokens: Literal["template", "all"] | Sequence[str] | None = None,
@@ -104,10 +108,11 @@ class Clean(StepTransform):
 
     Args:
         steps: What a recipe lists under `clean`. A function from a batch to a batch serves too.
+        storage: The options for a model that is at a URL or on the hub.
     """
 
-    def __init__(self, steps: Sequence[Any]) -> None:
-        self._set_up(Cleaner.create(steps, "."))
+    def __init__(self, steps: Sequence[Any], *, storage: Options = None) -> None:
+        self._set_up(Cleaner.create(steps, ".", storage))
 
 
 class Split(StepTransform):

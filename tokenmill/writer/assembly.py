@@ -1,11 +1,13 @@
 """Work out a dataset from the receipts of its batches. Nothing here touches a file."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
-from tokenmill.batch import MOST_PROBLEMS, joined_notices, too_many_bad_rows
+import msgspec
+
+from tokenmill.batch import METADATA, MOST_PROBLEMS, joined_notices, too_many_bad_rows
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
 from tokenmill.shards.columns import common_type
@@ -13,6 +15,7 @@ from tokenmill.shards.index import ColumnType
 from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.lengths import LengthsByLimit, merged
+from tokenmill.wording import listing
 from tokenmill.work.receipts import check_each_arrived_once
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written
 from tokenmill.writer.sink import Input
@@ -34,7 +37,7 @@ class Merge(NamedTuple):
 def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) -> None:
     if not receipts:
         raise TokenmillError("No batch reached WriteChunks, so there is nothing to write.")
-    check_each_arrived_once(receipts, "WriteChunks", [n for each in inputs for n in each.hubs])
+    check_each_arrived_once(receipts, "WriteChunks", [n for each in inputs for n in each.sources])
     for first, second in pairwise(receipts):
         if (first.content, *first.splits) != (second.content, *second.splits):
             raise TokenmillError(
@@ -42,7 +45,7 @@ def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) ->
                 "cannot share a dataset."
             )
     for each in inputs:
-        _check_bad_rows([r for r in receipts if r.key[0] in each.hubs], each.max_bad_rows)
+        _check_bad_rows([r for r in receipts if r.key[0] in each.sources], each.max_bad_rows)
     _check_documents(receipts)
     column_types(receipts)
 
@@ -96,26 +99,50 @@ def _has_documents(receipt: ChunkReceipt) -> bool:
 
 
 def column_types(receipts: Sequence[ChunkReceipt]) -> dict[str, ColumnType]:
+    """Give the type of each kept column, and of each one of metadata under its longer name."""
     types: dict[str, ColumnType] = {}
+    lacking = dict.fromkeys(_metadata_names(receipts), ColumnType("none", 0, null_depth=0))
     for receipt in receipts:
-        for name, found in (
-            item for out in receipt.splits.values() for item in out.columns.items()
-        ):
-            try:
-                types[name] = common_type(types.get(name, found), found)
-            except ValueError as error:
-                raise TokenmillError(
-                    f"{receipt.key[2]}: in the kept column {name!r}, {error} from earlier rows. "
-                    "Give it one type, with a map function if need be."
-                ) from None
+        for output in receipt.splits.values():
+            for name, found in (
+                (lacking if output.ledger.documents else {}) | output.columns
+            ).items():
+                try:
+                    types[name] = common_type(types.get(name, found), found)
+                except ValueError as error:
+                    what = "metadata" if name.startswith(METADATA) else "kept column"
+                    raise TokenmillError(
+                        f"{receipt.key[2]}: in the {what} {name.removeprefix(METADATA)!r}, {error} "
+                        "from earlier rows. Give it one type, with a map function if need be."
+                    ) from None
     return types
+
+
+def _metadata_names(receipts: Iterable[ChunkReceipt]) -> list[str]:
+    outputs = (output for receipt in receipts for output in receipt.splits.values())
+    return sorted({name for each in outputs for name in each.columns if name.startswith(METADATA)})
+
+
+def _lacking(receipts: Sequence[ChunkReceipt]) -> list[str]:
+    """Point out the metadata that a whole source lacks, since its name may be misspelled."""
+    names, notices = _metadata_names(receipts), []
+    for source, group in groupby(receipts, lambda receipt: receipt.key[0]):
+        types = column_types(own := list(group)) if names else {}
+        empty = [name for name in names if name not in types or types[name].leaf == "none"]
+        if empty and any(map(_has_documents, own)):
+            shown = listing(name.removeprefix(METADATA) for name in empty)
+            notices.append(
+                f"Source {source + 1}, which starts with {own[0].key[2]}, has no value for the "
+                f"metadata {shown}. Its documents store empty cells there."
+            )
+    return notices
 
 
 def notices_of(receipts: Sequence[ChunkReceipt]) -> list[str]:
     """Give each sentence once, after the name of the first file that it concerns."""
     files = joined_notices(receipt.notices for receipt in receipts)
     of_workers = [f"{file}: {text}" for text, file in islice(files.items(), _MOST_NOTICES)]
-    return of_workers + [text for _, text in _empty_sources(receipts)]
+    return of_workers + [text for _, text in _empty_sources(receipts)] + _lacking(receipts)
 
 
 def lengths_of(receipts: Sequence[ChunkReceipt]) -> dict[str, LengthsByLimit]:
@@ -166,18 +193,19 @@ def inputs_of(
     receipts: Sequence[ChunkReceipt],
     split: str,
     first_rows: list[int],
-    hubs: Mapping[int, str | None],
+    records: Mapping[int, SourceRecord],
 ) -> Inputs:
     sources = [
-        SourceRecord(
-            source, total(receipt.splits[split].ledger for receipt in group), hubs.get(source)
+        msgspec.structs.replace(
+            records.get(source, SourceRecord(source)),
+            ledger=total(receipt.splits[split].ledger for receipt in group),
         )
         for source, group in groupby(receipts, lambda receipt: receipt.key[0])
     ]
     files: dict[tuple[int, int, str], InputRecord] = {}
     problems: list[Problem] = []
-    for receipt, records, own in _located(receipts):
-        files |= {(*receipt.key[:2], record.path): record for record in records}
+    for receipt, read, own in _located(receipts):
+        files |= {(*receipt.key[:2], record.path): record for record in read}
         problems += own[: _MOST_PROBLEMS_LISTED - len(problems)]
     return Inputs(sources, list(files.values()), first_rows, problems)
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.batch import KEPT, MOST_PROBLEMS, PACK, ROW, SPLIT, Batch, row_numbers
+from tokenmill.batch import KEPT, MOST_PROBLEMS, PACK, RAW_ROW, ROW, SPLIT, Batch, row_numbers
 from tokenmill.cells import to_json_column
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.packing import pack_rows
@@ -27,6 +27,7 @@ from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer import assembly, guard
 from tokenmill.writer.assembly import Merge
 from tokenmill.writer.commit import commit, files_of
+from tokenmill.writer.metadata import checked_metadata, joined_rows, metadata_of, metadata_type
 from tokenmill.writer.receipts import ChunkReceipt, Chunks, Output, Part, Written, parts_folder
 from tokenmill.writer.rows import as_chunk, counted_from, kept_values, pack_bounds, weights_of
 from tokenmill.writer.shuffle import Shuffle
@@ -118,6 +119,7 @@ class ChunkSink:
             )
             files = list(self._write_rows(own, split, fingerprint(batch.key[:4], split)))
             types = {name: column_type(values) for name, values in kept_values(own).items()}
+            types |= {name: metadata_type(column) for name, column in metadata_of(own).items()}
             splits[split] = Output(ledger + counts, files, types, _longest(own, batch.content))
         receipt = ChunkReceipt.of(
             batch,
@@ -144,9 +146,9 @@ class ChunkSink:
     ) -> list[str]:
         late: dict[str, Chunks] = {each.key: each for each in results}
         chunks = {s: self._in_order(receipts, s, late) for s in assembly.split_names(receipts)}
-        hubs = {source: hub for each in self.inputs for source, hub in each.hubs.items()}
+        sources = {own.source: own for each in self.inputs for own in each.records}
         record = msgspec.structs.replace(record, notices=assembly.notices_of(receipts))
-        commit(self.workspace, chunks, receipts, record, hubs, self.overwrite)
+        commit(self.workspace, chunks, receipts, record, sources, self.overwrite)
         return record.notices
 
     @property
@@ -175,7 +177,7 @@ class ChunkSink:
 
     def _merge(self, merges: Iterable[Merge]) -> Iterator[Message]:
         (merge,), folder = merges, parts_folder(self.workspace)
-        rows = pa.concat_batches(
+        rows = joined_rows(
             [counted_from(deserialized(part.read(folder)), first) for part, first in merge.parts]
         )
         if merge.pack_length:  # This fills the packs that each part would leave half empty.
@@ -213,7 +215,9 @@ def _stored_rows(batch: Batch, content: Content) -> pa.RecordBatch:
         columns[PACK] = batch.rows[PACK]
     for name in sorted(name for name in names if name.startswith(KEPT)):
         columns[name] = to_json_column(batch.values(name))
-    return pa.record_batch(columns)
+    if RAW_ROW in names:
+        columns[RAW_ROW] = batch.rows[RAW_ROW]
+    return pa.record_batch(columns | checked_metadata(batch))
 
 
 def _checked_ids(batch: Batch, content: Content) -> Ragged:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from tokenmill.batch import METADATA
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
 from tokenmill.shards.index import INDEX, Index, Metadata, make_index
+from tokenmill.shards.inputs import SourceRecord
 from tokenmill.shards.layout import DATASET_FILE, side_name
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.tokenizer_copy import kept_tokenizer
@@ -28,13 +30,14 @@ def commit(
     chunks: Mapping[str, Sequence[tuple[int, Written]]],
     receipts: Sequence[ChunkReceipt],
     record: BuildRecord,
-    hubs: Mapping[int, str | None],
+    sources: Mapping[int, SourceRecord],
     overwrite: bool,
 ) -> None:
     """Publish each split's chunks, which come with the numbers that their `rows` count from."""
     with workspace.commit_lock():
         indexes = {
-            split: _prepare(workspace, receipts, split, own, hubs) for split, own in chunks.items()
+            split: _prepare(workspace, receipts, split, own, sources)
+            for split, own in chunks.items()
         }
         earlier = workspace.read_record() or BuildRecord()
         current = {split: existing_index(workspace, split) for split in indexes}
@@ -77,7 +80,7 @@ def _prepare(
     receipts: Sequence[ChunkReceipt],
     split: str,
     placed: Sequence[tuple[int, Written]],
-    hubs: Mapping[int, str | None],
+    sources: Mapping[int, SourceRecord],
 ) -> Index:
     """Write all of a split but its index."""
     folder, content = workspace.output / split, receipts[0].content
@@ -89,7 +92,7 @@ def _prepare(
                 "index was written. Make sure that no other job uses this output, and run the "
                 "command again."
             )
-    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in placed], hubs)
+    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in placed], sources)
     encoded = msgspec.json.encode(inputs)
     inputs_name = f"inputs-{digest(encoded)}.json"
     _write_if_changed(folder, inputs_name, encoded)
@@ -107,13 +110,16 @@ def _prepare(
         room = content.pack_length * sum(chunk.entry.packs for chunk in chunks)
         ledger += Ledger(changes={"padding_tokens": room - ledger.tokens})
     longest = max(receipt.splits[split].longest for receipt in receipts)
+    types = assembly.column_types(receipts)
+    described = {n.removeprefix(METADATA): types[n] for n in types if n.startswith(METADATA)}
     metadata = Metadata(
         content.stored.version,
         content,
         ledger,
         inputs_name,
-        assembly.column_types(receipts),
+        {name: own for name, own in types.items() if not name.startswith(METADATA)},
         longest,
+        described or msgspec.UNSET,
     )
     return make_index([chunk.entry for chunk in chunks], metadata)
 

@@ -59,6 +59,8 @@ def _conflict(earlier: BuildRecord | None, record: BuildRecord) -> str | None:
     changed = [
         name for name, value in earlier.settings.items() if record.settings.get(name) != value
     ]
+    # A new source is an append, but any other new entry is a setting that was switched on.
+    changed += [n for n in record.settings if n not in earlier.settings and " source " not in n]
     if changed:
         return f", and this has changed since: {'; '.join(changed)}"
     if gone := set(earlier.files) - set(record.files):

@@ -4,25 +4,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokenmill.batch import KEPT, PACK, ROW
+from tokenmill.batch import KEPT, METADATA, PACK, RAW_ROW, ROW
 from tokenmill.cells import to_values
 from tokenmill.ragged import Ragged
 from tokenmill.shards.columns import encode_column
 from tokenmill.shards.layout import Array, EncodedChunk, encode_chunk
+from tokenmill.writer.metadata import encode_metadata, metadata_of, stored_bytes
 
-_COLUMN_BYTES_A_TOKEN = 4  # kept columns count towards a chunk's size too
+_COLUMN_BYTES_A_TOKEN = 4  # Kept columns and metadata count towards a chunk's size too.
 
 
 def weights_of(rows: pa.RecordBatch) -> NDArray[np.int64]:
     """Tell what each document counts for against `chunk_tokens`."""
     weights = Ragged.of_column(rows["input_ids"]).lengths
     for name in rows.schema.names:
-        if name.startswith(KEPT):
-            sizes = pc.binary_length(rows[name].storage).fill_null(0).to_numpy()
-            weights = weights + sizes // _COLUMN_BYTES_A_TOKEN
+        if name.startswith((KEPT, METADATA)):
+            weights = weights + stored_bytes(rows[name]) // _COLUMN_BYTES_A_TOKEN
     return np.maximum(weights, 1)
 
 
@@ -52,4 +51,8 @@ def as_chunk(key: str, rows: pa.RecordBatch) -> EncodedChunk:
         side["packs"] = pack_bounds(rows).astype("<u4")
     for name, values in kept_values(rows).items():
         side |= encode_column(name, values)
+    for name, column in metadata_of(rows).items():
+        side |= encode_metadata(name, column)
+    if RAW_ROW in rows.schema.names:
+        side["raw_rows"] = rows[RAW_ROW].to_numpy().astype("<i8", copy=False)
     return encode_chunk(key, ids.values, ids.bounds, side)

@@ -30,6 +30,7 @@ from tokenmill.work.files import WorkFile
 from tokenmill.work.receipts import Receipt, Receipts
 from tokenmill.work.workspace import Workspace
 from tokenmill.writer import assembly
+from tokenmill.writer.metadata import joined_rows
 from tokenmill.writer.receipts import ChunkReceipt, Chunks, Written, located
 from tokenmill.writer.rows import as_chunk, weights_of
 from tokenmill.writer.spills import (
@@ -223,7 +224,7 @@ def _fetched(task: _Fetch, scratch: Folder) -> pa.RecordBatch:
     # Threads hide the wait for a server. Locally they would only give each a heap of its own.
     with ThreadPoolExecutor(_THREADS) as threads:
         each = map if scratch.place.is_local else threads.map
-        return pa.concat_batches(list(each(lambda p: read_slices(scratch, p, keys), task.pieces)))
+        return joined_rows(list(each(lambda p: read_slices(scratch, p, keys), task.pieces)))
 
 
 def _chunks(rows: pa.RecordBatch, bucket: Buckets, chunk_tokens: int) -> Iterator[pa.RecordBatch]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tokenmill.batch import Batch
+from tokenmill.shards.inputs import SourceRecord
 from tokenmill.work.exchange import Exchange
 from tokenmill.work.receipts import BatchReceipt
 from tokenmill.work.workspace import BuildRecord, Workspace
@@ -12,8 +13,12 @@ from tokenmill.work.workspace import BuildRecord, Workspace
 class Input(NamedTuple):
     """What one `Read` or `BatchRows` sends to a sink, which checks that all of it arrives."""
 
-    hubs: dict[int, str | None]  # by source: `owner/name@commit`, or None if it is not the hub's
+    records: Sequence[SourceRecord]  # Their counts are filled in at the commit.
     max_bad_rows: int
+
+    @property
+    def sources(self) -> list[int]:
+        return [record.source for record in self.records]
 
 
 class Sink(Exchange, Protocol):

@@ -23,7 +23,7 @@ from tokenmill.examples.kinds.chats import (
 )
 from tokenmill.examples.kinds.kind import Causes, Contents, Picked
 from tokenmill.examples.kinds.preferences import PREFERENCE, SIDES, Ids, with_preferences
-from tokenmill.examples.template import Field
+from tokenmill.fields import Field
 from tokenmill.tokenizing.chat.errors import ChatError
 from tokenmill.tokenizing.chat.messages import (
     REPLY,

@@ -12,7 +12,7 @@ from tokenmill.batch import Batch, reject, with_counted_notice
 from tokenmill.cells import JSON, TEXT, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds.kind import Causes, Contents, Kind, Picked
-from tokenmill.examples.template import Field
+from tokenmill.fields import Field
 from tokenmill.tokenizing.chat.errors import ChatError
 from tokenmill.tokenizing.chat.messages import (
     REPLY,

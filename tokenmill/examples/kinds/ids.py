@@ -12,7 +12,7 @@ from tokenmill.batch import Batch, reject
 from tokenmill.cells import to_column
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds.kind import Causes, Kind, Picked
-from tokenmill.examples.template import Field
+from tokenmill.fields import Field
 from tokenmill.labels import IGNORE
 from tokenmill.ragged import Ragged
 from tokenmill.tokenizing.encoder import Encoder, delimited, with_ids

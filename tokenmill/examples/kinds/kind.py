@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.batch import Batch
 from tokenmill.examples.conversation import Messages
-from tokenmill.examples.template import Field
+from tokenmill.fields import Field
 from tokenmill.ragged import Ragged
 from tokenmill.settings import Text
 from tokenmill.tokenizing.encoder import Encoder

@@ -1,0 +1,209 @@
+"""Select rows by their columns: `where: {score: {min: 3}, lang: [en, de]}`."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tokenmill.batch import Batch, row_numbers
+from tokenmill.cells import TEXT, plain_column, to_values
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.fields import Field
+from tokenmill.wording import excerpt, listing, suggestion
+
+Value = str | int | float | bool | None
+Locate = Callable[[int], str]
+
+_TESTS = ("min", "max", "not")
+_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
+_SWITCHES = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Where:
+    """A row is selected if it passes every test. An empty cell equals null, and nothing else."""
+
+    tests: tuple[tuple[Field, str, tuple[Value, ...]], ...]
+
+    @classmethod
+    def parse(cls, conditions: Mapping[str, Any]) -> "Where":
+        tests = []
+        for name, condition in sorted(conditions.items()):
+            is_mapping = isinstance(condition, Mapping)
+            if is_mapping and not condition:
+                raise UsageError(f"where.{name} has no test. The tests are {listing(_TESTS)}.")
+            for test, given in (condition if is_mapping else {"in": condition}).items():
+                if is_mapping and test not in _TESTS:
+                    raise UsageError(
+                        f"where.{name}: there is no test {excerpt(test)}."
+                        f"{suggestion(str(test), _TESTS)} The tests are {listing(_TESTS)}. For a "
+                        f"key inside the column, write {name}.{test}."
+                    )
+                tests.append((Field.parse(name), test, _values(f"where.{name}", test, given)))
+        return cls(tuple(sorted(tests, key=lambda each: (each[0].name, each[1]))))
+
+    @property
+    def identity(self) -> object:
+        return [(field.identity, test, values) for field, test, values in self.tests]
+
+    @property
+    def fields(self) -> list[Field]:
+        return list(dict.fromkeys(field for field, _, _ in self.tests))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for field in self.fields for name in field.columns))
+
+    def apply(self, batch: Batch) -> Batch:
+        def locate(row: int) -> str:
+            return batch.origin.locate(int(row_numbers(batch)[row]))
+
+        for field in self.fields:
+            field.check_present(batch)
+        rows = pa.record_batch({field.name: field.array(batch) for field in self.fields})
+        return batch.filter(self.mask(rows, locate), "not_selected")
+
+    def mask(self, rows: pa.RecordBatch, locate: Locate) -> NDArray[np.bool_]:
+        """Tell which rows are selected. `rows` has a column of each field's name."""
+        selected = np.ones(rows.num_rows, bool)
+        for field, test, values in self.tests:
+            cells = _Cells(plain_column(rows[field.name]), field.name, locate)
+            if test in ("min", "max"):
+                selected &= cells.within(test, values[0])
+            else:
+                selected &= cells.among(values) == (test == "in")
+        return selected
+
+
+def _values(place: str, test: str, given: Any) -> tuple[Value, ...]:
+    values = given if isinstance(given, list | tuple) else [given]
+    values = [each.isoformat() if isinstance(each, date) else each for each in values]
+    if not values or not all(isinstance(each, Value) for each in values):
+        raise UsageError(f"{place}: {excerpt(given)} is not a value or a list of some values.")
+    for each in values:
+        is_wide = isinstance(each, int) and abs(each) >= 2**63
+        if is_wide or (isinstance(each, float) and math.isnan(each)):
+            raise UsageError(f"{place}: {each} is no number that a cell can hold. Quote it.")
+        if test == "in" and isinstance(each, str) and re.fullmatch(r"[<>!]=? ?[-\d.]+", each):
+            raise UsageError(
+                f"{place}: write a comparison as {{min: 3}}, {{max: 3}} or {{not: 3}}."
+            )
+    if test not in ("min", "max"):
+        return tuple(values)
+    bound = values[0] if len(values) == 1 and not isinstance(values[0], bool) else None
+    if isinstance(bound, str) and _DATE.fullmatch(bound):
+        return (bound.replace(" ", "T"),)
+    if (number := _number(bound)) is None:
+        raise UsageError(f"{place}.{test} is {excerpt(given)}, but must be a number or a date.")
+    return (number,)
+
+
+def _number(value: Value) -> int | float | None:
+    """CSV has only text, so text that spells a number or a switch counts as one."""
+    if not isinstance(value, str):
+        return value
+    for parse in (int, float):
+        try:
+            return parse(value)
+        except ValueError:
+            continue
+    return _SWITCHES.get(value.strip().lower())
+
+
+@dataclass(frozen=True)
+class _Cells:
+    column: pa.Array
+    name: str
+    locate: Locate
+
+    def among(self, values: tuple[Value, ...]) -> NDArray[np.bool_]:
+        found = self._is_empty if None in values or "" in values else pa.repeat(False, self._count)
+        wanted = [each for each in values if each not in (None, "")]
+        texts = [each for each in wanted if isinstance(each, str)]
+        if self.column.type == TEXT and texts:
+            if len(texts) < len(wanted):
+                raise self._error(self._first_filled, f"is text. In YAML, quote {wanted}")
+            found = pc.or_(found, pc.is_in(self.column, pa.array(texts, TEXT)))
+        elif wanted and not self._is_all_empty:
+            numbers = list(map(_number, wanted))
+            if None in numbers:
+                other = excerpt(wanted[numbers.index(None)])
+                raise self._error(self._first_filled, f"can never equal {other}")
+            cells = self._numbers
+            found = reduce(pc.or_, (_compared(pc.equal, cells, each) for each in numbers), found)
+        return np.asarray(found.to_numpy(zero_copy_only=False))
+
+    def within(self, test: str, bound: Value) -> NDArray[np.bool_]:
+        if self._is_all_empty:
+            return np.zeros(self._count, bool)
+        compare = pc.greater_equal if test == "min" else pc.less_equal
+        if isinstance(bound, str):  # Only as much is compared as it gives, so a day is a whole day.
+            passes = compare(pc.utf8_slice_codeunits(self._dates, 0, len(bound)), bound)
+        else:
+            passes = _compared(compare, self._numbers, bound)
+        return np.asarray(pc.and_not(passes.fill_null(False), self._is_empty))
+
+    @property
+    def _count(self) -> int:
+        return len(self.column)
+
+    @property
+    def _is_empty(self) -> pa.Array:
+        """A dataset stores a missing text as an empty one, and a missing number as NaN."""
+        if self.column.type == TEXT:
+            return pc.equal(self.column, "").fill_null(True)
+        return pc.is_null(self.column, nan_is_null=True)
+
+    @property
+    def _is_all_empty(self) -> bool:
+        return bool(self._is_empty.false_count == 0)
+
+    @property
+    def _first_filled(self) -> int:
+        return int(pc.index(self._is_empty, False).as_py())
+
+    @property
+    def _numbers(self) -> pa.Array:
+        if self.column.type in (pa.int64(), pa.float64()):
+            return self.column
+        if self.column.type == pa.bool_():
+            return self.column.cast(pa.int64())
+        numbers = []
+        for row, cell in enumerate(to_values(self.column)):
+            number = _number(cell) if isinstance(cell, Value) else None
+            if number is None and cell not in (None, ""):
+                raise self._error(row, "is not a number")
+            numbers.append(int(number) if isinstance(number, bool) else number)
+        is_whole = all(type(n) is int and abs(n) < 2**63 for n in numbers if n is not None)
+        return pa.array(numbers, pa.int64()) if is_whole else pa.array(np.array(numbers, float))
+
+    @property
+    def _dates(self) -> pa.Array:
+        row = self._first_filled
+        if self.column.type == TEXT:
+            is_date = pc.match_substring_regex(self.column, r"^\d{4}-\d\d").fill_null(False)
+            if (row := pc.index(pc.or_(is_date, self._is_empty), False).as_py()) < 0:
+                return pc.replace_substring(self.column, " ", "T", max_replacements=1)
+        raise self._error(row, "is not a date such as 2024-01-31")
+
+    def _error(self, row: int, cause: str) -> TokenmillError:
+        (cell,) = to_values(self.column[row : row + 1])
+        return TokenmillError(
+            f"{self.locate(row)}: where cannot test {self.name}, since {excerpt(cell)} {cause}. "
+            "Change the test, or select these rows with a map function."
+        )
+
+
+def _compared(compare: Callable[..., pa.Array], cells: pa.Array, number: Any) -> pa.Array:
+    """Whole numbers are compared as such, since a float would round a long id."""
+    if cells.type == pa.int64() and isinstance(number, int):
+        return compare(cells, int(number)).fill_null(False)
+    return compare(cells.cast(pa.float64(), safe=False), float(number)).fill_null(False)
