@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import ROOT, WORK, cost_of, python, table, tokenizer_file
 from benchmarks.prose import prose_rows
+from tokenmill.curation.similarity import bands
 
 FOLDER = WORK / "near"
 _DAFT = """
@@ -45,7 +46,7 @@ def signing(texts):
     column, times = pa.array(texts, pa.large_string()), []
     for _ in range(4):  # The first loads the kernel.
         started = time.process_time()
-        signatures(column, 8)
+        signatures(column, bands(0.8))
         times.append(time.process_time() - started)
     command = ["env", "DO_NOT_TRACK=1", ROOT / ".venv-datatrove/bin/python", "-c", _DAFT]
     daft = float(subprocess.check_output(command, input=json.dumps(texts), text=True))

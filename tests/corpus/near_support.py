@@ -11,7 +11,7 @@ from tokenmill.curation import near_rounds
 from tokenmill.curation.kernels.minhash import signatures
 from tokenmill.curation.near import MinHashDedup, NearDedupSettings
 from tokenmill.curation.passes import POSITIONS_A_GROUP, Signatures
-from tokenmill.curation.similarity import band_size
+from tokenmill.curation.similarity import bands
 from tokenmill.storage import open_folder
 from tokenmill.work.exchange import deliver
 
@@ -64,7 +64,7 @@ def check(texts, originals, word=r"\w+", least=0.65):
 def near_duplicates(texts, folder, group=10**9, partitions=1, threshold=0.8, readings=None):
     """Map each row that goes to its original. `readings` has each row's source and repeat."""
     step, scratch = MinHashDedup(NearDedupSettings(threshold=threshold)), open_folder(folder, None)
-    values = signatures(pa.array(texts, pa.large_string()), band_size(threshold))
+    values = signatures(pa.array(texts, pa.large_string()), bands(threshold))
     readings = np.array(readings or [(0, 0)] * len(texts), np.uint64)
     messages = []
     for number, start in enumerate(range(0, len(texts), group)):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,6 +55,29 @@ def test_a_template_merges_no_pages_and_hides_no_copies(tmp_path, rng):
     copies = [page + fresh(4, rng) for page in pages[::10]]  # Each is at 0.92 to its page.
     originals = near_duplicates(joined(pages + copies), tmp_path, group=1000, partitions=3)
     assert originals == {len(pages) + n: 10 * n for n in range(len(copies))}
+
+
+def test_form_letters_that_are_all_somewhat_alike(tmp_path, rng):
+    """Each short band's key is in hundreds of them, and most of those are under the threshold."""
+    gaps = [(fresh(6, rng), [fresh(2, rng), fresh(2, rng)]) for _ in range(16)]
+    letters = [[rng.randrange(2) for _ in gaps] for _ in range(2000)]
+    texts = joined(
+        [
+            word
+            for (fixed, choices), n in zip(gaps, letter, strict=True)
+            for word in fixed + choices[n]
+        ]
+        for letter in letters
+    )
+    originals, letters = near_duplicates(texts, tmp_path), np.array(letters)
+    # Letters that differ in one gap are above 0.9, and in three above 0.74.
+    close = [
+        (a, b)
+        for a, own in enumerate(letters)
+        for b in np.flatnonzero((letters[:a] != own).sum(1) <= 1)
+    ]
+    assert np.mean([a in originals or b in originals for a, b in close]) >= 0.99
+    assert max((letters[a] != letters[b]).sum() for a, b in originals.items()) <= 3
 
 
 def test_a_copy_of_a_dropped_text_is_compared_with_the_kept_one(tmp_path, rng):

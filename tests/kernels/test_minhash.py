@@ -1,4 +1,4 @@
-from math import comb
+from math import comb, prod
 
 import numpy as np
 import pyarrow as pa
@@ -15,27 +15,26 @@ from tokenmill.curation.kernels.sketches import (
     plain_originals,
 )
 from tokenmill.curation.similarity import (
-    BANDS,
     KEYS,
     MINIMA,
     RECENT,
     SKETCH_WIDTH,
-    band_size,
+    bands,
     least_matches,
 )
 
 
 @settings(max_examples=30)
-@given(st.lists(st.none() | TEXTS, max_size=3), st.integers(2, 25))
-def test_signatures_agree_with_plain_python(texts, size):
-    found = signatures(pa.array(["skipped", *texts], pa.large_string())[1:], size)
-    assert found.tolist() == [plain_signature(text or "", size) for text in texts]
+@given(st.lists(st.none() | TEXTS, max_size=3), st.floats(0.5, 1).map(bands))
+def test_signatures_agree_with_plain_python(texts, ranges):
+    found = signatures(pa.array(["skipped", *texts], pa.large_string())[1:], ranges)
+    assert found.tolist() == [plain_signature(text or "", ranges) for text in texts]
 
 
 @pytest.mark.parametrize("words", [4, 5, 6, 100, 5000])
 def test_they_agree_however_many_rounds_a_text_needs(words):
     text = " ".join(map(str, range(words)))
-    assert signatures(pa.array([text]), 8).tolist() == [plain_signature(text, 8)]
+    assert signatures(pa.array([text]), bands(0.8)).tolist() == [plain_signature(text, bands(0.8))]
 
 
 @pytest.mark.parametrize("shared", [2, 20, 200, 1000])
@@ -44,7 +43,7 @@ def test_the_estimate_has_no_bias_and_no_more_error_than_independent_hashes_give
     pairs = 300
     words = [[f"{pair}x{n}" for n in range(shared * 3 // 2 + 4)] for pair in range(pairs)]
     ours, theirs = (
-        signatures(pa.array([" ".join(each[:stop]) for each in words]), 8).view(np.int64)
+        signatures(pa.array([" ".join(each[:stop]) for each in words]), bands(0.8)).view(np.int64)
         for stop in (shared + 4, None)
     )
     rows = np.arange(pairs)
@@ -52,7 +51,7 @@ def test_the_estimate_has_no_bias_and_no_more_error_than_independent_hashes_give
     chance = 2 / 3 + 1 / 3 / 16
     assert matches.mean() == pytest.approx(MINIMA * chance, abs=2)
     assert matches.std() < (MINIMA * chance * (1 - chance)) ** 0.5
-    assert (ours == theirs)[:, :BANDS].mean() == pytest.approx((2 / 3) ** 8, abs=0.01)
+    assert (ours == theirs)[:, :20].mean() == pytest.approx((2 / 3) ** 8, abs=0.01)
 
 
 def chance_of_passing(similarity, threshold):
@@ -67,8 +66,9 @@ def test_a_pair_well_off_the_threshold_is_all_but_never_misjudged():
 
 @given(st.floats(0.5, 1))
 def test_the_bands_find_nearly_all_pairs_at_the_threshold(threshold):
-    assert BANDS * band_size(threshold) <= MINIMA
-    assert 1 - (1 - threshold ** band_size(threshold)) ** BANDS > 0.97
+    assert len(set(ranges := bands(threshold))) == KEYS
+    assert all(0 <= start < stop <= MINIMA for start, stop in ranges)
+    assert prod(1 - threshold ** (stop - start) for start, stop in ranges[:20]) < 0.03
 
 
 def random_sketches(rng, rows, kinds):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from tokenmill.batch import Batch
 from tokenmill.curation.near_rounds import Rounds
 from tokenmill.curation.passes import Numbers, Signatures
-from tokenmill.curation.similarity import KEYS, SKETCH_WIDTH, band_size, least_matches
+from tokenmill.curation.similarity import KEYS, SKETCH_WIDTH, bands, least_matches
 from tokenmill.errors import TokenmillError
 from tokenmill.settings import Settings
 from tokenmill.storage import Folder
@@ -50,7 +50,7 @@ class MinHashDedup:
     def signatures(self, batch: Batch) -> Numbers:
         from tokenmill.curation.kernels.minhash import signatures
 
-        return signatures(_texts(batch), band_size(self.settings.threshold))
+        return signatures(_texts(batch), bands(self.settings.threshold))
 
     def scatter(self, signatures: Signatures, scratch: Folder) -> Iterator[Message]:
         return self._rounds(scratch).scatter(signatures)

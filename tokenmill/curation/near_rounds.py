@@ -4,9 +4,9 @@ A document goes only if its sketch is similar to that of an earlier one that sta
 
 1. Match. A document's candidates are the first documents with each of its band keys. So it has at
    most KEYS of them, however many share a key.
-2. Verify. It is compared with each. With no similar candidate it is a root, and stays. Otherwise
-   the most similar is its parent, and so each root heads a family.
-3. Judge. A document that is similar to a root goes. That settles all but a few.
+2. Verify. It is compared with each. If none is similar enough, it is distinct, and stays. Either
+   way, the closest is its parent. A document without candidates is the root of a family.
+3. Judge. A document that is similar to a distinct one goes. That settles all but a few.
 4. Settle. The rest of each family pass one worker in order, a group at a time. One goes if a
    similar candidate has stayed, or if it is similar to one of the last RECENT that have.
 
@@ -29,6 +29,7 @@ from tokenmill.storage import Folder
 from tokenmill.work.exchange import Message, message
 
 _NONE = -1  # in place of a position
+_IS_DISTINCT, _ANCESTOR = range(2)
 _SKETCHES_AT_ONCE = 1 << 17
 
 
@@ -38,7 +39,8 @@ class _Group(NamedTuple):
     corpus: str
     number: int
     partitions: int
-    # For each row: its source, its repeat and KEYS positions, whose meaning depends on the round.
+    # Each row's source and repeat. Then, on the way to `verify`, its leader in each band,
+    # and on the way to `judge`, its similar candidates.
     rows: Parcel
 
     @property
@@ -47,7 +49,7 @@ class _Group(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    """The documents of a family that have stayed so far, apart from its root."""
+    """The documents of a family that the last round has kept so far."""
 
     positions: Integers = np.empty(0, np.int64)
     recent: Integers = np.empty((0, SKETCH_WIDTH), np.int64)  # the sketches of the last RECENT
@@ -59,13 +61,13 @@ class Rounds:
     least_matches: int
 
     def scatter(self, signatures: Signatures) -> Iterator[Message]:
-        """Send each key once for each repeat of a source, or copies would flood a partition."""
+        """Only a key's leader, the first row here that has it, sends it: copies flood nothing."""
         if not len(signatures.positions):
             return
         values, positions, sources, repeats = (each.view(np.int64) for each in signatures[:4])
         number = int(positions[0]) // POSITIONS_A_GROUP
         self._sketches(signatures.corpus).write(number, values[:, KEYS:])
-        salts = hashed(sources, repeats).view(np.int64)
+        salts = hashed(sources, repeats).view(np.int64)  # Each repeat has its own leaders.
         leaders = np.array([_first_equal(values[:, band] ^ salts) for band in range(KEYS)])
         (own,) = pack(self.scratch, number, [np.vstack([sources, repeats, leaders])])
         yield message(
@@ -89,72 +91,78 @@ class Rounds:
         yield from send(self.scratch, 0, "verify", table[1] // POSITIONS_A_GROUP, table)
 
     def verify(self, contents: Iterable[_Group | Parcel]) -> Iterator[Message]:
+        """Compare a group's rows with their candidates, and publish each one's standing."""
         received = list(contents)
         (group,) = (each for each in received if isinstance(each, _Group))
         table = group.rows.read(self.scratch)
+        sources_and_repeats, leaders = table[:2], table[2:]
         positions = group.start + np.arange(table.shape[1])
         firsts = np.tile(positions, (KEYS, 1))
         answers = (each for each in received if isinstance(each, Parcel))
         for bands, asking, found in receive(self.scratch, answers):
             firsts[bands, asking - group.start] = found
-        similar = self._similar(group, positions, np.take_along_axis(firsts, table[2:], axis=1).T)
-        parents = np.where(similar[:, 0] == _NONE, positions, similar[:, 0])
-        self._ancestors(group.corpus).write(group.number, _highest_within(parents, group.start))
-        if (parents != positions).any():
-            (own,) = pack(self.scratch, group.number, [np.vstack([table[:2], similar.T])])
+        ranked, matches = self._ranked(group, np.take_along_axis(firsts, leaders, axis=1).T)
+        similar = np.where(matches >= self.least_matches, ranked, _NONE)
+        parents = np.where(ranked[:, 0] == _NONE, positions, ranked[:, 0])
+        is_distinct = similar[:, 0] == _NONE
+        standing = np.column_stack([is_distinct, _highest_within(parents, group.start)])
+        self._standing(group.corpus).write(group.number, standing)
+        if not is_distinct.all():
+            (own,) = pack(self.scratch, group.number, [np.vstack([sources_and_repeats, similar.T])])
             yield message("judge", group.number, group._replace(rows=own))
 
     def judge(self, groups: Iterable[_Group]) -> Iterator[Message]:
+        """Drop the rows that are similar to a distinct one, and send the rest to their families."""
         (group,) = groups
-        table, ancestors = group.rows.read(self.scratch), self._ancestors(group.corpus)
+        table, standing = group.rows.read(self.scratch), self._standing(group.corpus)
         rows = np.flatnonzero(table[2] != _NONE)
-        table, positions = table[:, rows], group.start + rows
-        candidates = np.setdiff1d(table[2:], [_NONE])
-        is_root = np.isin(table[2:], candidates[ancestors.read(candidates)[:, 0] == candidates])
-        goes, best = is_root.any(axis=0), np.take_along_axis(table[2:], is_root.argmax(0)[None], 0)
-        yield from drop(positions[goes], 0, best[0, goes])
-        table, positions = table[:, ~goes], positions[~goes]
-        families = _roots_above(table[2], ancestors)
-        sketches = self._sketches(group.corpus).read(positions)
-        table = np.vstack([positions, families, table, sketches.T])
+        positions, (sources, repeats), similar = (
+            group.start + rows,
+            table[:2, rows],
+            table[2:, rows],
+        )
+        candidates = np.setdiff1d(similar, [_NONE])
+        stays = np.isin(similar, candidates[standing.read(candidates)[:, _IS_DISTINCT] == 1])
+        goes, originals = stays.any(axis=0), similar[stays.argmax(axis=0), np.arange(len(rows))]
+        yield from drop(positions[goes], 0, originals[goes])
+        families = _roots_above(similar[0, ~goes], standing)
+        sketches = self._sketches(group.corpus).read(positions[~goes])
+        places = [sources[~goes], repeats[~goes], families, positions[~goes]]
+        table = np.vstack([*places, similar[:, ~goes], sketches.T])
         partitions = hashed(families).view(np.int64) % group.partitions
         yield from send(self.scratch, group.number, "settle", partitions, table)
 
     def settle(self, parcels: Iterable[Parcel]) -> Iterator[Message]:
-        earlier: dict[int, _Kept] = {}  # by family, as the earlier sources left it
-        by_repeat: dict[int, dict[int, _Kept]] = defaultdict(dict)  # as this source has changed it
+        """Take some families' rows in order. Each repeat starts where the earlier sources ended."""
+        earlier: dict[int, _Kept] = {}  # by family
+        by_repeat: dict[int, dict[int, _Kept]] = defaultdict(dict)  # of the current source
         current = None
         for table in receive(self.scratch, parcels):
-            table = table[:, np.lexsort(table[[0, 1, 3, 2]])]
-            positions, originals = table[0].copy(), np.empty(table.shape[1], np.int64)
+            table = table[:, np.lexsort(table[3::-1])]
+            owners, positions = table[:3], table[3].copy()
             similar, sketches = table[4 : 4 + KEYS].T.copy(), table[4 + KEYS :].T.copy()
-            starts = np.flatnonzero(np.diff(table[1:4], prepend=_NONE).any(axis=0))
-            runs = pairwise([*starts.tolist(), len(positions)])
-            for (family, source, repeat), run in zip(
-                table[1:4, starts].T.tolist(), runs, strict=True
-            ):
+            starts = np.flatnonzero(np.diff(owners, prepend=_NONE).any(axis=0)).tolist()
+            originals = np.empty_like(positions)
+            for start, stop in pairwise([*starts, len(positions)]):
+                (source, repeat, family), own = owners[:, start].tolist(), slice(start, stop)
                 if source != current:
                     earlier |= by_repeat[0]
                     by_repeat, current = defaultdict(dict), source
                 kept = by_repeat[repeat].get(family) or earlier.get(family, _Kept())
-                own = slice(*run)
                 originals[own], by_repeat[repeat][family] = self._continued(
                     kept, positions[own], similar[own], sketches[own]
                 )
             goes = originals != positions
             yield from drop(positions[goes], 0, originals[goes])
 
-    def _similar(self, group: _Group, positions: Integers, candidates: Integers) -> Integers:
-        """For each row, list its candidates that are similar to it, with the most similar first."""
-        candidates = np.sort(candidates, axis=1)
+    def _ranked(self, group: _Group, candidates: Integers) -> tuple[Integers, Integers]:
+        """List each row's candidates once, with the most similar first, and give their matches."""
+        candidates, positions = np.sort(candidates), group.start + np.arange(len(candidates))
         is_new = (np.diff(candidates, prepend=_NONE) > 0) & (candidates != positions[:, None])
-        rows, others = np.nonzero(is_new)[0], candidates[is_new]
-        matches = self._count_matches(group, rows, others)
-        passed = np.flatnonzero(matches >= self.least_matches)
-        passed = passed[np.lexsort((-matches[passed], rows[passed]))]
-        rows, similar = rows[passed], np.full(candidates.shape, _NONE)
-        similar[rows, np.arange(len(rows)) - rows.searchsorted(rows)] = others[passed]
-        return similar
+        candidates[~is_new], matches = _NONE, np.zeros(candidates.shape, np.int64)
+        matches[is_new] = self._count_matches(group, np.nonzero(is_new)[0], candidates[is_new])
+        order = np.argsort(-matches, kind="stable")
+        return np.take_along_axis(candidates, order, 1), np.take_along_axis(matches, order, 1)
 
     def _count_matches(self, group: _Group, rows: Integers, others: Integers) -> Integers:
         from tokenmill.curation.kernels.sketches import count_matches
@@ -182,9 +190,9 @@ class Rounds:
     def _sketches(self, corpus: str) -> SharedRows:
         return SharedRows(self.scratch, f"sketches-{corpus}", SKETCH_WIDTH)
 
-    def _ancestors(self, corpus: str) -> SharedRows:
-        """These lead from each document towards its root. Only a root's leads to itself."""
-        return SharedRows(self.scratch, f"ancestors-{corpus}", 1)
+    def _standing(self, corpus: str) -> SharedRows:
+        """Whether each document is distinct, and an ancestor of it. A root is its own."""
+        return SharedRows(self.scratch, f"standing-{corpus}", 2)
 
 
 def _first_equal(keys: Integers) -> Integers:
@@ -202,13 +210,13 @@ def _highest_within(parents: Integers, start: int) -> Integers:
         parents = higher
 
 
-def _roots_above(positions: Integers, ancestors: SharedRows) -> Integers:
+def _roots_above(positions: Integers, standing: SharedRows) -> Integers:
     """Each step reaches a root or an earlier group, so a long chain takes few of them."""
     roots, numbers = np.unique(positions, return_inverse=True)
     climbing = np.arange(len(roots))
     while len(climbing):
         wanted, places = np.unique(roots[climbing], return_inverse=True)
-        higher = ancestors.read(wanted)[places, 0]
+        higher = standing.read(wanted)[places, _ANCESTOR]
         has_moved = higher != roots[climbing]
         roots[climbing], climbing = higher, climbing[has_moved]
     return roots[numbers]

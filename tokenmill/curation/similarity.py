@@ -13,16 +13,27 @@ SHINGLE_WORDS = 5
 MINIMA = 512
 SKETCH_BITS = 4  # of each minimum
 SKETCH_WIDTH = MINIMA * SKETCH_BITS // 64
-BANDS = 20
-KEYS = BANDS + 1  # The last key covers all the minima, so that equal texts always find each other.
+_SHORT_BANDS, _LONG_BANDS = 20, 11
+KEYS = _SHORT_BANDS + _LONG_BANDS + 1
 RECENT = 256  # A document that its candidates do not settle is compared with this many more.
-_CHANCE_A_BAND = 1 / 6  # at the threshold, where some band then matches for 97% of pairs
+_CHANCE_A_BAND = 1 / 6  # at the threshold, where some short band then matches for 97% of pairs
 
 
-def band_size(threshold: float) -> int:
-    """Choose how many minima make one band key: as many as still find pairs at the threshold."""
-    most = MINIMA // BANDS
-    return min(floor(log(_CHANCE_A_BAND) / log(threshold)), most) if threshold < 1 else most
+def bands(threshold: float) -> list[tuple[int, int]]:
+    """Give the range of minima that makes each key.
+
+    Short bands are as long as still finds the pairs at the threshold. Where thousands of texts are
+    somewhat alike, they share those, and the long bands pick out the closest. The last band has all
+    the minima, so that equal texts always find each other.
+    """
+    most = MINIMA // _SHORT_BANDS
+    size = min(floor(log(_CHANCE_A_BAND) / log(threshold)), most) if threshold < 1 else most
+    long = min(2 * size, MINIMA // _LONG_BANDS)
+    return [
+        *((n * size, (n + 1) * size) for n in range(_SHORT_BANDS)),
+        *((MINIMA - (n + 1) * long, MINIMA - n * long) for n in range(_LONG_BANDS)),
+        (0, MINIMA),
+    ]
 
 
 def least_matches(threshold: float) -> int:

@@ -15,7 +15,6 @@ from tokenmill.curation.kernels.characters import Bytes, Integers, text_arrays
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.words import hash_words, mix, plain_word_hashes
 from tokenmill.curation.similarity import (
-    BANDS,
     KEYS,
     MINIMA,
     SHINGLE_WORDS,
@@ -23,6 +22,8 @@ from tokenmill.curation.similarity import (
     SKETCH_WIDTH,
 )
 from tokenmill.hashing import GOLDEN, Keys, hashed, mixed
+
+Bands = list[tuple[int, int]]
 
 _ROUNDS = 32  # A minimum that has no offer by then gets a hash function of its own.
 _FACTORS = hashed(np.arange(_ROUNDS + MINIMA)) | np.uint64(1)
@@ -33,7 +34,7 @@ _SHIFT, _OFFER_MASK = np.uint64(_OFFER_BITS), np.uint64(2**_OFFER_BITS - 1)
 _IN_A_NUMBER = 64 // SKETCH_BITS
 
 
-def signatures(column: pa.Array, band_size: int) -> Keys:
+def signatures(column: pa.Array, bands: Bands) -> Keys:
     """Give a row for each text: its band keys, then its sketch.
 
     A text that is too short for a shingle has its bytes as its only one, so it matches nothing but
@@ -42,19 +43,18 @@ def signatures(column: pa.Array, band_size: int) -> Keys:
     data, offsets = text_arrays(column)
     found = np.zeros((len(offsets) - 1, KEYS + SKETCH_WIDTH), np.uint64)
     hashes = np.empty(np.diff(offsets).max(initial=0) + 1, np.uint64)
-    _sign(data, offsets, band_size, hashes, np.empty(MINIMA, np.uint64), found)
+    _sign(data, offsets, np.array(bands), hashes, np.empty(MINIMA, np.uint64), found)
     return found
 
 
 @kernel
 def _sign(
-    data: Bytes, offsets: Integers, band_size: int, hashes: Keys, minima: Keys, found: Keys
+    data: Bytes, offsets: Integers, bands: Integers, hashes: Keys, minima: Keys, found: Keys
 ) -> None:
     for row in range(len(found)):
         _find_minima(hashes, _hash_shingles(data, offsets[row], offsets[row + 1], hashes), minima)
-        for band in range(BANDS):
-            found[row, band] = _key(minima, band * band_size, (band + 1) * band_size)
-        found[row, BANDS] = _key(minima, 0, MINIMA)
+        for band in range(KEYS):
+            found[row, band] = _key(minima, bands[band, 0], bands[band, 1])
         for number in range(SKETCH_WIDTH):
             found[row, KEYS + number] = _sketched(minima, number * _IN_A_NUMBER)
 
@@ -114,17 +114,16 @@ def _sketched(minima: Keys, start: int) -> np.uint64:
     return packed
 
 
-def plain_signature(text: str, band_size: int) -> list[int]:
+def plain_signature(text: str, bands: Bands) -> list[int]:
     """This is the reference for one row of `signatures`."""
     words = plain_word_hashes(text).tolist()
     runs = zip(*(words[first:] for first in range(SHINGLE_WORDS)), strict=False)
     minima = _plain_minima({_plain_hash(0, run) for run in runs} or {_plain_bytes_hash(text)})
-    starts = range(0, BANDS * band_size, band_size)
-    keys = [_plain_hash(start, minima[start : start + band_size]) for start in starts]
+    keys = [_plain_hash(start, minima[start:stop]) for start, stop in bands]
     bits = [each * GOLDEN % 2**64 >> (64 - SKETCH_BITS) for each in minima]
     packed = sum(each << place * SKETCH_BITS for place, each in enumerate(bits))
     sketch = [(packed >> 64 * number) % 2**64 for number in range(SKETCH_WIDTH)]
-    return [*keys, _plain_hash(0, minima), *sketch]
+    return keys + sketch
 
 
 def _plain_minima(shingles: set[int]) -> list[int]:
