@@ -1,0 +1,287 @@
+"""Choose the runs of words by which a test set's items are recognised, and build their index.
+
+An item gives each run of `words` words, or all of itself if it is shorter. Runs that many items
+share are a template, which training data may well have too, so those are left out.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.cells import TEXT
+from tokenmill.curation.contamination import Items
+from tokenmill.curation.kernels import unicode
+from tokenmill.curation.kernels.characters import Integers
+from tokenmill.curation.kernels.overlap import (
+    ALONE,
+    Hashes,
+    Table,
+    bloom_filter,
+    run_hashes,
+    span_hashes,
+)
+from tokenmill.curation.kernels.words import word_hashes
+from tokenmill.curation.run_index import PLACE, RunIndex
+from tokenmill.errors import UsageError
+from tokenmill.wording import counted, excerpt
+
+_TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this many items.
+_CHARACTERS_AT_ONCE = 1 << 20
+_PUNCTUATION = r"[[:punct:]\x{2010}-\x{201f}]+"
+
+
+class _Part(NamedTuple):
+    """Some distinct items of one test set."""
+
+    wholes: pa.Array
+    questions: pa.Array
+    first: int  # the number of its first item, among those of all test sets
+
+
+class _Words(NamedTuple):
+    hashes: Hashes
+    bounds: Integers
+
+    @classmethod
+    def of(cls, texts: pa.Array) -> "_Words":
+        words = word_hashes(texts)
+        return cls(words.values, words.bounds)
+
+    @property
+    def counts(self) -> Integers:
+        return np.diff(self.bounds)
+
+    def first(self, count: int) -> "_Words":
+        return _Words(self.hashes, self.bounds[: count + 1])
+
+    def shorter_than(self, length: int) -> Integers:
+        """Give the texts with fewer words, apart from those with none."""
+        return np.flatnonzero((self.counts > 0) & (self.counts < length))
+
+    def runs(self, length: int) -> tuple[Hashes, Integers, Integers]:
+        """Give the hash, the start and the text of each run that lies within one text."""
+        texts = np.repeat(np.arange(len(self.bounds) - 1), self.counts)
+        starts = np.flatnonzero(np.arange(len(texts)) + length <= self.bounds[1:][texts])
+        return run_hashes(self.hashes, length)[starts], starts, texts[starts]
+
+    def wholes(self, texts: Integers, most: int) -> Hashes:
+        """Hash the first words of these texts."""
+        return span_hashes(self.hashes, self.bounds[texts], np.minimum(self.counts[texts], most))
+
+
+@dataclass
+class _Builder:
+    words: int
+    shortest: int
+    most_runs: int
+    files: dict[tuple[int, str], int] = field(default_factory=dict)
+    places: list[NDArray[Any]] = field(default_factory=lambda: [np.empty(0, PLACE)])
+    hashes: list[Hashes] = field(default_factory=list)
+    items: list[NDArray[np.uint32]] = field(default_factory=list)
+    openings: list[Hashes] = field(default_factory=list)  # of the short items
+    firsts: list[int] = field(default_factory=list)  # each test set's first item
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, name: str, batches: Iterable[Items]) -> None:
+        self.firsts.append(first := self._item_count)
+        parts, runs, size = [], [np.empty(0, np.uint64)], self._run_count
+        for part in self._parts(name, batches):
+            parts.append(part)
+            runs.append(self._distinct_runs(part))
+            self._check_size(name, size := size + len(runs[-1]) + len(part.wholes))
+        least = max(_TEMPLATE_ITEMS, int(_TEMPLATE_SHARE * (self._item_count - first)) + 1)
+        template = _frequent(runs, least)
+        before, too_short = self._run_count, list[str]()
+        for part in parts:
+            too_short += self._add_part(part, template)
+            self._check_size(name, self._run_count)
+        if self._run_count == before:
+            raise UsageError(
+                f"decontaminate: the test set {name} has no words to look for, so it would seem "
+                "to have no matches. Check its files, and what its sources make of each row."
+            )
+        if len(template):
+            self.notices.append(
+                f"At least {least:,} items of {name} share some words, which are taken for a "
+                "template. Each item is recognised by its other words."
+            )
+        if too_short:
+            self.notices.append(
+                f"{name} has {counted(len(too_short), 'item')} too short to look for inside a "
+                f"text, such as {excerpt(too_short[0], 40)}. Those drop only examples that say "
+                f"nothing else. min_words, now {self.shortest}, sets that length."
+            )
+
+    def index(self, names: list[str]) -> RunIndex:
+        hashes, items = np.concatenate(self.hashes), np.concatenate(self.items)
+        self.hashes, self.items = [], []
+        items = items[np.argsort(hashes, kind="stable")]  # Of equal runs, the first item's is kept.
+        hashes.sort()
+        sets = np.repeat(
+            np.arange(len(names), dtype=np.uint16), np.diff([*self.firsts, self._item_count])
+        )[items]
+        is_new = np.concatenate([[True], (hashes[1:] != hashes[:-1]) | (sets[1:] != sets[:-1])])
+        hashes, items, sets = hashes[is_new], items[is_new], sets[is_new]
+        shortest = self.shortest if any(map(len, self.openings)) else self.words
+        bloom = bloom_filter(hashes, *self.openings)
+        table = Table(hashes, sets, bloom, len(names), self.words, shortest)
+        return RunIndex(names, list(self.files), np.concatenate(self.places), items, table)
+
+    @property
+    def _item_count(self) -> int:
+        return sum(map(len, self.places))
+
+    @property
+    def _run_count(self) -> int:
+        return sum(map(len, self.hashes))
+
+    def _check_size(self, name: str, runs: int) -> None:
+        if runs > self.most_runs:
+            raise UsageError(
+                f"decontaminate: with {name}, the test sets have over {self.most_runs:,} runs of "
+                "words, which is the most that each worker holds. Name only test sets, and leave "
+                "long passages out of their text. To drop exact copies of a large dataset, use "
+                "exclude."
+            )
+
+    def _parts(self, name: str, batches: Iterable[Items]) -> Iterator[_Part]:
+        """Leave out copies of an item, which would make it look like a template."""
+        seen, rows_before, has_system = set[int](), Counter[tuple[int, int, str]](), False
+        for batch in batches:
+            places, has_system = self._places(batch, rows_before), has_system or batch.has_system
+            rows, size = list[int](), 0
+            for row, text in enumerate(batch.wholes):
+                if (key := xxhash.xxh3_64_intdigest(text.encode())) not in seen:
+                    seen.add(key)
+                    rows.append(row)
+                    size += len(text)
+                if rows and (size >= _CHARACTERS_AT_ONCE or row == len(batch.wholes) - 1):
+                    columns = (batch.wholes, batch.questions)
+                    wholes, questions = (pa.array([c[at] for at in rows], TEXT) for c in columns)
+                    yield _Part(wholes, questions, self._item_count)
+                    self.places.append(places[rows])
+                    rows, size = [], 0
+        if has_system:
+            self.notices.append(
+                f"The system messages of {name} are not looked for, since training data often has "
+                "the same ones. If they hold the questions, give those as text."
+            )
+
+    def _places(self, batch: Items, rows_before: Counter[tuple[int, int, str]]) -> NDArray[Any]:
+        source, repeat, *_ = batch.key
+        starts = list(accumulate((rows for _, rows in batch.spans), initial=0))
+        files, shifts = [], []
+        for (name, rows), start in zip(batch.spans, starts, strict=False):
+            files.append(self.files.setdefault((source, name), len(self.files)))
+            shifts.append(rows_before[source, repeat, name] - start + 1)
+            rows_before[source, repeat, name] += rows
+        spans = np.searchsorted(starts[1:-1], batch.rows, "right")
+        places = np.empty(len(batch.rows), PLACE)
+        places["file"], places["row"] = np.take(files, spans), np.take(shifts, spans) + batch.rows
+        return places
+
+    def _distinct_runs(self, part: _Part) -> Hashes:
+        """Give each run once for each item that has it, and likewise each short question."""
+        words, items = _spellings(part.wholes)
+        hashes, _, texts = words.runs(self.words)
+        questions, asking = _spellings(part.questions)
+        short = questions.shorter_than(self.words)
+        hashes = np.concatenate([hashes, questions.wholes(short, self.words)])
+        items = np.concatenate([items[texts], asking[short]]).astype(np.uint64)
+        return hashes[np.unique(hashes + items, return_index=True)[1]]
+
+    def _add_part(self, part: _Part, template: Hashes) -> list[str]:
+        """Add its entries, and return the items that are too short to look for."""
+        plain = _Words.of(part.wholes)
+        alone = self._too_short(part.wholes, plain)
+        found = [
+            (plain.wholes(alone, self.words) ^ ALONE, alone),
+            self._long_entries(part.wholes, template),
+            self._short_entries(part.wholes, template[:0]),
+            self._short_entries(part.questions, template),  # A long one's runs are its item's.
+        ]
+        hashes, items = (np.concatenate(each) for each in zip(*found, strict=True))
+        order = np.argsort(items, kind="stable")
+        hashes, firsts = np.unique(hashes[order], return_index=True)
+        self.hashes.append(hashes)
+        self.items.append((items[order[firsts]] + part.first).astype(np.uint32))
+        return list(part.wholes.take(alone).to_pylist())
+
+    def _too_short(self, texts: pa.Array, words: _Words) -> Integers:
+        """A character of a script without spaces says about half as much as a word."""
+        rows = words.shorter_than(min(2 * self.shortest, self.words))
+        short = texts.take(rows).to_pylist()
+        unspaced = [sum(unicode.is_a(each, unicode.UNSPACED) for each in text) for text in short]
+        return np.extract(words.counts[rows] - np.array(unspaced) / 2 < self.shortest, rows)
+
+    def _long_entries(self, texts: pa.Array, template: Hashes) -> tuple[Hashes, Integers]:
+        words, items = _spellings(texts)
+        hashes, starts, rows = words.runs(self.words)
+        if len(template):
+            is_own = _least_templated(np.isin(hashes, template), starts, rows, self.words)
+            hashes, rows = hashes[is_own], rows[is_own]
+        return hashes, items[rows]
+
+    def _short_entries(self, texts: pa.Array, template: Hashes) -> tuple[Hashes, Integers]:
+        words, items = _spellings(texts)
+        rows = words.shorter_than(self.words)
+        rows = rows[words.counts[rows] >= self.shortest]
+        rows = rows[~np.isin(items[rows], self._too_short(texts, words.first(len(texts))))]
+        rows = rows[~np.isin(words.wholes(rows, self.words), template)]
+        self.openings.append(words.wholes(rows, self.shortest))
+        return words.wholes(rows, self.words), items[rows]
+
+
+def build_index(
+    test_sets: Mapping[str, Iterable[Items]], words: int, min_words: int, most_runs: int
+) -> tuple[RunIndex, list[str]]:
+    """Return the index, and notices of what it leaves out."""
+    builder = _Builder(words, min(words, min_words), most_runs)
+    for name, batches in test_sets.items():
+        builder.add(name, batches)
+    return builder.index(list(test_sets)), builder.notices
+
+
+def _spellings(texts: pa.Array) -> tuple[_Words, Integers]:
+    """Give the words of the texts, then of their other spellings, and the text that each spells.
+
+    A copy may have lost the punctuation within words, as in "dont" and "3000".
+    """
+    joined = pc.replace_substring_regex(texts, _PUNCTUATION, "")
+    others = np.flatnonzero(_Words.of(texts).counts != _Words.of(joined).counts)
+    both = pa.concat_arrays([texts, joined.take(others)])
+    return _Words.of(both), np.concatenate([np.arange(len(texts)), others])
+
+
+def _frequent(runs: list[Hashes], least: int) -> Hashes:
+    """Give the hashes that occur at least so often. It empties the list, to save memory."""
+    ordered = np.concatenate(runs)
+    runs.clear()
+    ordered.sort()
+    later = ordered[least - 1 :]
+    return np.unique(later[later == ordered[: len(later)]])
+
+
+def _least_templated(
+    is_template: NDArray[np.bool_], starts: Integers, texts: Integers, length: int
+) -> NDArray[np.bool_]:
+    """Mark each text's runs with the fewest words of the template, which as a rule is none.
+
+    A run across the template's end would match any example that begins with the same word.
+    """
+    is_covered = np.zeros(starts.max(initial=0) + length, bool)
+    for step in range(length):
+        is_covered[starts[is_template] + step] = True
+    sums = np.concatenate([[0], np.cumsum(is_covered)])
+    covered = sums[starts + length] - sums[starts]
+    fewest = np.full(texts.max(initial=0) + 1, length)
+    np.minimum.at(fewest, texts, covered)
+    return np.asarray(covered == fewest[texts])

@@ -1,0 +1,104 @@
+"""The words that an example says, as plain text, whatever its kind."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.batch import Batch
+from tokenmill.cells import TEXT
+from tokenmill.errors import TokenmillError
+from tokenmill.examples.kinds import KINDS, kind_of
+from tokenmill.examples.kinds.kind import Kind
+from tokenmill.tokenizing.chat.errors import ChatError
+from tokenmill.tokenizing.chat.messages import SYSTEM_ROLES, Message, in_one_form, read_messages
+
+_QUESTIONS = ("prompt", "encoder_text")
+_CHAT_COLUMNS = ("messages", "chosen", "rejected")
+_NOT_SAID = ("role", "content", "tool_call_id")
+
+
+class ItemTexts(NamedTuple):
+    wholes: list[str]  # without system messages
+    questions: list[str]  # the prompt or the first user's message, or else nothing
+    has_system: bool
+
+
+def has_text(kind: Kind) -> bool:
+    return bool(kind.templates) or kind.uses_chat_template
+
+
+def formatted_kind(batch: Batch, step: str) -> Kind:
+    """Give the batch's kind, or raise if there is no text for this step to read."""
+    kind = kind_of(batch) if len(batch) else KINDS["columns"]
+    if len(batch) and (kind is None or not has_text(kind)):
+        raise TokenmillError(
+            f"{batch.origin.locate(0)}: {step} needs examples with text, and these have none. It "
+            "cannot read ids or kept columns alone, so it goes after Format and before Tokenize."
+        )
+    assert kind is not None
+    return kind
+
+
+def whole_texts(batch: Batch, kind: Kind) -> pa.Array:
+    """Give all that each example says, with line breaks between its parts."""
+    if kind.uses_chat_template:
+        rows = zip(_chats(batch), batch.values("tools"), strict=True)
+        return pa.array([_spoken(chat, _parsed(tools)) for chat, tools in rows], TEXT)
+    parts = [batch.rows[name].cast(TEXT).fill_null("") for name in kind.templates]
+    return (
+        parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, pa.scalar("\n", TEXT))
+    )
+
+
+def item_texts(batch: Batch, kind: Kind) -> ItemTexts:
+    """System messages and tools are left out, since training data often has the same ones."""
+    if not len(batch):
+        return ItemTexts([], [], False)
+    if not kind.uses_chat_template:
+        asked = [name for name in kind.templates[:-1] if name in _QUESTIONS]
+        questions = [text or "" for text in batch.values(asked[0])] if asked else [""] * len(batch)
+        return ItemTexts(whole_texts(batch, kind).to_pylist(), questions, False)
+    chats = list(_chats(batch))
+    own = [[each for each in chat if each["role"] not in SYSTEM_ROLES] for chat in chats]
+    questions = [_spoken([each for each in chat if each["role"] == "user"][:1]) for chat in own]
+    return ItemTexts(list(map(_spoken, own)), questions, own != chats)
+
+
+def _chats(batch: Batch) -> Iterator[list[Message]]:
+    for cells in zip(*map(batch.values, _CHAT_COLUMNS), strict=True):
+        yield [message for cell in cells if cell for message in _messages(cell)]
+
+
+def _messages(cell: Any) -> list[Message]:
+    try:
+        return list(map(in_one_form, read_messages(cell)))
+    except (ChatError, RecursionError):  # Tokenize reports it. Until then, all of it is text.
+        return [{"role": "user", "content": _parsed(cell)}]
+
+
+def _parsed(cell: Any) -> Any:
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _spoken(chat: list[Message], tools: Any = None) -> str:
+    """Reasoning and calls come last, so that a question is still followed by its answer."""
+    contents = [message.get("content") for message in chat]
+    others = [value for message in chat for key, value in message.items() if key not in _NOT_SAID]
+    return "\n".join(_strings([contents, others, tools]))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            yield value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair.
+        elif isinstance(value, dict):
+            waiting += reversed([item for key, item in value.items() if key not in ("type", "id")])
+        elif isinstance(value, list | tuple):
+            waiting += reversed(value)
