@@ -9,6 +9,7 @@ from tokenmill.version import __version__
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _SWITCHES = {"true": True, "false": False}
+_MOST_PARTS = 100_000
 # The options of `tokenize` that stand for the recipe keys of the same names.
 SOURCE_OPTIONS = (
     "text",
@@ -64,6 +65,12 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "build the datasets of a recipe")
     run.add_argument("recipe", metavar="RECIPE", help="a YAML file")
     run.add_argument("--output", metavar="DIR", help="write here instead of the recipe's output")
+    run.add_argument(
+        "--only",
+        metavar="NAME",
+        action="append",
+        help="build this dataset and those that it is made from; may be repeated",
+    )
     _add_job_options(run)
 
     preview = command("preview", "show what a recipe would build; writes nothing")
@@ -186,6 +193,8 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--send-keys", action="store_true", help="on Dataflow: let storage keys go with the job")
     add("--overwrite", action="store_true", help="rebuild, replacing the dataset that is there")
     add("--quiet", action="store_true", help="show no progress or summary")
+    add("--json", action="store_true", help="print the result as JSON, and nothing else")
+    add("--part", metavar="I/N", type=_part, help="in a job array: do share I of N, from 0 or 1")
     parser.epilog = (
         "Other --options go to Beam, such as --flink_master, --job_endpoint, or Dataflow's "
         "--project, --region and --temp_location."
@@ -201,6 +210,16 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError("must be a whole number")
     return int(text)
+
+
+def _part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text, re.ASCII)
+    if not match or not 1 <= int(match[2]) <= _MOST_PARTS or int(match[1]) > int(match[2]):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not I/N, such as 3/8. N is the number of parts, up to {_MOST_PARTS:,}, "
+            "and I runs from 0 to N - 1, or from 1 to N"
+        )
+    return int(match[1]), int(match[2])
 
 
 def _packing(text: str) -> dict[str, int]:

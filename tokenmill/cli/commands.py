@@ -6,8 +6,8 @@ import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
 from tokenmill.cli.arguments import DATASET_OPTIONS, SOURCE_OPTIONS
@@ -189,6 +189,8 @@ def _build(load: Callable[[Namespace], "Recipe"], arguments: Namespace) -> None:
     from tokenmill.runners.engine import Request
     from tokenmill.runners.launch import start_engine
 
+    if arguments.part:
+        _check_part(arguments)
     request = Request(
         arguments.workers,
         arguments.beam_options,
@@ -196,7 +198,41 @@ def _build(load: Callable[[Namespace], "Recipe"], arguments: Namespace) -> None:
         detach=arguments.detach,
         send_keys=arguments.send_keys,
     )
-    with start_engine(arguments.runner, request, WORKER_MODULES) as engine:
-        from tokenmill.pipelines.run import run_on
+    with (
+        _stdout_to_stderr() if arguments.json else nullcontext(),
+        start_engine(arguments.runner, request, WORKER_MODULES) as engine,
+    ):
+        from tokenmill.pipelines.parts import Part
+        from tokenmill.pipelines.run import Order, build
 
-        run_on(engine, load(arguments), arguments.output, arguments.overwrite, arguments.quiet)
+        only, part = vars(arguments).get("only") or (), arguments.part and Part(*arguments.part)
+        order = Order(arguments.output, arguments.overwrite, arguments.quiet, only, part)
+        result = build(engine, load(arguments), order)
+    if arguments.json:
+        print(json.dumps(result.plain(), indent=2))
+
+
+def _check_part(arguments: Namespace) -> None:
+    if arguments.overwrite:
+        raise UsageError(
+            "--part does not go with --overwrite, since a part that started late would discard "
+            "the others' work. Give the parts a new --output."
+        )
+    if arguments.runner != "direct":
+        raise UsageError(
+            f"--part is for this machine's runner, since {arguments.runner} shares out the work "
+            "itself. Leave out --part or --runner."
+        )
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """A user's function may print, here or in a worker, which inherits the descriptor."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

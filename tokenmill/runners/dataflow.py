@@ -141,6 +141,11 @@ def check_needs(needs: Needs, request: Request) -> None:
             "An export runs on this machine after the job, so it cannot be detached. Leave out "
             "--detach, or use tokenmill export later."
         )
+    if needs.waiting and request.detach:
+        raise UsageError(
+            f"{needs.waiting[0]} can be planned only once the datasets that it is made from are "
+            "finished. Leave out --detach, or submit those first, with --only."
+        )
     for place, path in needs.places.items():
         if place.is_local:
             raise UsageError(

@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     in_memory: bool = False
     exports: bool = False
     overwrites: bool = False
+    waiting: Sequence[str] = ()  # These datasets are planned only once this job has finished.
 
 
 class Graph(NamedTuple):

@@ -16,7 +16,7 @@ from tokenmill.hashing import digest
 from tokenmill.shards.lengths import LengthsByLimit
 from tokenmill.storage import Folder
 from tokenmill.storage.base import WORK_FOLDER
-from tokenmill.storage.local import UNFINISHED
+from tokenmill.storage.local import UNFINISHED, LocalPlace
 
 # The revision of the code that wrote a receipt or a record. The first release wrote 1.
 REVISION = 2
@@ -58,10 +58,14 @@ class Workspace:
         """The folder for files that are needed only until the dataset is finished."""
         return self.root / "scratch"
 
-    def run_lock(self) -> AbstractContextManager[bool]:
-        """Keep a second local run out. An object store cannot tell a killed run from a live one."""
-        is_local = self.output.place.is_local
-        return self.root.lock("run.lock", wait=False) if is_local else nullcontext(True)
+    def run_lock(self, shared: bool = False) -> AbstractContextManager[bool]:
+        """Keep a second local run out. An object store cannot tell a killed run from a live one.
+
+        The parts of a job array share the lock, since none of them deletes anything.
+        """
+        if isinstance(place := self.output.place, LocalPlace):
+            return place.lock(self.root.file("run.lock"), wait=False, shared=shared)
+        return nullcontext(True)
 
     def commit_lock(self) -> AbstractContextManager[bool]:
         """Keep one commit from clearing out files that another is about to publish."""

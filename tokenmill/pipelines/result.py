@@ -1,0 +1,107 @@
+"""What a command has done, for people and for programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from tokenmill.pipelines.parts import PartResult
+from tokenmill.pipelines.recipe import outputs_of
+from tokenmill.pipelines.waves import Waves
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.summary import one_line
+from tokenmill.shards.text_dataset import open_stored
+from tokenmill.storage import Folder
+from tokenmill.wording import bytes_text
+
+# A dataset is `waiting` if one that it is made from is not finished.
+Status = Literal["built", "up_to_date", "unfinished", "waiting"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """One folder of a recipe's output: a dataset, or one of its splits."""
+
+    status: Status
+    folder: Folder
+    shards: Shards | None = None  # It is set once the dataset is finished.
+    notices: list[str] = field(default_factory=list)
+    share: PartResult | None = None
+
+    def line(self) -> str:
+        if self.shards:
+            return one_line(self.shards)
+        if not (share := self.share):
+            return f"{self.folder}: waits for the datasets that it is made from"
+        rest = "The pass is complete." if share.is_pass_complete else "Other parts have more to do."
+        return (
+            f"{self.folder}: this part's share of pass {share.pass_number} of {share.passes} is "
+            f"done, which is {bytes_text(share.stored_bytes)}. {rest}"
+        )
+
+    def plain(self) -> dict[str, Any]:
+        shards, share = self.shards, self.share
+        metadata = shards and shards.index.tokenmill
+        return {
+            "status": self.status,
+            "path": str(self.folder),
+            "documents": shards and shards.documents,
+            "tokens": shards and shards.tokens,
+            "chunks": shards and len(shards.index.chunks),
+            "ledger": msgspec.to_builtins(metadata and metadata.ledger),
+            "notices": self.notices,
+            "share": share and _plain_share(share),
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: dict[str, Output]
+    exported: list[Path] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        found = {output.status for output in self.outputs.values()}
+        if found & {"unfinished", "waiting"}:
+            return "unfinished"
+        return "built" if "built" in found else "up_to_date"
+
+    def lines(self) -> list[str]:
+        exports = (f"{path}: exported" for path in self.exported)
+        return [*(output.line() for output in self.outputs.values()), *exports]
+
+    def plain(self) -> dict[str, Any]:
+        """Give what `--json` prints."""
+        return {
+            "status": self.status,
+            "datasets": {name: output.plain() for name, output in self.outputs.items()},
+            "exports": list(map(str, self.exported)),
+        }
+
+
+def result_of(waves: Waves, shares: Mapping[str, PartResult]) -> Result:
+    outputs = {}
+    for output, (name, _) in outputs_of({n: waves.recipe.datasets[n] for n in waves.names}).items():
+        folder = waves.root if output == "." else waves.root / output
+        if name in waves.finished:
+            job = waves.jobs[name]
+            notices = (job.workspace.read_record() or job.record).notices
+            status: Status = "up_to_date" if name in waves.up_to_date else "built"
+            outputs[output] = Output(status, folder, open_stored(folder), notices)
+        else:
+            status = "unfinished" if name in waves.jobs else "waiting"
+            outputs[output] = Output(status, folder, share=shares.get(name))
+    return Result(outputs)
+
+
+def _plain_share(share: PartResult) -> dict[str, Any]:
+    return {
+        "pass": share.pass_number,
+        "passes": share.passes,
+        "pass_complete": share.is_pass_complete,
+        "batches": share.batches,
+        "bytes": share.stored_bytes,
+        "ledger": msgspec.to_builtins(share.ledger) if share.pass_number == share.passes else None,
+    }

@@ -1,0 +1,98 @@
+"""Plan a recipe's datasets in waves, since one that is made `from` another needs it finished."""
+
+from collections.abc import Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from tokenmill.errors import UsageError
+from tokenmill.pipelines.job import Job, plan_jobs
+from tokenmill.pipelines.recipe import Recipe, outputs_of
+from tokenmill.pipelines.rehearsal import rehearsed
+from tokenmill.pipelines.resume import is_up_to_date
+from tokenmill.storage import Folder
+from tokenmill.wording import listing, suggestion
+
+
+class Waves:
+    """The datasets that a command is about: those that it names, and those that they need.
+
+    `overwrite` is for the named ones alone, so that a small variant never rebuilds its corpus.
+    """
+
+    def __init__(
+        self, recipe: Recipe, root: Folder, only: Sequence[str], overwrite: bool, scratch: Path
+    ) -> None:
+        self.recipe, self.root, self._scratch = recipe, root, scratch
+        named = {_dataset_of(recipe, name) for name in only} or set(recipe.datasets)
+        self._overwritten = named if overwrite else set()
+        self._needs = _needs_of(recipe)
+        self.names = _with_ancestors(self._needs, named)
+        self.jobs: dict[str, Job] = {}
+        self.up_to_date: set[str] = set()  # They were finished before this command.
+        self.finished: set[str] = set()
+
+    @property
+    def waiting(self) -> list[str]:
+        return [name for name in self.names if name not in self.jobs]
+
+    def plan(self) -> list[Job]:
+        """Plan every dataset that can be planned by now, and return the new jobs."""
+        jobs = []
+        while ready := [n for n in self.waiting if self.finished >= self._needs[n]]:
+            for job in self._planned(ready):
+                jobs.append(self.jobs.setdefault(job.name, job))
+                if not job.sink.overwrite and is_up_to_date(job):
+                    self.up_to_date.add(job.name)
+                    self.finished.add(job.name)
+        return jobs
+
+    def rehearse(self) -> list[Job]:
+        """Find the mistakes of the datasets that must wait, as far as those show by now."""
+        return [
+            job
+            for name in self.waiting
+            for job in rehearsed(self.recipe, name, self.root, self._scratch)
+        ]
+
+    def _planned(self, names: Sequence[str]) -> list[Job]:
+        jobs = []
+        for overwrite in (False, True):
+            if own := [name for name in names if (name in self._overwritten) == overwrite]:
+                jobs += plan_jobs(self.recipe, self.root, overwrite, self._scratch, own)
+        return jobs
+
+
+def _dataset_of(recipe: Recipe, name: str) -> str:
+    """A split stands for its dataset, whose splits are built together."""
+    known = {each: each for each in recipe.datasets}
+    known |= {output: dataset for output, (dataset, _) in outputs_of(recipe.datasets).items()}
+    if name not in known:
+        raise UsageError(
+            f"--only: the recipe builds no {name!r}.{suggestion(str(name), known)} "
+            f"It builds {listing(recipe.datasets)}."
+        )
+    return known[name]
+
+
+def _needs_of(recipe: Recipe) -> dict[str, set[str]]:
+    """A dataset waits for its parents, and for those of the datasets that it is compared with."""
+    needs = {
+        name: {p for own in (name, *recipe.compared_with(name)) for p in recipe.parents(own)}
+        for name in recipe.datasets
+    }
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        circle = ", then ".join(reversed(error.args[1]))
+        raise UsageError(
+            f"Each of these datasets needs the next one to be built first: {circle}. Change a from "
+            "or an exclude. For a folder that has a dataset's name, write ./NAME."
+        ) from None
+    return needs
+
+
+def _with_ancestors(needs: Mapping[str, set[str]], names: set[str]) -> list[str]:
+    needed = set(names)
+    while more := {parent for name in needed for parent in needs[name]} - needed:
+        needed |= more
+    return [name for name in needs if name in needed]
