@@ -12,6 +12,7 @@ from tokenmill.shards.index import INDEX, Metadata, damaged, read_named_by_diges
 from tokenmill.shards.inputs import read_inputs
 from tokenmill.shards.layout import side_name
 from tokenmill.shards.samples import check_ids, read_bounds, read_packs
+from tokenmill.shards.text_dataset import read_text_file
 
 _THREADS = 8
 _CELLS_AT_ONCE = 2**14
@@ -47,7 +48,7 @@ def _check_index(shards: Shards, metadata: Metadata) -> None:
 
 
 def _check_inputs(shards: Shards, metadata: Metadata) -> None:
-    inputs = read_inputs(shards.folder, metadata)
+    inputs = read_inputs(shards.records, metadata)
     if len(inputs.first_rows) != len(shards.index.chunks):
         raise damaged(shards.folder.file(metadata.inputs), "it is for another number of chunks")
 
@@ -68,6 +69,9 @@ def _check_contents(chunk: Chunk, metadata: Metadata) -> None:
 
 
 def _check_chunk(shards: Shards, number: int) -> None:
+    if shards.is_text:
+        read_text_file(shards, number)
+        return
     chunk = shards.open_chunk(number)
     for name in chunk.head.arrays:
         array = chunk.read(name)

@@ -17,6 +17,7 @@ from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.lengths import LengthsByLimit, merged
 from tokenmill.wording import listing
 from tokenmill.work.receipts import check_each_arrived_once
+from tokenmill.writer.advice import filter_advice
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written
 from tokenmill.writer.sink import Input
 from tokenmill.writer.spills import Spill
@@ -54,7 +55,7 @@ def _check_documents(receipts: Sequence[ChunkReceipt]) -> None:
     has_documents = any(map(_has_documents, receipts))
     for ledger, text in _empty_sources(receipts):
         if not has_documents or is_misread(ledger):
-            raise TokenmillError(f"{text} Check its files and rules.")
+            raise TokenmillError(f"{text} {filter_advice(ledger) or 'Check its files and rules.'}")
     for split in split_names(receipts):
         if not any(receipt.splits[split].ledger.documents for receipt in receipts):
             raise TokenmillError(
@@ -142,7 +143,14 @@ def notices_of(receipts: Sequence[ChunkReceipt]) -> list[str]:
     """Give each sentence once, after the name of the first file that it concerns."""
     files = joined_notices(receipt.notices for receipt in receipts)
     of_workers = [f"{file}: {text}" for text, file in islice(files.items(), _MOST_NOTICES)]
-    return of_workers + [text for _, text in _empty_sources(receipts)] + _lacking(receipts)
+    empty = [text for _, text in _empty_sources(receipts)]
+    return [*of_workers, *empty, *_lacking(receipts), *_advice(receipts)]
+
+
+def _advice(receipts: Sequence[ChunkReceipt]) -> Iterator[str]:
+    for source, group in groupby(receipts, lambda receipt: receipt.key[0]):
+        if advice := filter_advice(total(receipt.ledger for receipt in group)):
+            yield f"Source {source + 1}: {advice}"
 
 
 def lengths_of(receipts: Sequence[ChunkReceipt]) -> dict[str, LengthsByLimit]:

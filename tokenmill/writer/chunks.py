@@ -15,8 +15,7 @@ from tokenmill.examples.packing import pack_rows
 from tokenmill.hashing import fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
 from tokenmill.shards.columns import column_type
-from tokenmill.shards.index import Content
-from tokenmill.shards.layout import DATASET_FILE
+from tokenmill.shards.index import INDEX, Content
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.preferences import has_two_sides, side_lengths
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
@@ -26,7 +25,8 @@ from tokenmill.work.receipts import Receipts
 from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer import assembly, guard
 from tokenmill.writer.assembly import Merge
-from tokenmill.writer.commit import commit, files_of
+from tokenmill.writer.commit import Placed, commit, files_of
+from tokenmill.writer.contents import own_files, record_name
 from tokenmill.writer.metadata import checked_metadata, joined_rows, metadata_of, metadata_type
 from tokenmill.writer.receipts import ChunkReceipt, Chunks, Output, Part, Written, parts_folder
 from tokenmill.writer.rows import as_chunk, counted_from, kept_values, pack_bounds, weights_of
@@ -85,8 +85,8 @@ class ChunkSink:
             index = guard.existing_index(self.workspace, split)
             if index is None or index.updated_at != record.indexes.get(split):
                 return False
-            sizes = (self.workspace.output / split).sizes()
-            if files_of(index) != set(filter(DATASET_FILE.fullmatch, sizes)):
+            sizes = own_files(self.workspace.output / split)
+            if {*files_of(index), record_name(index, INDEX)} != sizes.keys():
                 return False
             if any(sizes[chunk.filename] != chunk.chunk_bytes for chunk in index.chunks):
                 return False
@@ -97,11 +97,7 @@ class ChunkSink:
         return {name for index in indexes if index for name in files_of(index)}
 
     def write(self, batch: Batch) -> ChunkReceipt:
-        if batch.content is None:
-            raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
-        if info := batch.content.tokenizer:
-            keep_tokenizer(self.workspace.root, info.file, batch.tokenizer)
-        rows = _stored_rows(batch, batch.content)
+        batch, rows = self._stored(batch)
         # A user's own step may have changed the rows without telling the ledger.
         surplus = len(batch) - batch.ledger.rows_left
         ledger = batch.ledger + Ledger(
@@ -112,15 +108,8 @@ class ChunkSink:
             own = rows
             if split:
                 own = take_rows(rows, np.flatnonzero(batch.rows[SPLIT].to_numpy() == number))
-            counts = Ledger(
-                documents=own.num_rows,
-                tokens=len(own["input_ids"].flatten()),
-                dropped={"other_split": rows.num_rows - own.num_rows},
-            )
-            files = list(self._write_rows(own, split, fingerprint(batch.key[:4], split)))
-            types = {name: column_type(values) for name, values in kept_values(own).items()}
-            types |= {name: metadata_type(column) for name, column in metadata_of(own).items()}
-            splits[split] = Output(ledger + counts, files, types, _longest(own, batch.content))
+            others = Ledger(dropped={"other_split": rows.num_rows - own.num_rows})
+            splits[split] = self._output(batch, own, split, ledger + others)
         receipt = ChunkReceipt.of(
             batch,
             spans=[(span.name, span.rows, span.damage) for span in batch.origin.spans],
@@ -144,16 +133,32 @@ class ChunkSink:
     def commit(
         self, receipts: Sequence[ChunkReceipt], results: Iterable[Any], record: BuildRecord
     ) -> list[str]:
-        late: dict[str, Chunks] = {each.key: each for each in results}
-        chunks = {s: self._in_order(receipts, s, late) for s in assembly.split_names(receipts)}
+        receipts, chunks = self._placed(receipts, results)
         sources = {own.source: own for each in self.inputs for own in each.records}
-        record = msgspec.structs.replace(record, notices=assembly.notices_of(receipts))
+        record = msgspec.structs.replace(record, notices=self._notices(receipts))
         commit(self.workspace, chunks, receipts, record, sources, self.overwrite)
         return record.notices
 
     @property
     def _shuffle(self) -> Shuffle | None:
         return None if self.shuffle_seed is None else Shuffle(self.workspace, self.chunk_tokens)
+
+    def _stored(self, batch: Batch) -> tuple[Batch, pa.RecordBatch]:
+        """Give the batch with its `content`, and its rows in the columns that are stored."""
+        if batch.content is None:
+            raise TokenmillError("WriteChunks needs token ids. Put Tokenize before it.")
+        if info := batch.content.tokenizer:
+            keep_tokenizer(self.workspace.root, info.file, batch.tokenizer)
+        return batch, _stored_rows(batch, batch.content)
+
+    def _output(self, batch: Batch, rows: pa.RecordBatch, split: str, ledger: Ledger) -> Output:
+        """Write the stored rows of one split."""
+        assert batch.content is not None
+        ledger += Ledger(documents=rows.num_rows, tokens=len(rows["input_ids"].flatten()))
+        files = list(self._write_rows(rows, split, fingerprint(batch.key[:4], split)))
+        types = {name: column_type(values) for name, values in kept_values(rows).items()}
+        types |= {name: metadata_type(column) for name, column in metadata_of(rows).items()}
+        return Output(ledger, files, types, _longest(rows, batch.content))
 
     def _write_rows(
         self, rows: pa.RecordBatch, split: str, key: str
@@ -184,6 +189,14 @@ class ChunkSink:
             rows = pack_rows(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
         chunk = Written.write(self.workspace.output / merge.split, as_chunk(merge.key, rows))
         yield message(RESULT, merge.key, Chunks(merge.key, merge.split, [chunk]))
+
+    def _notices(self, receipts: Sequence[ChunkReceipt]) -> list[str]:
+        return assembly.notices_of(receipts)
+
+    def _placed(self, receipts: Sequence[ChunkReceipt], results: Iterable[Any]) -> Placed:
+        late: dict[str, Chunks] = {each.key: each for each in results}
+        splits = assembly.split_names(receipts)
+        return receipts, {split: self._in_order(receipts, split, late) for split in splits}
 
     def _in_order(
         self, receipts: Sequence[ChunkReceipt], split: str, late: dict[str, Chunks]

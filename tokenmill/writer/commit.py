@@ -10,24 +10,31 @@ from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
 from tokenmill.shards.index import INDEX, Index, Metadata, make_index
 from tokenmill.shards.inputs import SourceRecord
-from tokenmill.shards.layout import DATASET_FILE, side_name
+from tokenmill.shards.layout import side_name
 from tokenmill.shards.ledger import Ledger, total
+from tokenmill.shards.text_layout import is_text, records_of
 from tokenmill.shards.tokenizer_copy import kept_tokenizer
 from tokenmill.storage import Folder
 from tokenmill.work.receipts import RECEIPT_FILE
 from tokenmill.work.workspace import OVERWRITING, BuildRecord, Workspace, clear
 from tokenmill.writer import assembly
+from tokenmill.writer.card import cards_of, publish_card
+from tokenmill.writer.contents import clear_dataset, record_name
 from tokenmill.writer.guard import check_may_write, existing_index
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written, parts_folder
 from tokenmill.writer.spills import Spill
+from tokenmill.writer.text_parts import WrittenText
 
 _WORK_FILE = re.compile(rf"tokenizer-[0-9a-f]{{32}}\.json\.zst|{OVERWRITING}")
 _PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
 
+# The receipts as they are to be kept, and the chunks of each split as `commit` takes them.
+Placed = tuple[Sequence[ChunkReceipt], Mapping[str, Sequence[tuple[int, Written | WrittenText]]]]
+
 
 def commit(
     workspace: Workspace,
-    chunks: Mapping[str, Sequence[tuple[int, Written]]],
+    chunks: Mapping[str, Sequence[tuple[int, Written | WrittenText]]],
     receipts: Sequence[ChunkReceipt],
     record: BuildRecord,
     sources: Mapping[int, SourceRecord],
@@ -51,8 +58,10 @@ def commit(
         for split, index in indexes.items():
             if index != (old := current[split]):
                 _publish(workspace.output / split, index, old)
+        for split, card in cards_of(indexes).items():
+            publish_card(workspace.output / split, card)
         for split, index in indexes.items():
-            clear(workspace.output / split, DATASET_FILE, keep=files_of(index))
+            clear_dataset(workspace.output / split, {*files_of(index), record_name(index, INDEX)})
         for split, updated_at in retired.items():
             _retire(workspace, split, updated_at)
         _clear_workspace(workspace, receipts)
@@ -61,6 +70,8 @@ def commit(
 
 
 def files_of(index: Index) -> set[str]:
+    if index.tokenmill and is_text(index.content):
+        return {record_name(index, index.tokenmill.inputs), *(c.filename for c in index.chunks)}
     names = {name for c in index.chunks for name in (c.filename, side_name(c.filename))}
     if index.tokenmill:
         tokenizer = index.tokenmill.content.tokenizer
@@ -71,15 +82,15 @@ def files_of(index: Index) -> set[str]:
 def _publish(folder: Folder, index: Index, old: Index | None) -> None:
     """Files reach the disk before the index that names them, and it before any old one goes."""
     folder.sync(files_of(index) - (files_of(old) if old else set()))
-    folder.write(INDEX, msgspec.json.encode(index))
-    folder.sync([INDEX])
+    folder.write(name := record_name(index, INDEX), msgspec.json.encode(index))
+    folder.sync([name])
 
 
 def _prepare(
     workspace: Workspace,
     receipts: Sequence[ChunkReceipt],
     split: str,
-    placed: Sequence[tuple[int, Written]],
+    placed: Sequence[tuple[int, Written | WrittenText]],
     sources: Mapping[int, SourceRecord],
 ) -> Index:
     """Write all of a split but its index."""
@@ -95,7 +106,7 @@ def _prepare(
     inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in placed], sources)
     encoded = msgspec.json.encode(inputs)
     inputs_name = f"inputs-{digest(encoded)}.json"
-    _write_if_changed(folder, inputs_name, encoded)
+    _write_if_changed(records_of(folder, content), inputs_name, encoded)
     if content.tokenizer:
         name = content.tokenizer.file
         _write_if_changed(folder, name, kept_tokenizer(workspace.root, name))
@@ -140,8 +151,9 @@ def _retire(workspace: Workspace, split: str, updated_at: str) -> None:
         return
     if (index and index.updated_at != updated_at) or (split and Workspace(folder).root.sizes()):
         return
-    folder.delete([INDEX])
-    clear(folder, DATASET_FILE)
+    if split:  # The output's own card is the new dataset's.
+        publish_card(folder, None)
+    clear_dataset(folder)
 
 
 def _clear_workspace(workspace: Workspace, receipts: Sequence[ChunkReceipt]) -> None:

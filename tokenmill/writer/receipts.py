@@ -16,6 +16,7 @@ from tokenmill.work.files import NamedFile, WorkFile
 from tokenmill.work.receipts import BatchReceipt
 from tokenmill.work.workspace import SplitName, Workspace
 from tokenmill.writer.spills import Spill
+from tokenmill.writer.text_parts import WaitingText, WrittenText
 
 
 class Written(WorkFile, frozen=True, tag="Written"):
@@ -60,7 +61,7 @@ class Output(msgspec.Struct, frozen=True):
     """What one batch gave to one split."""
 
     ledger: Ledger
-    files: list[Written | Part | Spill]
+    files: list[Written | Part | Spill | WaitingText | WrittenText]
     columns: dict[str, ColumnType]
     longest: Count
 
@@ -107,5 +108,6 @@ def parts_folder(workspace: Workspace) -> Folder:
 def located(
     workspace: Workspace, split: str, files: Iterable[WorkFile]
 ) -> list[tuple[Folder, WorkFile]]:
-    folders = {Written: workspace.output / split, Part: parts_folder(workspace)}
+    own = workspace.output / split
+    folders = {Written: own, WrittenText: own, Part: parts_folder(workspace)}
     return [(folders.get(type(file), workspace.scratch), file) for file in files]
