@@ -6,7 +6,11 @@ SAMPLE_CHARACTERS = 200
 _LOOKED_AT = 2 * SAMPLE_CHARACTERS
 # These match more than addresses on purpose: a sample loses little by a false match.
 _EMAIL = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]*@[\w\[][\w.:\[\]-]*")
-_IP = re.compile(r"\d+(?:\.\d+){3,}|[0-9A-Fa-f]*(?::[0-9A-Fa-f]*){2,}(?:\.\d+)*")
+_IP = re.compile(
+    r"(?=[0-9a-f:]*(?:::[0-9a-f:]*\d|\d[0-9a-f:]*::|(?::[0-9a-f]+){7}|::f))[0-9a-f:]+(?:\.\d+)*"
+    r"|\d+(?:\.\d+){3,}",
+    re.IGNORECASE,
+)
 _LAST_WORD = re.compile(r"[!-~]*\Z")
 
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.golden import work
+from tests.golden.as_released import contents_as_released
 from tests.golden.names import public_names
 from tests.support.datasets import contents, run_without_beam
 from tokenmill import run
@@ -36,7 +37,7 @@ def test_finished_work_is_appended_to(job, tmp_path):
     output = work.copy_of(job, tmp_path)
     read = _go_on(job, output, appended=True)
     assert set(read) <= set(EXPECTED[job]["read"])
-    assert contents(output) == EXPECTED[job]["contents"]
+    assert contents_as_released(output) == EXPECTED[job]["contents"]
 
 
 @pytest.mark.parametrize("name", INTERRUPTED)
@@ -45,7 +46,7 @@ def test_interrupted_work_is_finished_without_reading_more_than_is_missing(name,
     read = _go_on(job, output, run if name == "corpus-hashing" else run_without_beam)
     assert set(read) == set(EXPECTED[name]["read"])
     assert len(read) <= len(EXPECTED[name]["read"])
-    assert contents(output) == contents(work.FOLDER / job)
+    assert contents_as_released(output) == contents(work.FOLDER / job)
 
 
 def test_a_bucket_that_was_already_gathered_is_not_written_again(tmp_path):
@@ -59,7 +60,7 @@ def test_a_bucket_that_was_already_gathered_is_not_written_again(tmp_path):
 @pytest.mark.parametrize("job", JOBS)
 def test_an_old_recipe_still_builds_the_same_bytes(job, tmp_path):
     _go_on(job, tmp_path)
-    assert contents(tmp_path) == contents(work.FOLDER / job)
+    assert contents_as_released(tmp_path) == contents(work.FOLDER / job)
 
 
 def test_no_released_name_argument_flag_or_recipe_key_is_gone():

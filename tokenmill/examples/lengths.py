@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.examples.kinds import KINDS
 from tokenmill.examples.measuring import with_lengths
 from tokenmill.ragged import Ragged
+from tokenmill.trail import in_step
 
 Overlong = Literal["drop", "truncate", "split", "fail"]
 SPLIT_NEEDS_TEXT = (
@@ -51,6 +52,9 @@ class Limits:
         return {**lengths, "overlong": self.overlong}
 
     def apply(self, batch: Batch) -> Batch:
+        return in_step(batch, "max_length", self.shown, self.enforce)
+
+    def enforce(self, batch: Batch) -> Batch:
         if batch.content is None or not batch.content.stored.has_tokens:
             raise TokenmillError("A limit on length needs token ids. Put Tokenize before it.")
         if batch.content.stored.is_stream:

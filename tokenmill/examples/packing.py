@@ -12,6 +12,7 @@ from tokenmill.batch import PACK, SPLIT, Batch
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.lengths import Limits
 from tokenmill.ragged import Ragged, take_rows
+from tokenmill.trail import in_step
 
 
 def best_fit(lengths: NDArray[np.int64], capacity: int) -> NDArray[np.int64]:
@@ -62,7 +63,10 @@ class Packer:
         return {"length": self.length, **self.limits.shown}
 
     def apply(self, batch: Batch) -> Batch:
-        batch = self.limits.apply(batch)
+        return in_step(batch, "pack", self.shown, self._pack)
+
+    def _pack(self, batch: Batch) -> Batch:
+        batch = self.limits.enforce(batch)
         if batch.content is None or not batch.content.stored.is_causal:
             raise TokenmillError("Only tokenized text, completions, chats and ids can be packed.")
         content = msgspec.structs.replace(batch.content, pack_length=self.length)

@@ -4,12 +4,17 @@ Number the rows of all these files in turn, from 0. A chunk's `rows` array holds
 each of its documents, less the chunk's entry in `first_rows`, so an append changes no old chunk.
 """
 
+from collections import Counter
+from typing import Annotated, Any
+
 import msgspec
 
 from tokenmill.shards.index import Metadata, damaged, decode_json, read_named_by_digest
 from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.shards.raw import RawFiles
 from tokenmill.storage import Folder
+
+OTHER_SPLIT = "other_split"  # A split's ledger gives this reason for the documents of the others.
 
 
 class InputRecord(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -26,19 +31,44 @@ class Problem(msgspec.Struct, frozen=True):
     cause: str
 
 
+class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A step that a source's rows went through."""
+
+    name: str
+    settings: dict[str, Any] = {}  # as a recipe gives them
+    dropped: dict[str, Count] = {}  # rows, by reason
+    added: Count = 0  # rows
+    samples: dict[str, list[str]] = {}  # of the text that it dropped, by reason
+
+
+class DroppedFile(msgspec.Struct, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"\Adropped-[0-9a-f]{32}\.rows\Z")]
+    size: Count
+
+
 class SourceRecord(msgspec.Struct, frozen=True):
     source: Count  # its place in the recipe, from 0
     ledger: Ledger = Ledger()
     hub: str | None = None  # `owner/name@commit`
     name: str | msgspec.UnsetType = msgspec.UNSET
     raw: RawFiles | msgspec.UnsetType = msgspec.UNSET  # if it was taken from another dataset
+    steps: list[StepRecord] = []  # in order; the first releases recorded none
+
+    @property
+    def unrecorded(self) -> dict[str, int]:
+        """Count, by reason, the dropped rows that a release without such records has read."""
+        counts = Counter(self.ledger.dropped)
+        for step in self.steps:
+            counts.subtract(step.dropped)
+        return {why: count for why, count in counts.items() if count and why != OTHER_SPLIT}
 
 
-class Inputs(msgspec.Struct, frozen=True):
+class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     sources: list[SourceRecord]
     files: list[InputRecord]
     first_rows: list[Count]
     problems: list[Problem]
+    dropped: list[DroppedFile] = []
 
 
 def read_inputs(folder: Folder, metadata: Metadata) -> Inputs:

@@ -23,7 +23,10 @@ from tokenmill.wording import excerpt
 
 BLOCK_BYTES = 8192
 # Beside the index, only files with these names are ours to delete.
-DATASET_FILE = re.compile(r"chunk-[0-9a-f]{32}\.(bin|side)|(inputs|tokenizer)-[0-9a-f]{32}\.json")
+DATASET_FILE = re.compile(
+    r"chunk-[0-9a-f]{32}\.(bin|side)|(inputs|tokenizer)-[0-9a-f]{32}\.json"
+    r"|dropped-[0-9a-f]{32}\.rows"
+)
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 8
 

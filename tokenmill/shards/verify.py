@@ -8,6 +8,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.columns import METADATA, read_column
 from tokenmill.shards.dataset import Shards
+from tokenmill.shards.dropped import check_dropped
 from tokenmill.shards.index import INDEX, Metadata, damaged, read_named_by_digest
 from tokenmill.shards.inputs import read_inputs
 from tokenmill.shards.layout import side_name
@@ -51,6 +52,7 @@ def _check_inputs(shards: Shards, metadata: Metadata) -> None:
     inputs = read_inputs(shards.records, metadata)
     if len(inputs.first_rows) != len(shards.index.chunks):
         raise damaged(shards.folder.file(metadata.inputs), "it is for another number of chunks")
+    check_dropped(shards.records, inputs, shards.records.file(metadata.inputs))
 
 
 def _check_contents(chunk: Chunk, metadata: Metadata) -> None:

@@ -10,12 +10,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.batch import CAUSE, MOST_PROBLEMS, REASON, ROW, Batch, BatchKey, Origin, Span
+from tokenmill.batch import (
+    BAD_ROW,
+    CAUSE,
+    MOST_PROBLEMS,
+    REASON,
+    ROW,
+    Batch,
+    BatchKey,
+    Drops,
+    Origin,
+    Span,
+    Trail,
+)
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.sources.arena import join_pieces
 from tokenmill.sources.formats.choose import read_file
+from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.units import Task, Unit
+from tokenmill.trail import READ, ended
 
 _START_BYTES = 1 << 16
 
@@ -62,30 +76,45 @@ def _batch(unit: Unit, number: int, following: int | None, segments: Sequence[Se
 
 def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batch:
     """Make one batch of these segments, which it empties."""
-    spans, problems, tables, start = [], [], [], 0
+    spans, tables, start = [], [], 0
     for segment in segments:
         segment.settle_names()
         spans.append(_span(segment))
-        problems += [(start + row, cause) for row, cause in segment.causes.items()]
         tables += [(rows + start, columns) for rows, columns in segment.tables if len(rows)]
         segment.tables, segment.arena = [], None
         start += segment.length
-    ledger = total(
+    drops = _drops(segments)
+    ledger = Ledger(dropped={each.reason: each.rows.num_rows for each in drops}) + total(
         Ledger(rows_read=s.rows_read, rows_added=s.rows_added, dropped=s.dropped, changes=s.changes)
         for s in segments
     )
+    first_bad = [each.rows[:MOST_PROBLEMS] for each in drops if each.reason == BAD_ROW]
     notices = {text: s.reading.file.name for s in reversed(segments) for text in sorted(s.notices)}
     origin = replace(
         origin,
         spans=tuple(spans),
         notices=notices,
-        problems=tuple(sorted(problems)[:MOST_PROBLEMS]),
+        problems=tuple((row[ROW], row[CAUSE]) for rows in first_bad for row in rows.to_pylist()),
         bad_rows=sum(len(segment.bad_rows) for segment in segments),
     )
+    # These rows never got their columns, so only their numbers and reasons are known.
+    told = (d.rows.append_column(REASON, pa.repeat(d.reason, d.rows.num_rows)) for d in drops)
     rules = segments[0].rules
-    dropped = _dropped(segments) if rules.keeps_dropped else None
-    batch, where = Batch(key, _joined(tables), origin, ledger, dropped=dropped), rules.where
-    return where.apply(batch) if where else batch
+    dropped = tuple(told) if rules.keeps_dropped else None
+    batch = Batch(key, _joined(tables), origin, ledger, dropped=dropped, trail=Trail(drops=drops))
+    batch = ended(batch, READ, _written(rules))
+    return rules.where.apply(batch) if rules.where else batch
+
+
+def _written(rules: ReadRules) -> dict[str, object]:
+    """Give the settings that decide which rows there are, as a recipe does."""
+    keys = ("format", "separator", "records", "delimiter", "quoting", "encoding", "sample")
+    return {key: getattr(rules, key) for key in keys} | {
+        "text_by": None if rules.text_by == "file" else rules.text_by,
+        "backslash_escapes": rules.backslash_escapes or None,
+        "map": rules.function and rules.function.name,
+        "seed": rules.seed if rules.draws_by_row else None,
+    }
 
 
 def _span(segment: Segment) -> Span:
@@ -111,14 +140,32 @@ def _read_start(reading: Reading) -> Batch:
         return assemble(BatchKey(0, 0, "", 0), Origin((), None, "", 1, 0), [next(segments)])
 
 
-def _dropped(segments: Sequence[Segment]) -> tuple[pa.RecordBatch, ...]:
-    """These rows never got their columns, so only their numbers and reasons are known."""
-    starts = accumulate((segment.length for segment in segments), initial=0)
-    pairs = zip(starts, segments, strict=False)
-    rows = [(start + row, *why) for start, segment in pairs for row, *why in segment.drop_list]
-    if not rows:
-        return ()
-    return (pa.record_batch(list(zip(*rows, strict=True)), names=[ROW, REASON, CAUSE]),)
+def _drops(segments: Sequence[Segment]) -> tuple[Drops, ...]:
+    starts = list(accumulate((segment.length for segment in segments), initial=0))
+    found = []
+    for reason in sorted(
+        {why for each in segments for why, rows in each.dropped_rows.items() if rows}
+    ):
+        pairs = zip(starts, segments, strict=False)
+        rows = np.concatenate(
+            [
+                np.asarray(each.dropped_rows.get(reason, ()), np.uint32) + start
+                for start, each in pairs
+            ]
+        )
+        columns = {ROW: rows} | ({CAUSE: _causes(segments)} if reason == BAD_ROW else {})
+        found.append(Drops(reason, pa.record_batch(columns).take(np.argsort(rows, kind="stable"))))
+    return tuple(found)
+
+
+def _causes(segments: Sequence[Segment]) -> pa.Array:
+    """Millions of bad rows may share one cause, so each is held once."""
+    texts: list[str] = []
+    numbers = []
+    for segment in segments:
+        numbers.append(np.asarray(segment.cause_numbers, np.uint32) + len(texts))
+        texts += segment.causes
+    return pa.DictionaryArray.from_arrays(np.concatenate(numbers), pa.array(texts, pa.string()))
 
 
 def _joined(tables: list[tuple[Any, dict[str, pa.Array]]]) -> pa.RecordBatch:

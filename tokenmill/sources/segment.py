@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.batch import MOST_PROBLEMS, no_such_column, too_many_bad_rows
+from tokenmill.batch import BAD_ROW, no_such_column, too_many_bad_rows
 from tokenmill.cells import TEXT, repaired, to_column
 from tokenmill.sources.arena import TextArena
 from tokenmill.sources.compression import DamagedFileError
@@ -26,6 +26,7 @@ from tokenmill.wording import excerpt
 Row = Mapping[str, Any]
 _UNSTORABLE = (TypeError, ValueError, RecursionError)  # a lone surrogate is a ValueError too
 _ALL = Share()
+_MOST_CAUSES = 50_000  # different ones in a segment, which bounds the memory that they take
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,20 @@ class Segment:
     length: int = 0  # rows so far, blank ones included
     rows_read: int = 0
     rows_added: int = 0
-    dropped: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    # The numbers of the dropped rows, by reason.
+    dropped_rows: "dict[str, array[int]]" = field(
+        default_factory=lambda: defaultdict(lambda: array("I"))
+    )
+    dropped: dict[str, int] = field(default_factory=lambda: defaultdict(int))  # without numbers
     changes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     damage: str | None = None
     seen: set[str] = field(default_factory=set)
     file_columns: set[str] = field(default_factory=set)  # where the format has a schema
     unread: set[str] = field(default_factory=set)  # the watched columns that it has
     records_key: str | None = None  # where the file's first row holds a list of objects
-    bad_rows: "array[int]" = field(default_factory=lambda: array("I"))
-    causes: dict[int, str] = field(default_factory=dict)  # of at least the first bad rows
+    causes: dict[str, int] = field(default_factory=dict)  # each with its place among these
+    cause_numbers: "array[int]" = field(default_factory=lambda: array("I"))  # of the bad rows
     respelled: set[str] = field(default_factory=set)  # columns named almost like a wanted one
-    drop_list: list[tuple[int, str, str | None]] = field(default_factory=list)  # if it is kept
     notices: set[str] = field(default_factory=set)  # sentences for the user about this file
     tables: list[tuple[Any, dict[str, pa.Array]]] = field(default_factory=list)
     arena: tuple[str, TextArena] | None = None  # for the largest column, by its name
@@ -73,6 +77,10 @@ class Segment:
     @property
     def rules(self) -> ReadRules:
         return self.reading.rules
+
+    @property
+    def bad_rows(self) -> Sequence[int]:
+        return self.dropped_rows.get(BAD_ROW, ())
 
     @property
     def tells_columns(self) -> bool:
@@ -166,9 +174,12 @@ class Segment:
             self._note_problem(number, cause)
 
     def add_dropped_row(self, number: int, reason: str) -> None:
-        if self._within_limit([number]):
-            self.rows_read += 1
-            self._drop(number, reason)
+        self.add_dropped_rows([number], reason)
+
+    def add_dropped_rows(self, numbers: Sequence[int], reason: str) -> None:
+        """The numbers must be in order."""
+        self.rows_read += (count := self._within_limit(numbers))
+        self.dropped_rows[reason].extend(numbers[:count])
 
     def end_at_damage(self, error: DamagedFileError) -> None:
         if self.reaches_limit:
@@ -193,8 +204,7 @@ class Segment:
         if share is None and count == len(numbers):
             return None
         chosen = [share is None or self._draw(n) < share * 2**64 for n in numbers[:count]]
-        for number in compress(numbers, map(not_, chosen)):
-            self._drop(number, "not_sampled")
+        self.dropped_rows["not_sampled"].extend(compress(numbers, map(not_, chosen)))
         return chosen + [False] * (len(numbers) - count)
 
     def _draw(self, number: int, purpose: str = "sample") -> int:
@@ -220,7 +230,7 @@ class Segment:
                 self._note_problem(number, str(error))
                 continue
             if not made:
-                self._drop(number, "skipped_by_map")
+                self.dropped_rows["skipped_by_map"].append(number)
             self.rows_added += max(len(made) - 1, 0)
             results += made
             origins += [number] * len(made)
@@ -229,16 +239,11 @@ class Segment:
     def _note_problem(self, number: int, cause: str) -> None:
         if self.reading.earlier_bad_rows + len(self.bad_rows) >= self.rules.max_bad_rows:
             raise too_many_bad_rows(self.locate(number), cause, self.rules.max_bad_rows) from None
-        self.bad_rows.append(number)
-        cause = self.causes[number] = cause.encode(errors="backslashreplace").decode()
-        if len(self.causes) > 2 * MOST_PROBLEMS:  # They are not found in the order of the rows.
-            self.causes = dict(sorted(self.causes.items())[:MOST_PROBLEMS])
-        self._drop(number, "bad_row", cause)
-
-    def _drop(self, number: int, reason: str, cause: str | None = None) -> None:
-        self.dropped[reason] += 1
-        if self.rules.keeps_dropped:
-            self.drop_list.append((number, reason, cause))
+        self.dropped_rows[BAD_ROW].append(number)
+        cause = cause.encode(errors="backslashreplace").decode()
+        if len(self.causes) >= _MOST_CAUSES and cause not in self.causes:
+            cause = "its cause was not kept, since many rows near it are bad too"
+        self.cause_numbers.append(self.causes.setdefault(cause, len(self.causes)))
 
     def _names(self) -> Sequence[str]:
         if (wanted := self.rules.columns) is None:

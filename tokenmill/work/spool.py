@@ -1,16 +1,26 @@
 """Keep a batch in a scratch file between two passes, so that the steps before it run only once."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import msgspec
 
-from tokenmill.batch import Batch, BatchKey, Origin, Span
+from tokenmill.batch import Batch, BatchKey, Drops, Origin, Span, Trail, TrailStep
 from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.lengths import LengthsByLimit
 from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile, deserialized, serialized
 from tokenmill.work.receipts import BatchReceipt
+
+_Drops = list[tuple[str, bytes, tuple[str, ...]]]
+
+
+class _Trail(msgspec.Struct):
+    steps: list[tuple[str, bytes, _Drops, int]]  # Settings are JSON, which keeps their order.
+    rows: bytes | None
+    drops: _Drops
 
 
 class _Spooled(msgspec.Struct):
@@ -28,6 +38,7 @@ class _Spooled(msgspec.Struct):
     content: Content | None
     tokenizer: bytes
     lengths: bytes = b"null"  # as JSON, since the encoder below sorts only keys that are strings
+    trail: _Trail | None = None
 
 
 def write_spool(folder: Folder, batch: Batch) -> NamedFile:
@@ -45,6 +56,7 @@ def write_spool(folder: Folder, batch: Batch) -> NamedFile:
         batch.content,
         batch.tokenizer,
         msgspec.json.encode(batch.lengths),
+        _packed(batch.trail),
     )
     return NamedFile.write(
         folder, "spool-{}.arrows", msgspec.msgpack.encode(spooled, order="sorted")
@@ -71,7 +83,7 @@ def read_spool(folder: Folder, file: NamedFile, receipt: BatchReceipt, rows_befo
         bad_rows,
         max_document_bytes,
     )
-    return Batch(
+    batch = Batch(
         BatchKey(*receipt.key),
         deserialized(spooled.rows),
         origin,
@@ -83,6 +95,30 @@ def read_spool(folder: Folder, file: NamedFile, receipt: BatchReceipt, rows_befo
         None if spooled.dropped is None else tuple(map(deserialized, spooled.dropped)),
         lengths=msgspec.json.decode(spooled.lengths, type=dict[str, LengthsByLimit] | None),
     )
+    return replace(batch, trail=_unpacked(spooled.trail)) if spooled.trail else batch
+
+
+def _packed(trail: Trail) -> _Trail:
+    def packed(drops: Iterable[Drops]) -> _Drops:
+        return [(d.reason, bytes(serialized(d.rows, "lz4")), d.samples) for d in drops]
+
+    return _Trail(
+        [(s.name, msgspec.json.encode(s.settings), packed(s.drops), s.added) for s in trail.steps],
+        None if trail.rows is None else bytes(serialized(trail.rows, "lz4")),
+        packed(trail.drops),
+    )
+
+
+def _unpacked(trail: _Trail) -> Trail:
+    def unpacked(drops: _Drops) -> tuple[Drops, ...]:
+        return tuple(Drops(reason, deserialized(rows), samples) for reason, rows, samples in drops)
+
+    steps = (
+        TrailStep(name, msgspec.json.decode(settings), unpacked(drops), added)
+        for name, settings, drops, added in trail.steps
+    )
+    rows = None if trail.rows is None else deserialized(trail.rows)
+    return Trail(tuple(steps), rows, unpacked(trail.drops))
 
 
 def _locate(name: str, rows_before: int, row: int) -> str:

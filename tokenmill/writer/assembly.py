@@ -12,7 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
 from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import ColumnType
-from tokenmill.shards.inputs import InputRecord, Inputs, Problem, SourceRecord
+from tokenmill.shards.inputs import DroppedFile, InputRecord, Inputs, Problem, SourceRecord
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.lengths import LengthsByLimit, merged
 from tokenmill.wording import listing
@@ -202,10 +202,11 @@ def inputs_of(
     split: str,
     first_rows: list[int],
     records: Mapping[int, SourceRecord],
+    dropped: list[DroppedFile],
 ) -> Inputs:
     sources = [
         msgspec.structs.replace(
-            records.get(source, SourceRecord(source)),
+            records[source],
             ledger=total(receipt.splits[split].ledger for receipt in group),
         )
         for source, group in groupby(receipts, lambda receipt: receipt.key[0])
@@ -215,7 +216,7 @@ def inputs_of(
     for receipt, read, own in _located(receipts):
         files |= {(*receipt.key[:2], record.path): record for record in read}
         problems += own[: _MOST_PROBLEMS_LISTED - len(problems)]
-    return Inputs(sources, list(files.values()), first_rows, problems)
+    return Inputs(sources, list(files.values()), first_rows, problems, dropped)
 
 
 def _located(

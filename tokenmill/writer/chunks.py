@@ -16,17 +16,20 @@ from tokenmill.hashing import fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
 from tokenmill.shards.columns import column_type
 from tokenmill.shards.index import INDEX, Content
+from tokenmill.shards.inputs import OTHER_SPLIT
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.preferences import has_two_sides, side_lengths
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
+from tokenmill.trail import ended, settled
 from tokenmill.work.exchange import RESULT, Message, Round, message
 from tokenmill.work.files import deserialized, serialized
 from tokenmill.work.receipts import Receipts
 from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer import assembly, guard
 from tokenmill.writer.assembly import Merge
-from tokenmill.writer.commit import Placed, commit, files_of
+from tokenmill.writer.commit import Placed, commit, dropped_files, files_of
 from tokenmill.writer.contents import own_files, record_name
+from tokenmill.writer.dropped import Join, Joined, join, joins_of, with_steps, write_part
 from tokenmill.writer.metadata import checked_metadata, joined_rows, metadata_of, metadata_type
 from tokenmill.writer.receipts import ChunkReceipt, Chunks, Output, Part, Written, parts_folder
 from tokenmill.writer.rows import as_chunk, counted_from, kept_values, pack_bounds, weights_of
@@ -75,7 +78,13 @@ class ChunkSink:
 
     @property
     def rounds(self) -> dict[str, Round]:
-        return self._shuffle.rounds if self._shuffle else {"merge": self._merge}
+        return (self._shuffle.rounds if self._shuffle else {}) | {"merge": self._merge}
+
+    @property
+    def written(self) -> dict[str, object]:
+        """Its settings as a recipe gives them, for the dataset's trail."""
+        shuffle = {} if self.shuffle_seed is None else {"shuffle": True, "seed": self.shuffle_seed}
+        return {"chunk_tokens": self.chunk_tokens, **shuffle}
 
     def check_may_write(self, splits: Iterable[str], record: BuildRecord) -> None:
         guard.check_may_write(self.workspace, splits, record, self.overwrite)
@@ -85,8 +94,11 @@ class ChunkSink:
             index = guard.existing_index(self.workspace, split)
             if index is None or index.updated_at != record.indexes.get(split):
                 return False
-            sizes = own_files(self.workspace.output / split)
-            if {*files_of(index), record_name(index, INDEX)} != sizes.keys():
+            sizes = own_files(folder := self.workspace.output / split)
+            dropped = dropped_files(folder, index)
+            if {*files_of(index), *dropped, record_name(index, INDEX)} != sizes.keys():
+                return False
+            if not dropped.items() <= sizes.items():
                 return False
             if any(sizes[chunk.filename] != chunk.chunk_bytes for chunk in index.chunks):
                 return False
@@ -97,19 +109,16 @@ class ChunkSink:
         return {name for index in indexes if index for name in files_of(index)}
 
     def write(self, batch: Batch) -> ChunkReceipt:
-        batch, rows = self._stored(batch)
-        # A user's own step may have changed the rows without telling the ledger.
-        surplus = len(batch) - batch.ledger.rows_left
-        ledger = batch.ledger + Ledger(
-            rows_added=max(surplus, 0), dropped={"filtered": max(-surplus, 0)}
-        )
+        batch, rows = self._stored(settled(batch))
+        batch = ended(batch, "write", self.written)
         splits = {}
         for number, split in enumerate(batch.splits):
             own = rows
             if split:
                 own = take_rows(rows, np.flatnonzero(batch.rows[SPLIT].to_numpy() == number))
-            others = Ledger(dropped={"other_split": rows.num_rows - own.num_rows})
-            splits[split] = self._output(batch, own, split, ledger + others)
+            others = Ledger(dropped={OTHER_SPLIT: rows.num_rows - own.num_rows})
+            splits[split] = self._output(batch, own, split, batch.ledger + others)
+        steps, part = write_part(parts_folder(self.workspace), batch.trail)
         receipt = ChunkReceipt.of(
             batch,
             spans=[(span.name, span.rows, span.damage) for span in batch.origin.spans],
@@ -117,12 +126,15 @@ class ChunkSink:
             content=batch.content,
             splits=splits,
             notices=dict(batch.origin.notices),
+            steps=steps,
+            dropped=part,
         )
         self.receipts.write(receipt.name, receipt)
         return receipt
 
     def start(self, receipts: list[ChunkReceipt]) -> Iterator[Message]:
         assembly.check_complete(receipts, self.inputs)
+        yield from self._joins(receipts)
         if self._shuffle:
             yield from self._shuffle.start(receipts)
             return
@@ -133,10 +145,13 @@ class ChunkSink:
     def commit(
         self, receipts: Sequence[ChunkReceipt], results: Iterable[Any], record: BuildRecord
     ) -> list[str]:
-        receipts, chunks = self._placed(receipts, results)
-        sources = {own.source: own for each in self.inputs for own in each.records}
+        results = list(results)
+        joined = sorted(each for each in results if isinstance(each, Joined))
+        receipts, chunks = self._placed(receipts, [r for r in results if not isinstance(r, Joined)])
+        sources = with_steps([r for each in self.inputs for r in each.records], receipts, joined)
         record = msgspec.structs.replace(record, notices=self._notices(receipts))
-        commit(self.workspace, chunks, receipts, record, sources, self.overwrite)
+        dropped = [each.file for each in joined]
+        commit(self.workspace, chunks, receipts, record, sources, dropped, self.overwrite)
         return record.notices
 
     @property
@@ -180,15 +195,28 @@ class ChunkSink:
                 data = bytes(serialized(own))
                 yield Part.write(parts_folder(self.workspace), "part-{}.arrow", data, weight=weight)
 
-    def _merge(self, merges: Iterable[Merge]) -> Iterator[Message]:
-        (merge,), folder = merges, parts_folder(self.workspace)
+    def _joins(self, receipts: Sequence[ChunkReceipt]) -> Iterator[Message]:
+        """Send the parts with dropped rows to the round `merge`."""
+        for each in joins_of(receipts, assembly.split_names(receipts)):
+            yield message("merge", f"dropped {each.number}", each)
+
+    def _merge(self, tasks: Iterable[Merge | Join]) -> Iterator[Message]:
+        """Both kinds of part share a round, since each round costs every job a shuffle."""
+        (task,) = tasks
+        if isinstance(task, Join):
+            yield message(RESULT, task.number, join(task, self.workspace))
+        else:
+            yield message(RESULT, task.key, self._merged(task))
+
+    def _merged(self, merge: Merge) -> Chunks:
+        folder = parts_folder(self.workspace)
         rows = joined_rows(
             [counted_from(deserialized(part.read(folder)), first) for part, first in merge.parts]
         )
         if merge.pack_length:  # This fills the packs that each part would leave half empty.
             rows = pack_rows(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
         chunk = Written.write(self.workspace.output / merge.split, as_chunk(merge.key, rows))
-        yield message(RESULT, merge.key, Chunks(merge.key, merge.split, [chunk]))
+        return Chunks(merge.key, merge.split, [chunk])
 
     def _notices(self, receipts: Sequence[ChunkReceipt]) -> list[str]:
         return assembly.notices_of(receipts)

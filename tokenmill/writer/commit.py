@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import msgspec
 
 from tokenmill.batch import METADATA
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
-from tokenmill.shards.index import INDEX, Index, Metadata, make_index
-from tokenmill.shards.inputs import SourceRecord
+from tokenmill.shards.index import INDEX, DamageError, Index, Metadata, make_index
+from tokenmill.shards.inputs import DroppedFile, SourceRecord, read_inputs
 from tokenmill.shards.layout import side_name
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.text_layout import is_text, records_of
@@ -26,7 +27,7 @@ from tokenmill.writer.spills import Spill
 from tokenmill.writer.text_parts import WrittenText
 
 _WORK_FILE = re.compile(rf"tokenizer-[0-9a-f]{{32}}\.json\.zst|{OVERWRITING}")
-_PART_FILE = re.compile(r"part-[0-9a-f]{32}\.arrow")
+_PART_FILE = re.compile(r"part-[0-9a-f]{32}\.(arrow|jsonl)")
 
 # The receipts as they are to be kept, and the chunks of each split as `commit` takes them.
 Placed = tuple[Sequence[ChunkReceipt], Mapping[str, Sequence[tuple[int, Written | WrittenText]]]]
@@ -38,12 +39,13 @@ def commit(
     receipts: Sequence[ChunkReceipt],
     record: BuildRecord,
     sources: Mapping[int, SourceRecord],
+    dropped: list[DroppedFile],
     overwrite: bool,
 ) -> None:
     """Publish each split's chunks, which come with the numbers that their `rows` count from."""
     with workspace.commit_lock():
         indexes = {
-            split: _prepare(workspace, receipts, split, own, sources)
+            split: _prepare(workspace, receipts, split, own, sources, dropped)
             for split, own in chunks.items()
         }
         earlier = workspace.read_record() or BuildRecord()
@@ -55,13 +57,15 @@ def commit(
         lengths = assembly.lengths_of(receipts)
         record = msgspec.structs.replace(record, indexes=digests, retired=retired, lengths=lengths)
         workspace.write_record(record)
+        records = {record_name(i, file.name) for i in indexes.values() for file in dropped}
         for split, index in indexes.items():
             if index != (old := current[split]):
-                _publish(workspace.output / split, index, old)
+                _publish(workspace.output / split, index, old, records)
         for split, card in cards_of(indexes).items():
             publish_card(workspace.output / split, card)
         for split, index in indexes.items():
-            clear_dataset(workspace.output / split, {*files_of(index), record_name(index, INDEX)})
+            keep = {*files_of(index), *records, record_name(index, INDEX)}
+            clear_dataset(workspace.output / split, keep)
         for split, updated_at in retired.items():
             _retire(workspace, split, updated_at)
         _clear_workspace(workspace, receipts)
@@ -70,6 +74,7 @@ def commit(
 
 
 def files_of(index: Index) -> set[str]:
+    """Name the files that the index itself names."""
     if index.tokenmill and is_text(index.content):
         return {record_name(index, index.tokenmill.inputs), *(c.filename for c in index.chunks)}
     names = {name for c in index.chunks for name in (c.filename, side_name(c.filename))}
@@ -79,9 +84,18 @@ def files_of(index: Index) -> set[str]:
     return names
 
 
-def _publish(folder: Folder, index: Index, old: Index | None) -> None:
+def dropped_files(folder: Folder, index: Index) -> dict[str, int]:
+    """Give the size of each file of dropped rows, as far as the inputs file can be read."""
+    with suppress(DamageError):
+        if index.tokenmill:
+            inputs = read_inputs(records_of(folder, index.content), index.tokenmill)
+            return {record_name(index, file.name): file.size for file in inputs.dropped}
+    return {}
+
+
+def _publish(folder: Folder, index: Index, old: Index | None, dropped: set[str]) -> None:
     """Files reach the disk before the index that names them, and it before any old one goes."""
-    folder.sync(files_of(index) - (files_of(old) if old else set()))
+    folder.sync((files_of(index) - (files_of(old) if old else set())) | dropped)
     folder.write(name := record_name(index, INDEX), msgspec.json.encode(index))
     folder.sync([name])
 
@@ -92,21 +106,20 @@ def _prepare(
     split: str,
     placed: Sequence[tuple[int, Written | WrittenText]],
     sources: Mapping[int, SourceRecord],
+    dropped: list[DroppedFile],
 ) -> Index:
     """Write all of a split but its index."""
     folder, content = workspace.output / split, receipts[0].content
-    chunks, sizes = [chunk for _, chunk in placed], folder.sizes()
-    for name, size in (item for chunk in chunks for item in chunk.sizes().items()):
-        if sizes.get(name) != size:
-            raise TokenmillError(
-                f"{folder.file(name)} was written, but is now missing or of another size, so no "
-                "index was written. Make sure that no other job uses this output, and run the "
-                "command again."
-            )
-    inputs = assembly.inputs_of(receipts, split, [first_row for first_row, _ in placed], sources)
+    chunks, records = [chunk for _, chunk in placed], records_of(folder, content)
+    _check_present(folder, [item for chunk in chunks for item in chunk.sizes().items()])
+    if dropped:
+        _check_present(records, [(file.name, file.size) for file in dropped])
+    inputs = assembly.inputs_of(
+        receipts, split, [first_row for first_row, _ in placed], sources, dropped
+    )
     encoded = msgspec.json.encode(inputs)
     inputs_name = f"inputs-{digest(encoded)}.json"
-    _write_if_changed(records_of(folder, content), inputs_name, encoded)
+    _write_if_changed(records, inputs_name, encoded)
     if content.tokenizer:
         name = content.tokenizer.file
         _write_if_changed(folder, name, kept_tokenizer(workspace.root, name))
@@ -133,6 +146,17 @@ def _prepare(
         described or msgspec.UNSET,
     )
     return make_index([chunk.entry for chunk in chunks], metadata)
+
+
+def _check_present(folder: Folder, files: Sequence[tuple[str, int]]) -> None:
+    sizes = folder.sizes()
+    for name, size in files:
+        if sizes.get(name) != size:
+            raise TokenmillError(
+                f"{folder.file(name)} was written, but is now missing or of another size, so no "
+                "index was written. Make sure that no other job uses this output, and run the "
+                "command again."
+            )
 
 
 def _write_if_changed(folder: Folder, name: str, data: bytes) -> None:
@@ -162,6 +186,7 @@ def _clear_workspace(workspace: Workspace, receipts: Sequence[ChunkReceipt]) -> 
     files = [file for receipt in receipts for _, file in receipt.vouches_for(workspace)]
     holding = [] if any(isinstance(file, Spill) for file in files) else receipts
     parts = {file.filename for file in files if isinstance(file, Part)}
+    parts |= {receipt.dropped.filename for receipt in holding if receipt.dropped}
     clear(workspace.root / "receipts", RECEIPT_FILE, keep={receipt.name for receipt in holding})
     clear(parts_folder(workspace), _PART_FILE, keep=parts)
     workspace.clear_scratch()

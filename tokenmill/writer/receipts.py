@@ -8,6 +8,7 @@ import msgspec
 from tokenmill.batch import Batch
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import ChunkEntry, ColumnType, Content
+from tokenmill.shards.inputs import OTHER_SPLIT, StepRecord
 from tokenmill.shards.layout import EncodedChunk, is_intact, side_name
 from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.shards.lengths import LengthsByLimit
@@ -49,6 +50,10 @@ class Part(NamedFile, frozen=True, tag="Part"):
     weight: Count  # what it counts for against `chunk_tokens`
 
 
+class DroppedPart(NamedFile, frozen=True):
+    """The rows that one batch dropped, kept to be joined with those of its neighbours."""
+
+
 class Chunks(msgspec.Struct, frozen=True):
     """Chunks that had to wait for every batch: merged parts, or a shuffled bucket."""
 
@@ -73,6 +78,8 @@ class ChunkReceipt(BatchReceipt, frozen=True):
     splits: dict[SplitName, Output]  # under "" if the dataset is not split
     notices: dict[str, str] = {}  # sentences for the user, each with the file that it is about
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, if there was a limit
+    steps: list[StepRecord] = []  # the first releases recorded neither of these
+    dropped: DroppedPart | None = None
 
     @classmethod
     def of(cls, batch: Batch, **own: Any) -> Self:
@@ -90,11 +97,12 @@ class ChunkReceipt(BatchReceipt, frozen=True):
             ledgers[0],
             documents=sum(ledger.documents for ledger in ledgers),
             tokens=self.tokens,
-            dropped={why: n for why, n in ledgers[0].dropped.items() if why != "other_split"},
+            dropped={why: n for why, n in ledgers[0].dropped.items() if why != OTHER_SPLIT},
         )
 
     def vouches_for(self, workspace: Workspace) -> list[tuple[Folder, WorkFile]]:
-        return [
+        dropped = located(workspace, "", [self.dropped] if self.dropped else [])
+        return dropped + [
             found
             for split, output in self.splits.items()
             for found in located(workspace, split, output.files)
@@ -108,6 +116,6 @@ def parts_folder(workspace: Workspace) -> Folder:
 def located(
     workspace: Workspace, split: str, files: Iterable[WorkFile]
 ) -> list[tuple[Folder, WorkFile]]:
-    own = workspace.output / split
-    folders = {Written: own, WrittenText: own, Part: parts_folder(workspace)}
+    own, parts = workspace.output / split, parts_folder(workspace)
+    folders = {Written: own, WrittenText: own, Part: parts, DroppedPart: parts}
     return [(folders.get(type(file), workspace.scratch), file) for file in files]

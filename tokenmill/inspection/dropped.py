@@ -1,0 +1,181 @@
+"""`tokenmill dropped`: list the rows that a dataset left out."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenmill.errors import UsageError
+from tokenmill.inspection.families import group_splits
+from tokenmill.inspection.find import find_datasets
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.dropped import Block, Group, read_blocks
+from tokenmill.shards.index import damaged
+from tokenmill.shards.inputs import OTHER_SPLIT, Inputs, SourceRecord, read_inputs
+from tokenmill.shards.summary import by_reason
+from tokenmill.storage import Folder
+from tokenmill.wording import counted, excerpt, listing, printable, suggestion
+
+Row = dict[str, Any]
+
+# A step can give these, though it need not have. Asking for one is then no mistake.
+_USUAL_REASONS = {
+    "read": ("bad_row", "not_sampled", "skipped_by_map"),
+    "where": ("not_selected",),
+    "format": ("bad_row", "empty"),
+    "decontaminate": ("contaminated",),
+    "dedup": ("duplicate", "excluded"),
+    "exclude": ("excluded",),
+    "near_dedup": ("near_duplicate",),
+    "tokenize": ("nothing_to_train",),
+    "max_length": ("too_long",),
+    "pack": ("too_long",),
+    "max_tokens": ("over_budget",),
+}
+_ROWS_AT_A_TIME = 1 << 14
+_notify = logging.getLogger("tokenmill").warning
+
+
+def dropped_rows(folder: Folder, wanted: str | None = None) -> Iterator[Row]:
+    """Yield the rows of each dataset in the order of its input, or those of one reason or step."""
+    families = group_splits(find_datasets(folder))
+    # Each split has the record of the whole dataset, so one of them is enough.
+    records = [_Record(family.path, family.members[0].shards) for family in families]
+    if wanted is not None:
+        _check_known(wanted, [source for record in records for source in record.inputs.sources])
+    is_empty = True
+    for record in records:
+        is_complete = record.notify_of_gaps(wanted)
+        for row in record.rows(wanted):
+            is_empty = False
+            yield row
+        is_empty &= is_complete
+    if is_empty:
+        _notify("No row was dropped%s.", "" if wanted is None else f" for {excerpt(wanted)}")
+
+
+def _check_known(wanted: str, sources: Sequence[SourceRecord]) -> None:
+    steps = {step.name for source in sources for step in source.steps}
+    reasons = {reason for source in sources for reason in source.ledger.dropped} - {OTHER_SPLIT}
+    usual = {reason for step in steps for reason in _USUAL_REASONS.get(step, ())}
+    if wanted not in steps | reasons | usual:
+        raise UsageError(
+            f"No step or reason here is called {excerpt(wanted)}."
+            f"{suggestion(wanted, steps | reasons | usual)} The reasons are {_all(reasons)}, and "
+            f"the steps are {_all(steps)}."
+        )
+
+
+def _all(names: Collection[str]) -> str:
+    """FineWeb's rules alone give more reasons than `listing` shows."""
+    return ", ".join(map(excerpt, sorted(names))) or listing(names)
+
+
+class _Record:
+    def __init__(self, name: str, shards: Shards) -> None:
+        self._name, self._folder, self._metadata = name, shards.folder, shards.index.tokenmill
+        self._records, self.inputs = shards.records, Inputs([], [], [], [])
+        if self._metadata:
+            self.inputs = read_inputs(shards.records, self._metadata)
+        self._sources = {source.source: source for source in self.inputs.sources}
+        self._bounds = np.cumsum([0, *(file.rows for file in self.inputs.files)], dtype=np.int64)
+        seen = Counter[tuple[int, str]]()
+        self._repeats = []
+        for file in self.inputs.files:
+            seen[file.source, file.path] += 1
+            self._repeats.append(seen[file.source, file.path])
+
+    def notify_of_gaps(self, wanted: str | None) -> bool:
+        """Say what was dropped without a record, and tell whether nothing was."""
+        if not self._metadata:
+            _notify("%s was not built by tokenmill, so it has no record of rows.", self._folder)
+            return False
+        counts = sum((Counter(source.unrecorded) for source in self.inputs.sources), Counter[str]())
+        if counts and (wanted is None or wanted in counts or _may_give(wanted, counts)):
+            _notify(
+                "%s: an earlier tokenmill dropped %s without recording which (%s). To have them "
+                "listed, build the dataset again with --overwrite.",
+                self._folder,
+                counted(counts.total(), "row"),
+                by_reason(counts),
+            )
+            return False
+        return True
+
+    def rows(self, wanted: str | None) -> Iterator[Row]:
+        for block in read_blocks(self._records, self.inputs):
+            if groups := [g for g in block.groups if wanted in (None, g.step, g.reason)]:
+                yield from self._rows_of(block, groups)
+
+    def _rows_of(self, block: Block, groups: Sequence[Group]) -> Iterator[Row]:
+        numbers = np.concatenate([group.rows() for group in groups]) + block.first_row
+        counts = [group.count for group in groups]
+        owners = np.repeat(np.arange(len(groups)), counts)
+        places = np.concatenate([np.arange(count) for count in counts])
+        details = [{n: d.expanded(g.count) for n, d in g.details.items()} for g in groups]
+        order = np.argsort(numbers, kind="stable")
+        for start in range(0, len(order), _ROWS_AT_A_TIME):
+            some = order[start : start + _ROWS_AT_A_TIME]
+            files = self._bounds.searchsorted(numbers[some], "right") - 1
+            columns = (files, numbers[some] - self._bounds[files] + 1, owners[some], places[some])
+            for file, row, owner, at in zip(*(each.tolist() for each in columns), strict=True):
+                own = {name: values[at] for name, values in details[owner].items()}
+                yield self._row(file, row, groups[owner], own)
+
+    def _row(self, at: int, row: int, group: Group, details: Row) -> Row:
+        file = self.inputs.files[at]
+        found: Row = {"dataset": self._name} if self._name else {}
+        found |= self._place(file.source + 1, file.path, row, details.pop("raw_row", None))
+        found |= {"repeat": self._repeats[at]} if self._repeats[at] > 1 else {}
+        found |= {"step": group.step, "reason": group.reason}
+        if (cause := details.pop("cause", None)) is not None:
+            found["cause"] = cause
+        match = {n.removeprefix("match."): v for n, v in details.items() if v is not None}
+        if "source" in match and "dataset" not in match:
+            place = (match.pop(name, None) for name in ("source", "file", "row", "raw_row"))
+            match = self._place(*place) | match
+        return found | {"match": match} if match else found
+
+    def _place(self, number: Any, file: Any, row: Any, raw_row: Any) -> Row:
+        """Name a row of this dataset's input. One that came from a dataset gets its raw place."""
+        source = self._sources.get(number - 1) if isinstance(number, int) else None
+        if source is None:
+            raise damaged(str(self._folder), "a dropped row names a source that it does not have")
+        if raw_row is not None and source.raw:
+            if not (isinstance(raw_row, int) and 0 <= raw_row < source.raw.bounds[-1]):
+                raise damaged(str(self._folder), "a dropped row names a raw row that it lacks")
+            _, file, row = source.raw.locate(raw_row)
+        return {
+            "source": number,
+            "source_name": source.name or None,
+            "file": file,
+            "row": row,
+        }
+
+
+def _may_give(step: str, reasons: Iterable[str]) -> bool:
+    return not set(_USUAL_REASONS.get(step, ())).isdisjoint(reasons)
+
+
+def as_text(row: Row) -> str:
+    """Give one line, whatever the names and quotes hold."""
+    text = f"{_place_text(row)}: {row['reason']}"
+    if "cause" in row:
+        text += f": {row['cause']}"
+    if match := row.get("match"):
+        text += f": matches {_place_text(match)}" if match.keys() - {"quote"} else ""
+        text += f': "{match["quote"]}"' if "quote" in match else ""
+    return text if text.isprintable() else printable(text).replace("\n", "\\n")
+
+
+def _place_text(place: Row) -> str:
+    parts = [
+        place.get("dataset"),
+        place.get("source_name") or ("source" in place and f"source {place['source']}"),
+        place.get("file"),
+        place.get("row") and f"row {place['row']}",
+        "repeat" in place and f"repeat {place['repeat']}",
+    ]
+    return ", ".join(str(part) for part in parts if part)

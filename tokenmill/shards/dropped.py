@@ -1,0 +1,122 @@
+"""`dropped-<digest>.rows`: which rows of the input were left out, and why.
+
+Each line is the JSON of a `Block`. Rows are numbered as the inputs file numbers them. Nothing is
+compressed, since a compressor's bytes change with its version.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.shards.index import damaged, decode_json, read_named_by_digest
+from tokenmill.shards.inputs import Inputs
+from tokenmill.shards.ledger import Count
+from tokenmill.storage import Folder
+
+Rows = NDArray[np.int64]
+Value = str | int | None
+_Run = Annotated[int, msgspec.Meta(ge=-1, lt=2**32)]
+_ROWS_A_RUN = 24  # As bits, this many rows take about as much room as one run.
+
+
+class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A value for each row. Without `codes`, there is one for all rows, or one for each in turn."""
+
+    values: list[Value]
+    codes: list[Count] = []  # for each row, an index into `values`
+
+    def expanded(self, count: int) -> list[Value]:
+        if self.codes:
+            return [self.values[code] for code in self.codes]
+        return self.values * count if len(self.values) == 1 else self.values
+
+    def fits(self, count: int) -> bool:
+        if self.codes:
+            return len(self.codes) == count and max(self.codes) < len(self.values)
+        return len(self.values) in (1, count)
+
+
+class Group(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rows of a block that one step dropped for one reason, as either `runs` or `bits`."""
+
+    step: str
+    reason: str
+    count: Count
+    runs: list[tuple[_Run, _Run]] = []  # rows to pass, then dropped rows; -1 names a row again
+    bits: bytes = b""  # one for each row, the lowest first
+    details: dict[str, Detail] = {}
+
+    @classmethod
+    def of(cls, step: str, reason: str, rows: Rows, details: dict[str, Detail]) -> "Group":
+        """The rows must be in order. One that gave several examples may be there several times."""
+        gaps = np.diff(rows, prepend=-1) - 1
+        starts = np.flatnonzero((gaps != 0) | (np.arange(len(rows)) == 0))
+        if gaps.min() >= 0 and len(starts) * _ROWS_A_RUN > rows[-1] + 4 * _ROWS_A_RUN:
+            bits = np.packbits(np.bincount(rows).astype(bool), bitorder="little").tobytes()
+            return cls(step, reason, len(rows), bits=bits, details=details)
+        runs = zip(gaps[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True)
+        return cls(step, reason, len(rows), list(runs), details=details)
+
+    def rows(self) -> Rows:
+        """Give the rows in order, counted from the block's first."""
+        if self.bits:
+            return np.flatnonzero(self._flags())
+        gaps, lengths = np.array(self.runs, np.int64).reshape(-1, 2).T
+        return np.repeat(np.cumsum(gaps), lengths) + np.arange(self.count)
+
+    def is_within(self, rows: int) -> bool:
+        """Tell whether it agrees with itself, and names only rows below this number."""
+        if self.bits:
+            found = np.flatnonzero(self._flags())
+            count, end = len(found), int(found.max(initial=0)) + 1
+        elif not self.runs or self.runs[0][0] < 0 or min(n for _, n in self.runs) < 1:
+            return False
+        else:
+            count, end = sum(n for _, n in self.runs), sum(map(sum, self.runs))
+        return (
+            count == self.count
+            and end <= rows
+            and all(detail.fits(count) for detail in self.details.values())
+        )
+
+    def _flags(self) -> NDArray[np.uint8]:
+        return np.unpackbits(np.frombuffer(self.bits, np.uint8), bitorder="little")
+
+
+class Block(msgspec.Struct, frozen=True):
+    """The dropped rows of one batch."""
+
+    first_row: Count
+    groups: list[Group]
+
+
+def block_line(first_row: int, groups: bytes) -> bytes:
+    """Make a block's line from the JSON of its groups, without decoding them."""
+    return b'{"first_row":%d,"groups":%s}\n' % (first_row, groups)
+
+
+def read_blocks(folder: Folder, inputs: Inputs) -> Iterator[Block]:
+    """Yield the blocks in order, holding one file at a time."""
+    rows = sum(file.rows for file in inputs.files)
+    for file in inputs.dropped:
+        path = folder.file(file.name)
+        for line in read_named_by_digest(folder, file.name).splitlines():
+            block = decode_json(line, Block, path)
+            if not all(group.is_within(rows - block.first_row) for group in block.groups):
+                raise damaged(path, "its rows do not fit the dataset's inputs")
+            yield block
+
+
+def check_dropped(folder: Folder, inputs: Inputs, inputs_path: str) -> None:
+    """Check every byte of the files, and that they, the steps and the ledger count the same."""
+    found, expected = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for group in (group for block in read_blocks(folder, inputs) for group in block.groups):
+        found[group.step, group.reason] += group.count
+    for step in (step for source in inputs.sources for step in source.steps):
+        expected.update({(step.name, reason): count for reason, count in step.dropped.items()})
+    if found != expected or any(n < 0 for s in inputs.sources for n in s.unrecorded.values()):
+        raise damaged(inputs_path, "its counts of dropped rows do not add up")

@@ -1,0 +1,194 @@
+"""Store a dataset's account of its steps and of the rows that they dropped.
+
+Each batch leaves its dropped rows in a part in the workspace, which an append uses again. The
+sink's exchange joins the parts into a few files, once it is known where each batch's rows start.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.batch import CAUSE, MOST_SAMPLES, RAW_ROW, ROW, Drops, Trail, TrailStep
+from tokenmill.hashing import digest
+from tokenmill.ragged import bounds_of, runs
+from tokenmill.shards.dropped import Detail, Group, block_line
+from tokenmill.shards.index import Content
+from tokenmill.shards.inputs import DroppedFile, SourceRecord, StepRecord
+from tokenmill.shards.text_layout import records_of
+from tokenmill.storage import Folder
+from tokenmill.trail import OWN_STEP, READ
+from tokenmill.work.workspace import Workspace
+from tokenmill.writer.receipts import ChunkReceipt, DroppedPart, parts_folder
+
+# These two decide where files end, so a change to them changes the output.
+_FILE_BYTES = 1 << 24
+_LEAST_PART_BYTES = 1 << 13  # Each part counts for this much, which bounds the requests of a join.
+_THREADS = 8
+_STORED_NAMES = {CAUSE: "cause", RAW_ROW: "raw_row"}
+
+# The place of a step in a trail: how many of our steps come before it, whether it is one of ours,
+# and its name. A user's own step appears only in the batches that it changed.
+_Place = tuple[int, bool, str]
+_Sample = tuple[_Place, str, str]  # with its reason and its text
+
+
+class Join(NamedTuple):
+    """Neighbouring parts that become one file, each with its source and its batch's first row."""
+
+    number: int
+    splits: list[str]
+    content: Content
+    parts: list[tuple[DroppedPart, int, int]]
+
+
+class Joined(NamedTuple):
+    number: int
+    file: DroppedFile
+    samples: dict[tuple[int, _Place, str], list[str]]  # by source, step and reason
+
+
+def write_part(folder: Folder, trail: Trail) -> tuple[list[StepRecord], DroppedPart | None]:
+    """Store a batch's dropped rows. Return what its receipt says of its steps, and the file."""
+    if trail.steps[0].name != READ:  # It comes from the spool of a release that kept no trail.
+        return [], None
+    steps, groups, samples = [], [], []
+    for place, step in zip(_places(trail.steps), _with_blanks_moved(trail.steps), strict=True):
+        counts = {}
+        for reason in sorted({drops.reason for drops in step.drops}):
+            own = [drops for drops in step.drops if drops.reason == reason]
+            groups.append(_group(step.name, own))
+            texts = [text for drops in own for text in drops.samples]
+            samples += [(place, reason, text) for text in texts[:MOST_SAMPLES]]
+            counts[reason] = groups[-1].count
+        steps.append(StepRecord(step.name, dict(step.settings), counts, step.added))
+    if not groups:
+        return steps, None
+    data = msgspec.json.Encoder().encode_lines([groups, samples])
+    return steps, DroppedPart.write(folder, "part-{}.jsonl", data)
+
+
+def _places(steps: Sequence[TrailStep | StepRecord]) -> list[_Place]:
+    is_ours = [step.name != OWN_STEP for step in steps]
+    before = accumulate(is_ours, initial=0)
+    return list(zip(before, is_ours, (step.name for step in steps), strict=False))
+
+
+def _with_blanks_moved(steps: Sequence[TrailStep]) -> Iterator[TrailStep]:
+    """Where it can, the reader drops blank lines in place of `Format`. That must not show."""
+    blanks: tuple[Drops, ...] = ()
+    is_formatted = any(step.name == "format" for step in steps)
+    for step in steps:
+        if step.name == READ and is_formatted:
+            blanks = tuple(drops for drops in step.drops if drops.reason == "empty")
+            step = step._replace(drops=tuple(d for d in step.drops if d.reason != "empty"))
+        elif step.name == "format":
+            step, blanks = step._replace(drops=blanks + step.drops), ()
+        yield step
+
+
+def _group(step: str, drops: Sequence[Drops]) -> Group:
+    tables = [pa.table(each.rows) for each in drops]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    rows = table[ROW].to_numpy().astype(np.int64)
+    order = np.argsort(rows, kind="stable")
+    details = {
+        _STORED_NAMES.get(name, name): _detail(table[name].take(order).combine_chunks())
+        for name in sorted(table.column_names)
+        if name != ROW and table[name].null_count < len(table)
+    }
+    return Group.of(step, drops[0].reason, rows[order], details)
+
+
+def _detail(column: pa.Array) -> Detail:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    coded = column.dictionary_encode(null_encoding="encode")
+    values = coded.dictionary.to_pylist()
+    if len(values) == 1:
+        return Detail(values)
+    if len(values) == len(column) or pa.types.is_integer(column.type):
+        return Detail(column.to_pylist())
+    return Detail(values, coded.indices.to_pylist())
+
+
+def joins_of(receipts: Sequence[ChunkReceipt], splits: list[str]) -> list[Join]:
+    first_rows = accumulate((sum(span[1] for span in r.spans) for r in receipts), initial=0)
+    parts = [
+        (receipt.dropped, receipt.key[0], first_row)
+        for receipt, first_row in zip(receipts, first_rows, strict=False)
+        if receipt.dropped
+    ]
+    sizes = bounds_of([max(part.size, _LEAST_PART_BYTES) for part, _, _ in parts])
+    return [
+        Join(number, splits, receipts[0].content, parts[start:stop])
+        for number, (start, stop) in enumerate(runs(sizes, _FILE_BYTES))
+    ]
+
+
+def join(task: Join, workspace: Workspace) -> Joined:
+    """Write the same file into each split's folder, so that a split is whole by itself."""
+    lines: list[bytes] = []
+    samples: dict[tuple[int, _Place, str], list[str]] = {}
+    with ThreadPoolExecutor(_THREADS) as threads:
+        contents = threads.map(lambda each: each[0].read(parts_folder(workspace)), task.parts)
+        for (_, source, first_row), data in zip(task.parts, contents, strict=True):
+            groups, texts = data.splitlines()
+            lines.append(block_line(first_row, groups))
+            for place, reason, text in msgspec.json.decode(texts, type=list[_Sample]):
+                if len(own := samples.setdefault((source, place, reason), [])) < MOST_SAMPLES:
+                    own.append(text)
+    data = b"".join(lines)
+    file = DroppedFile(f"dropped-{digest(data)}.rows", len(data))
+    for split in task.splits:
+        records_of(workspace.output / split, task.content).write(file.name, data)
+    return Joined(task.number, file, samples)
+
+
+def with_steps(
+    records: Iterable[SourceRecord], receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]
+) -> dict[int, SourceRecord]:
+    """Give each source's record with its trail. `joined` must be in order."""
+    known = {record.source: record for record in records}
+    return {
+        source: msgspec.structs.replace(
+            known.get(source, SourceRecord(source)), steps=_steps_of(list(own), joined)
+        )
+        for source, own in groupby(receipts, lambda receipt: receipt.key[0])
+    }
+
+
+def _steps_of(receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]) -> list[StepRecord]:
+    """Add up the trails of one source's batches."""
+    settings: dict[_Place, Mapping[str, object]] = {}
+    dropped: dict[_Place, Counter[str]] = {}
+    added = Counter[_Place]()
+    for receipt in receipts:
+        for place, step in zip(_places(receipt.steps), receipt.steps, strict=True):
+            settings[place] = step.settings
+            dropped.setdefault(place, Counter()).update(step.dropped)
+            added[place] += step.added
+    if repeats := receipts[-1].key[1]:
+        settings |= {
+            place: {**own, "repeat": repeats + 1}
+            for place, own in settings.items()
+            if place[2] == READ
+        }
+
+    def record(place: _Place) -> StepRecord:
+        counts, source = dict(sorted(dropped[place].items())), receipts[0].key[0]
+        found = {
+            reason: [
+                text for each in joined for text in each.samples.get((source, place, reason), ())
+            ]
+            for reason in counts
+        }
+        samples = {reason: texts[:MOST_SAMPLES] for reason, texts in found.items() if texts}
+        return StepRecord(place[2], dict(settings[place]), counts, added[place], samples)
+
+    return list(map(record, sorted(settings)))
