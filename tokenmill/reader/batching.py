@@ -14,7 +14,7 @@ from tokenmill.reader.collate.rows import NumpyBatch, Rows, Sample, kept_cells
 from tokenmill.reader.samples import Examples, Samples, Windows
 from tokenmill.reader.sources import filler_id
 from tokenmill.reader.state import OrderSettings
-from tokenmill.shards.columns import describe
+from tokenmill.shards.columns import describe, metadata_advice
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import ColumnType, Content
 from tokenmill.shards.samples import count_targets
@@ -144,6 +144,7 @@ def _forms_that_mix(datasets: Sequence[Shards]) -> set[str]:
             raise TokenmillError(
                 f"{first.folder} holds {about(first)}, but {other.folder} holds {about(other)}, "
                 "and those cannot share a batch. Build them alike, or use a loader for each."
+                + (_advice(first) or _advice(other))
             )
     return set(map(_form, datasets))
 
@@ -159,8 +160,12 @@ def _check_fit(shards: Shards, width: int | None) -> None:
     if width is not None and width < longest:
         raise UsageError(
             f"{shards.folder} has rows of up to {longest:,} tokens, and the loader never cuts "
-            "them. Leave seq_len out, or build the dataset with a shorter length."
+            "them. Leave seq_len out, or build the dataset with a shorter length." + _advice(shards)
         )
+
+
+def _advice(shards: Shards) -> str:
+    return metadata_advice(_form(shards), _columns(shards))
 
 
 def _form(shards: Shards) -> str:

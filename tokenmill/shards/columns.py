@@ -1,6 +1,6 @@
 """Kept columns: text, numbers and ragged lists of them, as flat arrays and their bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.index import MOST_COLUMN_DEPTH, ColumnType, Leaf
 from tokenmill.shards.layout import Array
-from tokenmill.wording import excerpt
+from tokenmill.wording import excerpt, listing
 
 METADATA = "__metadata__."  # starts the name of a column that describes a document
 _LEAVES: dict[type, Leaf] = {bool: "bool", int: "int", float: "float", str: "text"}
@@ -61,6 +61,16 @@ def common_type(first: ColumnType, second: ColumnType) -> ColumnType:
 
 def describe(column: ColumnType) -> str:
     return "a list of " * column.depth + stored_leaf(column)
+
+
+def metadata_advice(kind: str, kept: Collection[str]) -> str:
+    """`keep` turns plain text into examples, which surprises those who wanted only a score."""
+    if kind != "examples" or not kept:
+        return ""
+    return (
+        f" If it was meant as plain text, list {listing(kept)} under metadata instead of keep, "
+        "which makes examples of it."
+    )
 
 
 def stored_leaf(column: ColumnType) -> Leaf:

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -14,6 +14,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.columns import metadata_advice
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import Content, DamageError, decode_json
 from tokenmill.shards.samples import read_mask, read_packs
@@ -28,7 +29,9 @@ _Writer = Callable[[BinaryIO], object]
 _Record = dict[str, tuple[str, int] | None]  # a fingerprint and a size; None while being written
 
 
-def check_exportable(format_: ExportFormat, content: Content | None, name: str) -> None:
+def check_exportable(
+    format_: ExportFormat, content: Content | None, name: str, kept: Collection[str] = ()
+) -> None:
     if content and content.kind in ("preferences", "prompts"):
         raise UsageError(
             f"{name} holds {content.kind}, which no format of export has a place for. Use "
@@ -38,6 +41,7 @@ def check_exportable(format_: ExportFormat, content: Content | None, name: str) 
         raise UsageError(
             f"{name} holds {content.kind}, and Megatron's format has no place for masks or packs. "
             "Export plain text, or use a NeMo format."
+            + metadata_advice("packs" if content.pack_length else content.kind, kept)
         )
     if format_ != "megatron" and not (content and content.pack_length):
         raise UsageError(f"{name} is not packed, and NeMo reads packs. Build it with pack.")
@@ -54,7 +58,8 @@ def export(
     if "://" in folder:
         raise UsageError("An export goes to a local folder. Copy it from there.")
     for name, shards in datasets.items():
-        check_exportable(format_, shards.index.content, str(shards.folder))
+        kept = shards.index.tokenmill.columns if shards.index.tokenmill else {}
+        check_exportable(format_, shards.index.content, str(shards.folder), kept)
         if not name or "/" in name or name.startswith("."):
             raise UsageError(f"The export name {name!r} is not a plain file name.")
     files = {
