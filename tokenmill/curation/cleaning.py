@@ -13,6 +13,7 @@ from tokenmill.curation.step import CleaningStep, Identified
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, convert
 from tokenmill.storage import Options
+from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
 STEPS: dict[str, type[CleaningStep]] = {
@@ -55,7 +56,7 @@ class Cleaner:
 
     def apply(self, batch: Batch) -> Batch:
         for each in self.steps:
-            batch = each.step.apply(batch)
+            batch = in_step(batch, each.name, each.settings.written, each.step.apply)
         return batch
 
 

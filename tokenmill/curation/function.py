@@ -19,6 +19,12 @@ class Function(CleaningStep, frozen=True):
 
     needs_text: ClassVar[bool] = False
 
+    @property
+    def written(self) -> dict[str, object]:
+        is_named = isinstance(self.call, str)
+        name = getattr(self.call, "__name__", type(self.call).__name__)
+        return {"call": self.call.rpartition(":")[2] if is_named else name}
+
     def loaded(self, folder: Location, storage: Options = None) -> "_Loaded":
         return _Loaded(load_function(self.call, folder, key="function"))
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Protocol
 from tokenmill.batch import METADATA, Batch
 from tokenmill.settings import Location, Settings
 from tokenmill.storage import Options
+from tokenmill.trail import off_default
 
 
 class Identified(Protocol):
@@ -35,6 +36,12 @@ class CleaningStep(Settings, frozen=True):
     def identity(self) -> object:
         """The settings as plain values. One that is added later joins only off its default."""
         raise NotImplementedError
+
+    @property
+    def written(self) -> dict[str, object]:
+        """Its settings for the dataset's trail, which must not say where a file lay."""
+        given = off_default(self)
+        return given | {"model": "custom"} if "model" in given else given
 
     def apply(self, batch: Batch) -> Batch:
         raise NotImplementedError

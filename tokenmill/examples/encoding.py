@@ -1,16 +1,19 @@
 """The step that turns each example into the ids that are stored."""
 
+import json
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from tokenmill.batch import METADATA, RAW_ROW, ROW, SPLIT, Batch, with_notice
 from tokenmill.errors import TokenmillError
-from tokenmill.examples.kinds import kind_of
+from tokenmill.examples.kinds import KINDS, kind_of
+from tokenmill.examples.kinds.kind import Kind
 from tokenmill.examples.lengths import without_untrainable
 from tokenmill.examples.special import with_special_tokens
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.tokenizing.encoder import Encoder
+from tokenmill.trail import ended, settled
 from tokenmill.wording import listing
 
 
@@ -26,6 +29,19 @@ class ExampleEncoder:
         return {"tokenizer": encoder.location, **ids}
 
     def apply(self, batch: Batch) -> Batch:
+        batch = self._encode(settled(batch))
+        return ended(batch, "tokenize", self._written(KINDS[batch.kind or "text"]))
+
+    def _written(self, kind: Kind) -> dict[str, object]:
+        """The index names the tokenizer by its content, since a copy may lie anywhere."""
+        encoder, chat = self.encoder, self.encoder.chat
+        written: dict[str, object] = {"dtype": encoder.content.dtype}
+        if kind.uses_chat_template and chat:
+            return written | {"template_variables": json.loads(chat.own_variables) or None}
+        bos, eos = encoder.delimiters(by_default=bool(kind.templates and encoder.tokenizer))
+        return written | {"bos": bos is not None, "eos": eos is not None}
+
+    def _encode(self, batch: Batch) -> Batch:
         encoder, kind = self.encoder, kind_of(batch)
         if kind is None:
             names = listing(batch.rows.schema.names)

@@ -35,6 +35,7 @@ from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
 from tokenmill.tokenizing.chat.revisions import is_read_anew
 from tokenmill.tokenizing.special import SpecialTokens
+from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
 _BATCH_KEYS = {
@@ -65,6 +66,7 @@ class Formatter:
     metadata: tuple[Field, ...] = ()
     is_default: bool = False  # whether no key said what the example is
     joins_old_work: bool = False  # whether the output keeps chats that the first release read
+    written: tuple[tuple[str, Any], ...] = ()  # its keys as a recipe gives them
 
     @classmethod
     def create(
@@ -90,6 +92,8 @@ class Formatter:
             raise UsageError(
                 f"A batch has its own {min(taken)!r}. Keep that column under another name."
             )
+        joined = None if join_lists == USUAL_JOIN else join_lists
+        written = given | {"keep": keep or None, "metadata": metadata or None, "join_lists": joined}
         options = {name: given.pop(name) for name in kind.options if name in given}
         templates = {name: Template.parse(given.pop(name)) for name in kind.templates}
         is_joined = isinstance(given.get("messages"), list)
@@ -112,6 +116,11 @@ class Formatter:
             variables,
             _fields("metadata", metadata),
             is_default,
+            written=(
+                *sorted(written.items()),
+                ("special_tokens", special),
+                ("template_variables", template_variables),
+            ),
         )
 
     @property
@@ -170,6 +179,9 @@ class Formatter:
         return bool(self.templates)
 
     def apply(self, batch: Batch) -> Batch:
+        return in_step(batch, "format", dict(self.written), self._format)
+
+    def _format(self, batch: Batch) -> Batch:
         if self.is_default:
             _check_has_text(self.templates["text"], batch)
         batch = with_unread_notices(batch, self.watched)

@@ -210,7 +210,7 @@ def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job
     settings, references = job.settings, _references(job, jobs, recipe)
     steps: list[CorpusStep] = []
     if settings.dedup or settings.exclude:
-        steps.append(ExactDedup(settings.dedup))
+        steps.append(ExactDedup(settings.dedup, tuple(sorted(set(listed(settings.exclude))))))
     if settings.near:
         require_numba("near_dedup")
         steps.append(MinHashDedup(settings.near))
@@ -222,8 +222,12 @@ def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job
     limits = {name: getattr(settings, name) for name in ("max_bad_rows", "max_document_bytes")}
     passes = {step.name: CorpusPass(step, job.workspace, spools, limits=limits) for step in steps}
     if references.sources:
-        borrowed, rereadings = frozenset(references.sources), references.rereadings
-        passes["Dedup"] = replace(passes["Dedup"], references=borrowed, rereadings=rereadings)
+        passes["Dedup"] = replace(
+            passes["Dedup"],
+            references=frozenset(references.sources),
+            rereadings=references.rereadings,
+            datasets=references.datasets,
+        )
     units = identity.chained(job.units, references.units, any(s.compares_own_rows for s in steps))
     record = msgspec.structs.replace(job.record, plan=identity.chained_plan(job.record.plan, units))
     ordered = before | passes | job.steps
@@ -243,6 +247,8 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
             selection = Selection(other.formatters[number], other.cleaners[number], splitter, split)
             for then in (None, *_other_cleaners(job, selection)):
                 references.add(source, units, replace(selection, then=then))
+            for added in references.sources.keys() - references.datasets.keys():
+                references.datasets[added] = output, number
     return references
 
 

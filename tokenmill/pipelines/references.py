@@ -46,6 +46,7 @@ class References:
     selections: dict[int, Step] = field(default_factory=dict)
     units: list[Unit] = field(default_factory=list)
     rereadings: dict[int, int] = field(default_factory=dict)  # second readings, and their first
+    datasets: dict[int, tuple[str, int]] = field(default_factory=dict)  # with the source's number
 
     def add(self, source: PinnedSource, units: Sequence[Unit], selection: Selection) -> None:
         """Add a source. One with a function is read twice, to catch rows left to chance."""

@@ -17,6 +17,7 @@ from tokenmill.batch import Batch, row_numbers
 from tokenmill.cells import TEXT, plain_column, to_values
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.fields import Field
+from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
 Value = str | int | float | bool | None
@@ -63,6 +64,13 @@ class Where:
         return tuple(dict.fromkeys(name for field in self.fields for name in field.columns))
 
     def apply(self, batch: Batch) -> Batch:
+        written: dict[str, dict[str, object]] = {}
+        for field, test, values in self.tests:
+            name = field.name + "?" * field.optional
+            written.setdefault(name, {})[test] = values if len(values) != 1 else values[0]
+        return in_step(batch, "where", written, self._select)
+
+    def _select(self, batch: Batch) -> Batch:
         def locate(row: int) -> str:
             return batch.origin.locate(int(row_numbers(batch)[row]))
 
