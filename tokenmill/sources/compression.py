@@ -19,6 +19,8 @@ PIECE_BYTES = 1 << 20
 CACHED_BYTES = 1 << 17  # small enough to be copied and parsed within a core's own cache
 # zstandard cannot cap what one call returns; this much input expands to 64 MiB at most.
 _ZSTD_FEED_BYTES = 2048
+_DICTIONARY_FRAME, _DICTIONARY = b"\x5d\x2a\x4d\x18", b"\x37\xa4\x30\xec"
+_MOST_DICTIONARY_BYTES = 16 << 20
 _CORRUPT = (zstandard.ZstdError, zlib.error, lzma.LZMAError, OSError)
 
 _Decompress = Callable[[BinaryIO], Iterator[bytes]]
@@ -106,7 +108,7 @@ def _decompressor(stream: BinaryIO) -> _Decompress | None:
 
 def _zstd_pieces(stream: BinaryIO) -> Iterator[bytes]:
     # zstandard's own reader ends silently on a truncated file.
-    context = zstandard.ZstdDecompressor(max_window_size=2**31)
+    context = zstandard.ZstdDecompressor(_zstd_dictionary(stream), max_window_size=2**31)
     frame = None
     while data := stream.read(_ZSTD_FEED_BYTES):
         while data:
@@ -115,6 +117,17 @@ def _zstd_pieces(stream: BinaryIO) -> Iterator[bytes]:
             data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise EOFError
+
+
+def _zstd_dictionary(stream: BinaryIO) -> zstandard.ZstdCompressionDict | None:
+    """A `.warc.zst` file may open with a frame that holds the dictionary for all the others."""
+    head, data = stream.read(8), b""
+    if head.startswith(_DICTIONARY_FRAME):
+        data = stream.read(min(int.from_bytes(head[4:], "little"), _MOST_DICTIONARY_BYTES))
+        if data.startswith(zstandard.FRAME_HEADER):
+            data = decompressed_whole(data, _MOST_DICTIONARY_BYTES) or b""
+    stream.seek(0)
+    return zstandard.ZstdCompressionDict(data) if data.startswith(_DICTIONARY) else None
 
 
 def _gzip_pieces(stream: BinaryIO) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -20,12 +21,25 @@ FORMATS = {
     "tsv": FileFormat("delimited:read_tsv", (".tsv", ".tab")),
     "text": FileFormat("text:read_text", (".txt", ".text")),
     "pickle": FileFormat("pickles:read_pickle", (".pkl", ".pickle")),
+    "warc": FileFormat("warc:read_warc", (".warc",)),
+    "wet": FileFormat("warc:read_wet", (".wet",)),
+    "megatron": FileFormat("megatron:read_megatron", ()),
+    "tokens": FileFormat("flat_ids:read_flat_ids", ()),
 }
+CRAWL_FORMATS = ("warc", "wet")
+# Files of any content have these endings, so they count only where `format` says what they are.
+IMPORT_FORMATS = {"megatron": (".idx",), "tokens": (".bin", ".npy")}
 if TYPE_CHECKING:
     FormatName = str
 else:
     FormatName = Literal[*FORMATS]
 COMPRESSED_NAME = re.compile(r"\.(zstd?|gz|gzip|bz2|xz)\Z", re.IGNORECASE)
+
+
+def import_format_of(names: Iterable[str]) -> FormatName | None:
+    """Give the format that files of these names would have if they held ids."""
+    endings = {posixpath.splitext(name)[1] for name in names}
+    return next((name for name, own in IMPORT_FORMATS.items() if endings.intersection(own)), None)
 
 
 def format_of_name(name: str) -> FormatName | None:

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from tokenmill.errors import UsageError
 from tokenmill.sources.checksums import check_file, checksum_path
-from tokenmill.sources.file_formats import FormatName, format_of_name
+from tokenmill.sources.crawls import check_crawl_extra
+from tokenmill.sources.file_formats import (
+    CRAWL_FORMATS,
+    IMPORT_FORMATS,
+    FormatName,
+    format_of_name,
+    import_format_of,
+)
 from tokenmill.sources.leftovers import without_leftovers, without_own_output
 from tokenmill.sources.partitions import Cell, Cells, partitions_of, wanted_partitions
 from tokenmill.sources.tables import find_table
@@ -31,6 +38,7 @@ class InputFile(NamedTuple):
     content: str | None = None  # a digest, for a file whose version says nothing of its content
     partitions: Cells = ()  # what the folders in its name say, such as `lang=de`
     checksums: FileInfo | None = None  # Hadoop's side file
+    idx: FileInfo | None = None  # the index that goes with Megatron's `.bin`
 
     def partition_cells(self, wanted: Collection[str] | None) -> dict[str, Cell]:
         """The cells that its folders add to each row. A column in the file itself comes first."""
@@ -59,7 +67,10 @@ def find_files(
     for given in patterns:
         place = place_of(given, options)
         pattern = place.normalize(given)
-        if info := place.info(pattern):
+        info = place.info(pattern)
+        if info is None and wanted == "megatron":  # Megatron names a pair by their common prefix.
+            info = place.info(f"{pattern}.idx")
+        if info:
             match = _one_file(place, info)
             named += [info] if place.is_local else []
         else:
@@ -70,6 +81,9 @@ def find_files(
     if len(named) > 1:
         for path in _check_named_files(found[named[0].path][1], named):
             found.pop(path)
+    indexes = _pair_up(found, listed) if wanted == "megatron" else {}
+    if any((wanted or format_of_name(path)) in CRAWL_FORMATS for path in found):
+        check_crawl_extra("A WARC or WET file")
     shared = len(posixpath.commonprefix([root.rstrip("/").split("/") for root in roots]))
     names = [_relative(path, shared) for path in found]
     files = (
@@ -78,7 +92,32 @@ def find_files(
             names, partitions_of(names), found.values(), strict=True
         )
     )
+    if indexes:
+        files = (file._replace(idx=indexes[file.info.path]) for file in files)
     return sorted(files, key=lambda file: file.name)
+
+
+def _pair_up(
+    found: dict[str, tuple[FileInfo, Place]], listed: dict[str, FileInfo]
+) -> dict[str, FileInfo]:
+    """Leave the `.bin` of each of Megatron's pairs in `found`, and give its `.idx` by that path."""
+    known = listed | {path: info for path, (info, _) in found.items()}
+    places = {}
+    for path, (_, place) in found.items():
+        if not path.endswith((".bin", ".idx")):
+            raise UsageError(f"{path} is not Megatron's .bin or .idx. Name the .idx files alone.")
+        places[path[: -len(".bin")]] = place
+    found.clear()
+    indexes = {}
+    for prefix, place in places.items():
+        data, index = (known.get(p) or place.info(p) for p in (f"{prefix}.bin", f"{prefix}.idx"))
+        if data is None or index is None:
+            raise UsageError(
+                f"{prefix}{'.idx' if data else '.bin'} is missing, and format: megatron needs both "
+                "files of a pair. For ids without an index, set format to tokens."
+            )
+        found[data.path], indexes[data.path] = (data, place), index
+    return indexes
 
 
 def _relative(path: str, shared_parts: int) -> str:
@@ -122,9 +161,14 @@ def _match(place: Place, pattern: str, format_: FormatName | None) -> _Match:
     if not files:
         raise UsageError(
             f"No file matches {pattern}. Check the path; a glob matches files, not folders, "
-            "and ** reaches into subfolders."
+            f"and ** reaches into subfolders.{_prefix_advice(place, pattern)}"
         )
     return _Match(root, files, listed)
+
+
+def _prefix_advice(place: Place, pattern: str) -> str:
+    is_prefix = place.is_local and os.path.isfile(f"{pattern}.idx")
+    return " To read the .bin and .idx of this name, set format to megatron." if is_prefix else ""
 
 
 def _list_for_glob(place: Place, root: str, wanted: Sequence[str]) -> list[FileInfo]:
@@ -175,8 +219,12 @@ def _data_files(
     for info in visible:
         name = names[info.path]
         found = None if _ABOUT_THE_DATA.fullmatch(name) else _family(format_of_name(name))
+        if wanted in IMPORT_FORMATS and name.endswith((".bin", *IMPORT_FORMATS[wanted])):
+            found = wanted
         by_format.setdefault(found, []).append(info)
     formats = [_family(wanted)] if wanted else list(filter(None, by_format))
+    # What was made from a crawl often lies beside it, and is then what the folder stands for.
+    formats = [name for name in formats if name not in CRAWL_FORMATS] or formats
     chosen = by_format.get(formats[0]) if len(formats) == 1 else None
     # The files of an Iceberg table in ORC would leave its log as the only known format.
     is_log = any(info.path.endswith(".metadata.json") for info in chosen or ())
@@ -193,10 +241,16 @@ def _data_files(
         raise UsageError(
             f"No file in {folder} is named like {wanted or 'a known format'}; it holds "
             f"{listing(others)}. Name the files with a glob, such as {folder}/**/*."
+            f"{'' if wanted else _import_advice(others)}"
         )
     if others:
         _LOG.warning("Not reading these files in %s: %s.", folder, listing(others))
     return data
+
+
+def _import_advice(names: Collection[str]) -> str:
+    likely = import_format_of(names)
+    return f" If they are tokenized already, set format to {likely}." if likely else ""
 
 
 def _family(name: FormatName | None) -> FormatName | None:

@@ -24,6 +24,20 @@ _FIXED_KEYS = {
 
 
 @dataclass(frozen=True)
+class ImportRules:
+    """How a corpus that is tokenized already is read. At most one of the two ids is set."""
+
+    dtype: str | None = None  # of a file without a header
+    eos_id: int | None = None  # A flat array is cut after it.
+    bos_id: int | None = None  # A flat array is cut before it.
+    vocab_size: int | None = None
+
+    @property
+    def boundary(self) -> int | None:
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+
+@dataclass(frozen=True)
 class ReadRules:
     batch_bytes: int
     columns: tuple[str, ...] | None = None  # those passed on, after any function; None is all
@@ -52,11 +66,12 @@ class ReadRules:
     watched: tuple[str, ...] = ()  # columns that are not read, but worth a notice if they are there
     # It tells whether revision 1 made other examples of a batch, where later steps were corrected.
     is_revised: Callable[[Batch], bool] | None = None
+    imports: ImportRules = ImportRules()
 
     @property
     def identity(self) -> object:
         """What can change a batch that was read without an error, as receipts store it."""
-        settings = {
+        settings: dict[str, object] = {
             "batch_bytes": self.batch_bytes,
             "columns": self.columns,
             "delimiter": self.delimiter,
@@ -68,11 +83,13 @@ class ReadRules:
             "sample": self.sample,
             "text_by": self.text_by,
         }
+        ids = self.imports
         added = {
             "backslash_escapes": self.backslash_escapes,
             "records": self.records,
             "separator": self.separator,
             "where": self.where and self.where.identity,
+            "tokens": self.format == "tokens" and [ids.dtype, ids.eos_id, ids.bos_id],
         }
         settings |= {name: value for name, value in added.items() if value}
         seed = str(self.seed) if self.draws_by_row else None

@@ -6,8 +6,9 @@ from math import ceil
 
 import xxhash
 
+from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
 from tokenmill.hashing import fingerprint
-from tokenmill.sources.file_formats import COMPRESSED_NAME, format_of_name
+from tokenmill.sources.file_formats import COMPRESSED_NAME, CRAWL_FORMATS, format_of_name
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.formats.choose import is_cut_by_seeking
 from tokenmill.sources.rules import ReadRules, Share
@@ -137,5 +138,11 @@ def _file_weight(file: InputFile) -> int:
 
 def _fingerprint(files: Sequence[InputFile], rules: ReadRules, *settings: object) -> str:
     pins = [(f.name, f.info.size, f.content or f.info.version, f.stop_row) for f in files]
+    pins += [(f.name, f.idx.size, f.idx.version, None) for f in files if f.idx]
+    # A page that is too large is no bad row but dropped, so the bound changes what a crawl gives.
+    if rules.max_document_bytes != DEFAULT_DOCUMENT_BYTES and any(
+        (rules.format or format_of_name(file.name)) in CRAWL_FORMATS for file in files
+    ):
+        settings += (rules.max_document_bytes,)
     cells = [file.partition_cells(rules.stored_columns) for file in files]
     return fingerprint(settings, pins, cells) if any(cells) else fingerprint(settings, pins)

@@ -12,19 +12,25 @@ from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import (
     PIECE_BYTES,
     DamagedFileError,
+    damaged_file,
     decompressed_pieces,
     decompressed_whole,
     is_compressed,
 )
-from tokenmill.sources.file_formats import FORMATS, FormatName, format_of_name
+from tokenmill.sources.file_formats import (
+    FORMATS,
+    IMPORT_FORMATS,
+    FormatName,
+    format_of_name,
+    import_format_of,
+)
 from tokenmill.sources.formats import impostors
 from tokenmill.sources.formats.characters import text_pieces
 from tokenmill.sources.formats.jsonl import read_short_jsonl
-from tokenmill.sources.formats.lines import can_seek
+from tokenmill.sources.formats.lines import can_seek, counts_rows
 from tokenmill.sources.formats.records import new_segment
 from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.starts import Starts
-from tokenmill.wording import listing
 
 _BINARY = Starts[FormatName](
     {
@@ -69,11 +75,11 @@ def read_file(reading: Reading) -> Generator[Segment]:
 def _segments(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
     try:
         name, notice = _format_of(stream, reading)
+        segments = resolve_name(f"{__package__}.{FORMATS[name].reader}")(stream, reading)
     except DamagedFileError as error:
         yield from _left_out(error, reading)
         return
-    read = resolve_name(f"{__package__}.{FORMATS[name].reader}")
-    for segment in read(stream, reading):
+    for segment in segments:
         if segment.number and segment.respelled and name in ("json", "jsonl"):
             segment.seen |= _names_at_start(reading)
         if notice and segment.number == 0:
@@ -119,6 +125,10 @@ def _usual_json_lines(data: bytes, reading: Reading) -> bytes | None:
 def is_cut_by_seeking(reading: Reading) -> bool:
     """Whether a worker can reach any batch of this file without reading what comes before it."""
     rules = reading.rules
+    if rules.format == "tokens":
+        return not counts_rows(reading)
+    if rules.format == "megatron":  # With `skip`, each worker first checks all of the index.
+        return rules.damaged_files == "fail"
     with reading.file.place.open(reading.file.info) as stream:
         try:
             name, _ = _format_of(stream, reading)
@@ -131,6 +141,8 @@ def is_cut_by_seeking(reading: Reading) -> bool:
 def _format_of(stream: BinaryIO, reading: Reading) -> tuple[FormatName, str | None]:
     """The file's format, and a notice if it may be a failed download all the same."""
     named = reading.rules.format or format_of_name(reading.file.name)
+    if named in IMPORT_FORMATS:
+        return named, None  # The first ids may spell the start of any kind of file.
     head = next(decompressed_pieces(stream, reading.path, _HEAD_BYTES), b"")
     is_archive = is_compressed(stream)
     impostors.check_kind(head, is_archive, named, reading)
@@ -143,7 +155,13 @@ def _format_of(stream: BinaryIO, reading: Reading) -> tuple[FormatName, str | No
         return named, notice
     if not is_archive:
         impostors.check_json_start(head, reading)
-    return _kind_of_json(stream, named, reading), notice
+    try:
+        return _kind_of_json(stream, named, reading), notice
+    except DamagedFileError:
+        if named or not import_format_of([reading.file.name]):
+            raise
+        remedy = "If it is tokenized already, set format to megatron or tokens. Else leave it out"
+        raise damaged_file(reading.path, "it is binary data", remedy) from None
 
 
 def _kind_of_json(stream: BinaryIO, named: FormatName | None, reading: Reading) -> FormatName:
@@ -151,7 +169,7 @@ def _kind_of_json(stream: BinaryIO, named: FormatName | None, reading: Reading) 
     if named is None and text and not _JSON_START.match(text):
         raise TokenmillError(
             f"Neither the name nor the content of {reading.path} tells its format. "
-            f"Set format (--format on the command line) to one of {listing(FORMATS)}."
+            f"Set format (--format on the command line) to one of {', '.join(FORMATS)}."
         )
     if reading.rules.records:
         return "json"

@@ -80,7 +80,7 @@ def _fill(segment: Segment, slices: Sequence[Slice], file: SlicedFile) -> None:
         if is_own or segment.rules.damaged_files == "skip":
             for rows in file.read(each):
                 if is_own:
-                    _add(segment, rows, file.names)
+                    add_arrow_rows(segment, rows, file.names)
         if not is_own:
             segment.length += each.stop - each.start
 
@@ -100,7 +100,7 @@ def read_arrow(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
                     segment = new_segment(reading, segment.number + 1, first_row, "row")
                 segment.size += size
                 if segment.number in reading.share:
-                    _add(segment, rows, names)
+                    add_arrow_rows(segment, rows, names)
                 else:
                     segment.length += rows.num_rows
     except DamagedFileError as error:
@@ -192,7 +192,8 @@ def _used(names: Sequence[str], reading: Reading) -> list[str]:
     return used
 
 
-def _add(segment: Segment, rows: pa.RecordBatch, names: Sequence[str]) -> None:
+def add_arrow_rows(segment: Segment, rows: pa.RecordBatch, names: Sequence[str]) -> None:
+    """`names` are those of all the file's columns."""
     numbers = range(segment.length, segment.length + rows.num_rows)
     has_function = segment.rules.function is not None
     try:
@@ -200,8 +201,8 @@ def _add(segment: Segment, rows: pa.RecordBatch, names: Sequence[str]) -> None:
         cells = {name: to_values(each) for name, each in columns.items()} if has_function else {}
     except (ValueError, OverflowError, IndexError) as error:
         if len(numbers) > 1:  # halve it until the rows at fault stand alone
-            _add(segment, rows[: len(numbers) // 2], names)
-            _add(segment, rows[len(numbers) // 2 :], names)
+            add_arrow_rows(segment, rows[: len(numbers) // 2], names)
+            add_arrow_rows(segment, rows[len(numbers) // 2 :], names)
             return
         segment.add_bad_row(
             numbers[0],

@@ -32,7 +32,7 @@ _OTHER_KINDS = Starts(
         rb"\x89PNG|\xff\xd8\xff": ("an image", _LEAVE),
         rb"\0\x05\x16\x07": ("the metadata that macOS keeps beside a file", _LEAVE),
         rb"SQLite format 3\0": ("an SQLite database", _CONVERT),
-        rb"\x93NUMPY": ("a NumPy array", _CONVERT),
+        rb"\x93NUMPY": ("a NumPy array", f"{_CONVERT}, or for ids set format to tokens"),
         rb"\x89HDF": ("an HDF5 file", _CONVERT),
         rb"Obj\x01": ("an Avro file", _CONVERT),
     }

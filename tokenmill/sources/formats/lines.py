@@ -57,12 +57,13 @@ def without_blanks(lines: list[bytes], first: int) -> tuple[list[bytes], list[in
 
 
 def can_seek(stream: BinaryIO, reading: Reading) -> bool:
-    if reading.file.info.size <= reading.rules.batch_bytes or _counts_rows(reading):
+    if reading.file.info.size <= reading.rules.batch_bytes or counts_rows(reading):
         return False
     return not is_compressed(stream) and not needs_recoding(stream.read(PIECE_BYTES), reading)
 
 
-def _counts_rows(reading: Reading) -> bool:
+def counts_rows(reading: Reading) -> bool:
+    """Whether each row's number in its file must be known, so that no worker can skip ahead."""
     return reading.rules.draws_by_row or reading.file.stop_row is not None
 
 
@@ -73,7 +74,7 @@ class _LineReader:
         self._produced = 0
 
     def by_skipping(self) -> Iterator[Segment]:
-        share, counts_rows = self._reading.share, _counts_rows(self._reading)
+        share, is_counted = self._reading.share, counts_rows(self._reading)
         segment, stored_start = _segment(self._reading, 0, 0), 0
         pieces = text_pieces(self._stream, self._reading, later_size=CACHED_BYTES)
         try:
@@ -87,7 +88,7 @@ class _LineReader:
                     stored_start = stored_end
                 if number in share:
                     _add(segment, block, self._parse)
-                elif counts_rows:
+                elif is_counted:
                     segment.length += 1 if block is None else block.count(b"\n")
         except DamagedFileError as error:
             segment.end_at_damage(error)

@@ -31,8 +31,15 @@ class Notice(NamedTuple):
     text: str
 
 
+class Change(NamedTuple):
+    """Something to count in the ledger about the row before it. It is no row either."""
+
+    name: str
+    amount: int
+
+
 # A record is its row in the file, the row itself, and about its size.
-Record = tuple[int, Row | Bad | Dropped | Notice, int]
+Record = tuple[int, Row | Bad | Dropped | Notice | Change, int]
 
 
 def read_records(
@@ -53,6 +60,10 @@ def read_records(
         for row, record, size in records:
             if isinstance(record, Notice):
                 segment.notices.add(record.text)
+                continue
+            if isinstance(record, Change):
+                stop = reading.file.stop_row
+                segment.changes[record.name] += record.amount if stop is None or row < stop else 0
                 continue
             if segment.size >= reading.rules.batch_bytes:
                 flush()

@@ -1,0 +1,212 @@
+"""One long array of ids, cut into documents at a token. nanoGPT, llm.c and OLMo store these."""
+
+import io
+import struct
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from tokenize import TokenError
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+from tokenmill.ragged import Ragged
+from tokenmill.sources.compression import damaged_file
+from tokenmill.sources.file_formats import COMPRESSED_NAME
+from tokenmill.sources.formats.id_arrays import StoredArray, add_documents, ids_a_segment
+from tokenmill.sources.formats.impostors import check_kind
+from tokenmill.sources.formats.lines import counts_rows
+from tokenmill.sources.rules import ImportRules
+from tokenmill.sources.segment import Reading, Segment
+
+# A document is cut at each multiple of this many ids from which it runs on for as many again.
+PIECE_IDS = 1 << 22
+_HEAD_BYTES = 1 << 16
+_FIRST_IDS_AHEAD = 1 << 14
+_MOST_IDS_TO_COUNT = 1 << 31  # Beyond this, finding a document's number would delay the error.
+_LLM_C_HEADER_BYTES = 1024
+_LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by its magic number and version
+_LARGEST_VOCABULARY = 1 << 21
+_DTYPE_ADVICE = "nanoGPT writes uint16, and a vocabulary of over 65,536 tokens needs uint32"
+
+
+def read_flat_ids(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
+    """A damaged file raises at once, and so all of it is left out."""
+    return _segments(open_array(stream, reading), reading)
+
+
+def _segments(array: StoredArray, reading: Reading) -> Iterator[Segment]:
+    step, share, following, first_row = ids_a_segment(reading.rules), reading.share, 0, 0
+    is_counted = counts_rows(reading)
+    first, stride = (0, 1) if is_counted else (share.lane, share.lanes)
+    for number in range(first, -(-array.length // step), stride):
+        if number < following or not (is_counted or number in share):
+            continue
+        window = _Window(array, reading.rules.imports, number * step)
+        bounds, cuts = window.bounds((number + 1) * step)
+        start, stop = int(bounds[0]), int(bounds[-1])
+        if start < stop and number in share:
+            segment = Segment(reading, number, first_row, partial(_locate, reading, start))
+            add_documents(segment, Ragged(window.ids(start, stop), bounds - start))
+            segment.following = stop // step if stop < array.length else None
+            segment.stored_bytes = (stop - start) * array.dtype.itemsize
+            segment.stored_bytes += 0 if number else array.offset
+            if cuts and reading.rules.imports.boundary is not None:
+                segment.changes["cuts_in_long_documents"] += cuts
+                segment.notices.add(_cut_notice(reading.rules.imports))
+            yield segment
+        following, first_row = stop // step, first_row + len(bounds) - 1
+        if reading.file.stop_row is not None and first_row >= reading.file.stop_row:
+            return
+
+
+def has_boundary(stream: BinaryIO, reading: Reading) -> bool:
+    """Whether the token between documents occurs in the start of the file."""
+    array, boundary = open_array(stream, reading), reading.rules.imports.boundary
+    starts = range(0, min(array.length, 2 * PIECE_IDS), _HEAD_BYTES)
+    return any((array.read(at, at + _HEAD_BYTES) == boundary).any() for at in starts)
+
+
+class _Window:
+    """The ids around one segment. Where documents start depends on the file alone."""
+
+    def __init__(self, array: StoredArray, rules: ImportRules, start: int) -> None:
+        self._array, self._rules, self._start = array, rules, start
+        self._first = max(start - 1, 0)  # The id before the segment may end a document.
+        self._ids = array.read(0, 0)
+
+    def ids(self, start: int, stop: int) -> NDArray[Any]:
+        if (have := self._first + len(self._ids)) < min(stop, self._array.length):
+            if not len(self._ids):
+                self._first = have = start
+            more = self._array.read(have, stop)
+            self._ids = np.concatenate([self._ids, more]) if len(self._ids) else more
+        return self._ids[start - self._first : stop - self._first]
+
+    def bounds(self, stop: int) -> tuple[NDArray[np.int64], int]:
+        """Give the start of each document up to `stop`, and the last one's end; and count cuts."""
+        length = self._array.length
+        stop = min(stop, length)
+        last_cut = -(-stop // PIECE_IDS) * PIECE_IDS
+        marked = self._marked_starts(stop, last_cut + PIECE_IDS)
+        places = np.arange(-(-max(self._start, 1) // PIECE_IDS), last_cut // PIECE_IDS + 1)
+        places = places[places * PIECE_IDS < marked[-1]] * PIECE_IDS
+        cuts = places[marked[np.searchsorted(marked, places)] - places >= PIECE_IDS]
+        starts = np.union1d(marked, cuts)
+        return starts[: np.searchsorted(starts, stop) + 1], int(np.count_nonzero(cuts < stop))
+
+    def _marked_starts(self, stop: int, furthest: int) -> NDArray[np.int64]:
+        """The last one is at `stop` or later. It is `furthest` if no document starts before."""
+        rules, furthest = self._rules, min(furthest, self._array.length)
+        found = [np.zeros(int(self._start == 0), np.int64)]
+        at, ahead = self._first, _FIRST_IDS_AHEAD
+        while rules.boundary is not None and at < furthest:
+            ids = self.ids(at, min(stop + ahead, furthest))
+            starts = np.flatnonzero(ids == rules.boundary) + at + (rules.bos_id is None)
+            # An EOS that opens the file, as llm.c writes it, ends no document.
+            found.append(starts[starts >= max(self._start, 1 + (rules.bos_id is None))])
+            if len(found[-1]) and found[-1][-1] >= stop:
+                return np.concatenate(found)
+            at, ahead = at + len(ids), 4 * ahead
+        return np.concatenate([*found, [furthest]])
+
+
+def _cut_notice(rules: ImportRules) -> str:
+    return (
+        f"Over {PIECE_IDS:,} ids in a row lack the id {rules.boundary}, which marks documents, so "
+        "they are stored as several. Check that the file has the same tokenizer as the others."
+    )
+
+
+def _locate(reading: Reading, position: int, row: int) -> str:
+    """Earlier documents are counted only now, since only an error needs their number."""
+    if position > _MOST_IDS_TO_COUNT:
+        return f"{reading.path}, document {row + 1} counted from id {position}"
+    if position:
+        with reading.file.place.open(reading.file.info) as stream:
+            array = open_array(stream, reading)
+            for start in range(0, position, PIECE_IDS):
+                window = _Window(array, reading.rules.imports, start)
+                row += len(window.bounds(min(start + PIECE_IDS, position))[0]) - 1
+    return f"{reading.path}, document {row + 1}"
+
+
+def open_array(stream: BinaryIO, reading: Reading) -> StoredArray:
+    """Find the ids in a file: after NumPy's header, after llm.c's, or from its first byte."""
+    path, size, given = reading.path, reading.file.info.size, reading.rules.imports.dtype
+    if COMPRESSED_NAME.search(reading.file.name):
+        raise TokenmillError(f"{path}: ids are read by seeking. Unpack the file first.")
+    stream.seek(0)
+    head = stream.read(_HEAD_BYTES)
+    array = _after_numpy_header(stream, head, path) or _after_llm_c_header(stream, head)
+    if array is None:
+        check_kind(head, False, "tokens", reading)
+        array = _without_header(stream, head, reading)
+    elif given and (np.dtype(given).itemsize != array.dtype.itemsize):
+        raise TokenmillError(
+            f"{path}: its header says that it holds {array.dtype.name}, not {given}. "
+            "Leave out the source's dtype."
+        )
+    if array.end != size:
+        raise damaged_file(path, f"it has {size:,} bytes, but its header calls for {array.end:,}")
+    if not array.length:
+        raise damaged_file(path, "it holds no ids")
+    return array
+
+
+def _after_numpy_header(stream: BinaryIO, head: bytes, path: str) -> StoredArray | None:
+    if not head.startswith(b"\x93NUMPY"):
+        return None
+    header, npy = io.BytesIO(head), np.lib.format
+    try:
+        is_first_version = npy.read_magic(header) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_by_column, dtype = read(header)
+    except (ValueError, SyntaxError, TokenError):
+        raise damaged_file(path, "its NumPy header is cut or corrupt") from None
+    if dtype.kind not in "iu":
+        raise TokenmillError(
+            f"{path} holds {dtype.name}, not ids. Save it as an array of integers."
+        )
+    if is_by_column and len(shape) > 1:
+        raise TokenmillError(f"{path} is stored by column. Save its array.ravel() instead.")
+    return StoredArray(stream, header.tell(), prod(shape), dtype)
+
+
+def _after_llm_c_header(stream: BinaryIO, head: bytes) -> StoredArray | None:
+    magic, version, count = struct.unpack_from("<IIi", head[:12].ljust(12, b"\0"))
+    dtype = _LLM_C_TYPES.get((magic, version))
+    return StoredArray(stream, _LLM_C_HEADER_BYTES, count, np.dtype(dtype)) if dtype else None
+
+
+def _without_header(stream: BinaryIO, head: bytes, reading: Reading) -> StoredArray:
+    path, given = reading.path, reading.rules.imports.dtype
+    if given is None:
+        raise TokenmillError(
+            f"{path} has no header that gives the type of its ids. Set the source's dtype: "
+            f"{_DTYPE_ADVICE}."
+        )
+    dtype = np.dtype(given).newbyteorder("<")
+    if likely := _likelier_dtype(head, dtype):
+        raise TokenmillError(
+            f"{path} does not look like {given}: {likely}. Check the source's dtype: "
+            f"{_DTYPE_ADVICE}."
+        )
+    length, rest = divmod(reading.file.info.size, dtype.itemsize)
+    if rest:
+        cause = f"its size is not a whole number of {given} ids"
+        raise damaged_file(path, cause, "Check the source's dtype, copy the file again")
+    return StoredArray(stream, 0, length, dtype)
+
+
+def _likelier_dtype(head: bytes, dtype: np.dtype[Any]) -> str | None:
+    """Say why these bytes seem to hold wider or narrower ids, if they do."""
+    ids = np.frombuffer(head, f"<u{dtype.itemsize}", len(head) // dtype.itemsize)
+    if (largest := int(ids.max(initial=0))) >= _LARGEST_VOCABULARY:
+        return f"it would hold the id {largest:,}, which may be two narrower ones"
+    upper_half = 15 if dtype.itemsize == 2 else 0  # the most for a vocabulary of a million
+    if len(ids) >= 32 and ids[1::2].max() <= upper_half < ids[::2].max():
+        return "every second id would be about 0, as the upper half of a wider one is"
+    return None

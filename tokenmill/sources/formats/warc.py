@@ -1,0 +1,151 @@
+"""Web archives: the HTML pages of a WARC file, or the texts of a WET file.
+
+Every record is a row, so a row's number is the record's. One that is no page is dropped under a
+reason of its own, since a real crawl is full of those and they are nobody's mistake.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple, cast
+
+from fastwarc.warc import ArchiveIterator, HeaderMap
+
+from tokenmill.sources.compression import damaged_file, decompressed_pieces
+from tokenmill.sources.crawls import RAW_HTML_NOTICE
+from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page, text_of
+from tokenmill.sources.formats.records import Bad, Change, Dropped, Notice, Record, read_records
+from tokenmill.sources.rules import ReadRules
+from tokenmill.sources.segment import Reading, Segment
+
+_BLANK_LINE = b"\r\n\r\n"  # It ends a record's header, and again its block.
+_TAIL_BYTES = 256
+_USUAL_HEADER_BYTES = 512
+_MOST_HEADER_BYTES = 1 << 20  # A data URL can make a header very long.
+_TRUNCATED = "the archive is truncated"
+
+
+class _WarcRecord(NamedTuple):
+    type: str
+    headers: HeaderMap
+    block: bytes  # only its start, if it is too large for a page
+    size: int
+
+
+_PageOf = Callable[[bytes, HeaderMap, ReadRules], Page | Dropped]
+
+
+def read_warc(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
+    pages: dict[str, _PageOf] = {"response": response_page, "resource": resource_page}
+    hint = {"conversion": "It holds text that is extracted already. To read it, set format to wet."}
+    uses_text = reading.rules.columns_among(["text"])
+    for segment in read_records(_rows(stream, reading, pages, hint), stream, reading, "record"):
+        if uses_text and any(len(rows) for rows, _ in segment.tables):
+            segment.notices.add(RAW_HTML_NOTICE)
+        yield segment
+
+
+def read_wet(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
+    hint = {"response": "It holds the responses of web servers. To read them, set format to warc."}
+    rows = _rows(stream, reading, {"conversion": _converted_page}, hint)
+    return read_records(rows, stream, reading, "record")
+
+
+def _converted_page(block: bytes, _: HeaderMap, rules: ReadRules) -> Page:
+    return text_of(block, rules.encoding or "utf-8")
+
+
+def _rows(
+    stream: BinaryIO, reading: Reading, pages: dict[str, _PageOf], hints: dict[str, str]
+) -> Iterator[Record]:
+    rules = reading.rules
+    for number, record in enumerate(_whole_records(stream, reading)):
+        headers, size = record.headers, record.size + _USUAL_HEADER_BYTES
+        if record.type not in pages:
+            yield from [(number, Notice(hints[record.type]), 0)] if record.type in hints else []
+            yield number, Dropped(f"warc.{record.type}_record"), size
+            continue
+        page = pages[record.type](record.block, headers, rules)
+        if isinstance(page, Page) and (
+            len(record.block) < record.size or page.exceeds(rules.max_document_bytes)
+        ):
+            page = TOO_LARGE
+        if isinstance(page, Dropped):
+            yield from [(number, _size_notice(rules), 0)] if page == TOO_LARGE else []
+            yield number, page, size
+            continue
+        size = max(size, len(page.text))
+        if page.replaced and rules.invalid_text == "fail":
+            yield number, Bad("the page has bytes that are not valid in its encoding"), size
+            continue
+        is_cut = page.is_cut or "WARC-Truncated" in headers or "WARC-Segment-Number" in headers
+        # The first version of the standard, which wget follows, puts brackets around a URL.
+        url = (headers.get("WARC-Target-URI") or "").removeprefix("<").removesuffix(">")
+        row = {"text": page.text, "url": url, "date": headers.get("WARC-Date"), "truncated": is_cut}
+        yield number, row, size
+        yield number, Change("replaced_characters", page.replaced), 0
+        yield number, Change("truncated_pages", is_cut), 0
+
+
+def _size_notice(rules: ReadRules) -> Notice:
+    return Notice(
+        f"Pages were dropped as {TOO_LARGE.reason}, since max_document_bytes is "
+        f"{rules.max_document_bytes:,}. To take them in, raise it."
+    )
+
+
+def _whole_records(stream: BinaryIO, reading: Reading) -> Iterator[_WarcRecord]:
+    """Raise at the first record that is not whole. fastwarc takes any cut for the file's end."""
+    feed = _Feed(decompressed_pieces(stream, reading.path))
+    most, count, ending = reading.rules.max_document_bytes + _MOST_HEADER_BYTES, 0, b""
+    try:
+        for record in ArchiveIterator(
+            cast(BinaryIO, feed),
+            parse_http=False,
+            stream_detect=False,
+            max_header_len=_MOST_HEADER_BYTES,
+        ):
+            size, block = (
+                record.content_length,
+                record.reader.read(min(record.content_length, most)),
+            )
+            if len(block) + record.consume() < size:
+                raise feed.failure(reading, f"{_TRUNCATED} inside record {count + 1:,}")
+            if not (record.headers.get("Content-Length") or "").isdecimal():
+                raise feed.failure(reading, f"the header of record {count + 1:,} is cut or corrupt")
+            ending = (_BLANK_LINE + block[-16:] if len(block) == size else b"")[-16:] + _BLANK_LINE
+            yield _WarcRecord(str(record.record_type), record.headers, block, size)
+            count += 1
+    except OSError as error:
+        cause = f"there is no whole WARC header where record {count + 1:,} should start ({error})"
+        raise feed.failure(reading, cause) from None
+    if feed.error or ending not in feed.tail or not count:
+        raise feed.failure(
+            reading, f"{_TRUNCATED} after record {count:,}" if count else "it is empty"
+        )
+
+
+class _Feed:
+    """The decompressed file as fastwarc reads it. An error waits until all before it is used."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece, self._at, self._position = pieces, b"", 0, 0
+        self.tail = b""
+        self.error: Exception | None = None
+
+    def read(self, size: int = -1) -> bytes:
+        if self._at == len(self._piece):
+            try:
+                self._piece, self._at = next(self._pieces, b""), 0
+            except Exception as error:  # fastwarc would hide its type and its message.
+                self.error = error
+                return b""
+            self.tail = (self.tail + self._piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        data = self._piece[self._at : self._at + size if size >= 0 else None]
+        self._at, self._position = self._at + len(data), self._position + len(data)
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def failure(self, reading: Reading, cause: str) -> Exception:
+        """Give the error that ended the feed, or else one for damage with this cause."""
+        return self.error or damaged_file(reading.path, cause)
