@@ -15,6 +15,7 @@ from tokenmill.batch import SPLIT, Batch
 from tokenmill.errors import UsageError
 from tokenmill.examples.content import identities
 from tokenmill.hashing import hashed
+from tokenmill.trail import in_step
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Splitter:
         return {"splits": ", ".join(self.names), "seed": str(self.seed)}
 
     def apply(self, batch: Batch) -> Batch:
+        shares = np.diff(self.ends, prepend=0).round(12).tolist()
+        written = {"split_into": dict(zip(self.names, shares, strict=True)), "seed": self.seed}
+        return in_step(batch, "split", written, self._assign)
+
+    def _assign(self, batch: Batch) -> Batch:
         draws = hashed(self.seed, *identities(batch).T[:2]) / 2.0**64
         numbers = np.searchsorted(self.ends[:-1], draws, side="right").astype(np.int32)
         return replace(batch.with_column(SPLIT, pa.array(numbers)), splits=self.names)
