@@ -19,6 +19,14 @@ from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.files import InputFile, find_files
 from tokenmill.sources.functions import load_function
 from tokenmill.sources.hub import Selection, find_folder_files, find_hub_files
+from tokenmill.sources.imports import (
+    IdType,
+    TokenId,
+    check_boundary_occurs,
+    check_import_keys,
+    format_of_source,
+    import_rules,
+)
 from tokenmill.sources.limit import first_rows
 from tokenmill.sources.memory import stage_dataset
 from tokenmill.sources.rules import ReadRules, TextBy
@@ -48,6 +56,9 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     backslash_escapes: bool | None = None
     encoding: Text | None = None
     trusted: bool = False
+    dtype: IdType | None = None
+    eos_id: TokenId | bool | None = None
+    bos_id: TokenId | None = None
 
     where: Annotated[dict[str, Any], Meta(min_length=1)] | None = None
     limit: Positive | None = None
@@ -63,6 +74,8 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             raise UsageError(f"{stray[0]} goes with hub.")
         if self.map is None and self.columns is not None:
             raise UsageError("columns names what map is given, so it goes with map.")
+        keys = self.given("dtype", "eos_id", "bos_id")
+        check_import_keys(self.format, self.path is not None, keys, self.eos_id)
         if self.separator and self.text_by:
             raise UsageError("separator and text_by both say where documents end. Give one.")
         if self.backslash_escapes and self.delimiter == "\\":
@@ -75,6 +88,10 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             "".encode(self.encoding or "utf-8")  # A look-up alone would pass hex and rot13.
         except LookupError:
             raise UsageError(f"{self.encoding!r} is not an encoding that Python knows.") from None
+
+    @property
+    def file_format(self) -> FormatName | None:
+        return format_of_source(self.format, listed(self.path))
 
 
 class Tolerance(Settings, frozen=True, kw_only=True):
@@ -123,7 +140,7 @@ def pin_source(
     """
     rules = replace(
         shared,
-        format=source.format,
+        format=source.file_format,
         text_by=source.text_by or ("line" if source.hub else "file"),  # as `datasets` does
         separator=source.separator,
         records=source.records,
@@ -139,8 +156,12 @@ def pin_source(
         drops_blank_lines=shared.drops_blank_lines and not source.given("map", "sample", "limit"),
     )
     rules = _selecting(rules, Where.parse(source.where)) if source.where else rules
+    if source.format == "tokens":
+        imports = import_rules(shared.imports, source.dtype, source.eos_id, source.bos_id)
+        rules = replace(rules, imports=imports)
     storage = storage if source.storage is None else source.storage
     files, hub = _files(source, storage, folder, scratch)
+    check_boundary_occurs(files, rules)
     files = first_rows(files, rules, source.limit) if source.limit else files
     return PinnedSource(files, rules, hub, source.name)
 
@@ -164,5 +185,5 @@ def _files(
         return find_hub_files(source.hub, source.revision, selection, storage, scratch)
     if source.path:
         patterns = [located(base, path) for path in listed(source.path)]
-        return find_files(patterns, storage, source.format), None
+        return find_files(patterns, storage, source.file_format), None
     return stage_dataset(source.dataset, scratch), None

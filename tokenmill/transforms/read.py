@@ -14,6 +14,7 @@ from tokenmill.errors import UsageError
 from tokenmill.runners.local.runner import LocalRunner
 from tokenmill.settings import Location, Positive, convert
 from tokenmill.sources.file_formats import FormatName
+from tokenmill.sources.imports import IdType
 from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import ReadRules, TextBy
 from tokenmill.sources.source import PinnedSource, SourceSettings, Tolerance, pin_source
@@ -51,6 +52,9 @@ class Read(Transform):
         encoding: The files' character encoding, if it is not UTF-8.
         trusted: Whether pickles may load any object, and so run code.
         where: The tests that a row's columns must pass, as in `{"score": {"min": 3}}`.
+        dtype: The type of the ids in a file of the format `tokens`, if it has no header.
+        eos_id: The id after which such a file is cut into documents, or False for none.
+        bos_id: Instead of `eos_id`, the id before which it is cut.
         limit: How many rows to read at most.
         sample: The share of the rows to keep.
         repeat: How many times to read them all.
@@ -86,6 +90,9 @@ class Read(Transform):
         backslash_escapes: bool | None = None,
         encoding: str | None = None,
         trusted: bool = False,
+        dtype: IdType | None = None,
+        eos_id: int | Literal[False] | None = None,
+        bos_id: int | None = None,
         where: Mapping[str, Any] | None = None,
         limit: int | None = None,
         sample: float | None = None,

@@ -9,6 +9,7 @@ from tokenmill.examples.kinds import (
     chats,
     completions,
     ids,
+    imported,
     pairs,
     preferences,
     prompts,
@@ -35,6 +36,7 @@ _TABLE = (
     chat_preferences.CHAT_PREFERENCE,
     prompts.PROMPT,
     prompts.CHAT_PROMPT,
+    imported.IMPORTED,
 )
 KINDS = {kind.name: kind for kind in _TABLE}
 EXAMPLE_KEYS = {key: shape for kind in reversed(_TABLE) for key, shape in kind.keys.items()}
