@@ -1,0 +1,88 @@
+"""The cleaning step that masks email addresses and public IP addresses."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import ClassVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.batch import KEPT, Batch, with_counts
+from tokenmill.cells import JSON, SURROGATE, TEXT, to_json_column
+from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES, Mask
+from tokenmill.curation.step import CleaningStep
+from tokenmill.curation.texts import formatted_kind
+from tokenmill.errors import UsageError
+from tokenmill.examples.kinds.chats import VARIABLES
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_ESCAPED_ASCII = r"\\u00[2-7]"  # JSON may spell any character so, which would hide it from a hint.
+
+
+class MaskPii(CleaningStep, frozen=True):
+    """Replace email addresses and public IP addresses with fixed ones that are nobody's."""
+
+    needs_text: ClassVar[bool] = False
+    needs_words: ClassVar[bool] = True
+
+    emails: bool = True
+    ip_addresses: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.emails and not self.ip_addresses:
+            raise UsageError("mask_pii would mask nothing. Leave the step out.")
+
+    @property
+    def identity(self) -> object:
+        return {"emails": self.emails, "ip_addresses": self.ip_addresses}
+
+    def apply(self, batch: Batch) -> Batch:
+        masks = (*(EMAILS if self.emails else ()), *(IP_ADDRESSES if self.ip_addresses else ()))
+        kind, counts = formatted_kind(batch, "mask_pii"), Counter[str]()
+        for name, column in zip(batch.rows.schema.names, batch.rows.columns, strict=True):
+            is_kept, is_text = name.startswith(KEPT), column.type in (TEXT, pa.string())
+            if name in kind.templates or (is_kept and is_text):
+                batch = batch.with_column(name, _masked_texts(column.cast(TEXT), masks, counts))
+            elif is_kept or name in (*kind.picked, "tools", VARIABLES):
+                # A user's step may have left values of any type there.
+                cells = (
+                    column if is_text or column.type == JSON else to_json_column(batch.values(name))
+                )
+                batch = batch.with_column(name, _masked_json(cells, masks, counts))
+        return with_counts(batch, dict(counts))
+
+
+def _masked_texts(column: pa.Array, masks: Sequence[Mask], counts: Counter[str]) -> pa.Array:
+    for mask in masks:
+        column = _rewritten(column, mask.hint, partial(mask.apply, counts=counts))
+    return column
+
+
+def _masked_json(column: pa.Array, masks: Sequence[Mask], counts: Counter[str]) -> pa.Array:
+    """Mask the strings inside each cell, and leave all its other bytes as they are."""
+
+    def masked(string: re.Match[str]) -> str:
+        try:
+            original = text = json.loads(string[0])
+        except ValueError:  # Tokenize reports such a row.
+            return string[0]
+        for mask in masks:
+            text = mask.apply(text, counts)
+        is_broken = SURROGATE.search(text) is not None
+        return string[0] if text == original else json.dumps(text, ensure_ascii=is_broken)
+
+    hints = "|".join([_ESCAPED_ASCII, *(mask.hint for mask in masks)])
+    cells = _rewritten(getattr(column, "storage", column), hints, partial(_STRING.sub, masked))
+    return pa.ExtensionArray.from_storage(JSON, cells) if column.type == JSON else cells
+
+
+def _rewritten(column: pa.Array, hint: str, rewrite: Callable[[str], str]) -> pa.Array:
+    """Only the cells with a match for `hint` go through Python."""
+    suspects = pc.match_substring_regex(column, hint).fill_null(False)
+    if not suspects.true_count:
+        return column
+    texts = list(map(rewrite, column.filter(suspects).to_pylist()))
+    return pc.replace_with_mask(column.cast(TEXT), suspects, pa.array(texts, TEXT))
