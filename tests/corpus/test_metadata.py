@@ -128,5 +128,5 @@ def test_text_that_keep_made_into_examples_is_refused_with_the_remedy(tmp_path):
         lambda: TokenLoader({kept: 1, plain: 1}, 64, 1),
         lambda: export(exported, "megatron", tmp_path / "export", False, False),
     ):
-        with pytest.raises(TokenmillError, match="list score under metadata instead of keep"):
+        with pytest.raises(TokenmillError, match="list 'score' under metadata instead of keep"):
             refused()

@@ -93,7 +93,12 @@ class Formatter:
                 f"A batch has its own {min(taken)!r}. Keep that column under another name."
             )
         joined = None if join_lists == USUAL_JOIN else join_lists
-        written = given | {"keep": keep or None, "metadata": metadata or None, "join_lists": joined}
+        described = sorted({field.name for field in _fields("metadata", metadata)})
+        written = given | {
+            "keep": keep or None,
+            "metadata": described or None,
+            "join_lists": joined,
+        }
         options = {name: given.pop(name) for name in kind.options if name in given}
         templates = {name: Template.parse(given.pop(name)) for name in kind.templates}
         is_joined = isinstance(given.get("messages"), list)
