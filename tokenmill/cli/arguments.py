@@ -81,6 +81,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_inspect_options(command("inspect", "show what a dataset holds, and what was dropped"))
     _add_trace_options(command("trace", "find the source rows of a document or a training step"))
 
+    dropped = command("dropped", "list the rows that were left out, and why")
+    dropped.add_argument("dataset", metavar="DIR")
+    dropped.add_argument("--reason", metavar="R", help="only those of this reason or step")
+    dropped.add_argument("--json", action="store_true", help="print one JSON object a line")
+
     verify = command("verify", "check every byte of a dataset against its checksums")
     verify.add_argument("dataset", metavar="DIR")
 

@@ -145,6 +145,14 @@ def trace(arguments: Namespace) -> None:
         _print_lines(as_json([span]) if arguments.json else document_lines(span, _wants_colour()))
 
 
+def dropped(arguments: Namespace) -> None:
+    from tokenmill.inspection.dropped import as_text, dropped_rows
+    from tokenmill.storage import open_folder
+
+    rows = dropped_rows(open_folder(arguments.dataset), arguments.reason)
+    _print_lines(map(json.dumps if arguments.json else as_text, rows))
+
+
 def _print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         print(line)
