@@ -1,0 +1,69 @@
+"""Turn the `max_tokens` and `repeat` of a dataset's sources into its corpus step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tokenmill.batch import Step
+from tokenmill.curation.budget import Budget, NumberedFiles, Quota, Reading
+from tokenmill.curation.passes import CorpusPass
+from tokenmill.examples.formatting import Formatter
+from tokenmill.examples.packing import Packer
+from tokenmill.hashing import fingerprint
+from tokenmill.pipelines.recipe import Source
+from tokenmill.sources.source import PinnedSource
+from tokenmill.sources.units import Unit
+
+Steps = Mapping[str, Step | CorpusPass]
+
+
+def budget_of(sources: Sequence[Source], pinned: Mapping[int, PinnedSource], seed: int) -> Budget:
+    quotas = {
+        (number, repeat): quota
+        for number in pinned
+        for repeat in range(sources[number].readings)
+        if (quota := Quota(sources[number].budget, min(sources[number].repeat - repeat, 1.0)))
+        != (None, 1)
+    }
+    raw_files = {
+        number: NumberedFiles.of((file.path, file.rows) for file in raw.files)
+        for number in {source for source, _ in quotas}
+        if (raw := pinned[number].raw)
+    }
+    return Budget(quotas, seed, raw_files)
+
+
+def needs_spool(
+    steps: Steps, sources: Mapping[int, PinnedSource], formatters: Mapping[int, Formatter]
+) -> bool:
+    """Tokens that are stored already cost less to read again than to copy."""
+    kinds = (formatters[n].kind for n, source in sources.items() if not source.raw)
+    return (
+        any(kind.templates or kind.uses_chat_template for kind in kinds)
+        or any(source.rules.function for source in sources.values())
+        or any(name == "Clean" or isinstance(step, CorpusPass) for name, step in steps.items())
+    )
+
+
+def with_pass(steps: Steps, own: CorpusPass) -> dict[str, Step | CorpusPass]:
+    """Put it after the limits on length, which packing would apply, and before packing itself."""
+    earlier = dict(steps)
+    if isinstance(packer := earlier.pop("Pack", None), Packer):
+        return earlier | {"LimitLength": packer.limits, own.step.name: own, "Pack": packer}
+    return earlier | {own.step.name: own}
+
+
+def with_rivals(units: Sequence[Unit], budget: Budget) -> list[Unit]:
+    """Make each unit's fingerprint cover all that shares its quota, since later rows count too."""
+    rivals: dict[Reading, list[str]] = {reading: [] for reading in budget.quotas}
+    for unit in units:
+        rivals.get(unit.key[:2], []).append(unit.fingerprint)
+    whole = {
+        reading: fingerprint(own, *budget.quotas[reading], str(budget.seed))
+        for reading, own in rivals.items()
+    }
+    return [
+        replace(unit, fingerprint=fingerprint(unit.fingerprint, whole[unit.key[:2]]))
+        if unit.key[:2] in whole
+        else unit
+        for unit in units
+    ]
