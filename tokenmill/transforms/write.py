@@ -13,6 +13,7 @@ from apache_beam.pvalue import AsIter
 from tokenmill.batch import Batch
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location
+from tokenmill.shards.text_layout import FORMAT_NAMES, TextFormat
 from tokenmill.storage import Options, open_folder
 from tokenmill.transforms.base import Transform, earlier_receipts, inputs_of, run_exchange
 from tokenmill.wording import printable
@@ -20,6 +21,7 @@ from tokenmill.work.receipts import in_order
 from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer.chunks import DEFAULT_CHUNK_TOKENS, MOST_CHUNK_TOKENS, ChunkSink
 from tokenmill.writer.sink import Sink
+from tokenmill.writer.text import BYTES_A_TOKEN, TextSink
 
 _NO_RECORD = BuildRecord()
 
@@ -92,5 +94,38 @@ class WriteChunks(SinkTransform):
             raise UsageError(f"seed must be a whole number, not {seed!r}.")
         workspace = Workspace(open_folder(output, storage))
         sink = ChunkSink(workspace, chunk_tokens, overwrite, seed if shuffle else None)
+        sink.check_may_write([""], _NO_RECORD)
+        self._set_up(sink)
+
+
+class WriteText(SinkTransform):
+    """Write examples as text, with their metadata and kept columns, and yield the output's path.
+
+    It takes batches that are not tokenized, and keeps the same accounts as `WriteChunks`.
+
+    Args:
+        output: The dataset's folder or URL. Each split gets a folder inside it.
+        format: `parquet` or `jsonl`.
+        file_bytes: About the most bytes of text in one file, before any compression.
+        overwrite: Whether a dataset that is already there may be replaced.
+        storage: The options for a URL.
+    """
+
+    def __init__(
+        self,
+        output: Location,
+        *,
+        format: TextFormat = "parquet",
+        file_bytes: int = DEFAULT_CHUNK_TOKENS * BYTES_A_TOKEN,
+        overwrite: bool = False,
+        storage: Options = None,
+    ) -> None:
+        if format not in FORMAT_NAMES:
+            raise UsageError(f"format must be 'parquet' or 'jsonl', not {format!r}.")
+        most = MOST_CHUNK_TOKENS * BYTES_A_TOKEN
+        if not isinstance(file_bytes, int) or not BYTES_A_TOKEN <= file_bytes <= most:
+            raise UsageError(f"file_bytes must be a whole number from {BYTES_A_TOKEN} to {most:,}.")
+        workspace = Workspace(open_folder(output, storage))
+        sink = TextSink(workspace, file_bytes // BYTES_A_TOKEN, overwrite, text_format=format)
         sink.check_may_write([""], _NO_RECORD)
         self._set_up(sink)

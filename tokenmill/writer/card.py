@@ -40,7 +40,7 @@ def cards_of(indexes: Mapping[str, Index]) -> dict[str, bytes | None]:
     first = next(iter(indexes.values()))
     if not (first.tokenmill and is_text(first.content)):
         return dict.fromkeys(["", *indexes])
-    columns = first.tokenmill.columns
+    columns = first.tokenmill.columns | (first.tokenmill.metadata or {})
     files = {split: [chunk.filename for chunk in index.chunks] for split, index in indexes.items()}
     cards: dict[str, bytes | None] = {s: _card({"train": own}, columns) for s, own in files.items()}
     if "" not in files:

@@ -97,7 +97,7 @@ def check_names(example: Iterable[str], others: Sequence[str]) -> None:
 
 
 def as_text(batch: Batch, text_format: str) -> Batch:
-    """Give the batch its stored columns: those of the example, and then the others by name."""
+    """Give the batch its stored columns: the example's, and then the others by name."""
     kind = kind_of(batch)
     if batch.content or kind is None:
         raise TokenmillError(
@@ -115,7 +115,7 @@ def as_text(batch: Batch, text_format: str) -> Batch:
         values = batch.values(own)
         if text_format == "jsonl":
             batch = _with_limits_of_json(batch, name, values)
-        columns[name] = typed_array(values, _type_of(batch, name, values))
+        columns[own.removeprefix(KEPT)] = typed_array(values, _type_of(batch, name, values))
     content = Content("int32", None, text_format)
     return replace(batch, rows=pa.record_batch(columns), kind=kind.name, content=content)
 
