@@ -10,6 +10,7 @@ from msgspec import NODEFAULT, inspect
 
 from tests.support.manual import PAGES, ROOT
 from tokenmill.curation.cleaning import STEPS
+from tokenmill.curation.contamination import DecontaminateSettings
 from tokenmill.examples.conversation import WrittenMessage
 from tokenmill.examples.kinds import KINDS
 from tokenmill.pipelines.recipe import DatasetSettings, Export, Packing, Source, _TopLevel
@@ -19,6 +20,7 @@ MODELS = {
     "Recipe": _TopLevel,
     "Dataset": DatasetSettings,
     "Source": Source,
+    "Decontaminate": DecontaminateSettings,
     "Export": Export,
     "Message": WrittenMessage,
 }

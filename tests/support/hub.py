@@ -100,7 +100,7 @@ class Hub(Proxy):
         if kept := re.fullmatch(r"/api/resolve-cache/(\w+)/(.+)", request.path):
             return _ranged(self.commits[kept[1]][kept[2]], request.headers.get("range"))
         route = re.fullmatch(
-            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", url.path
         )
         repo, action, revision, path = (unquote(part or "") for part in route.groups())
         login = request.headers.get("authorization")

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from tokenmill.batch import Batch
 from tokenmill.curation.c4 import C4
+from tokenmill.curation.classifier import Classifier
 from tokenmill.curation.fineweb import FineWeb
 from tokenmill.curation.function import Function
 from tokenmill.curation.gopher import GopherQuality, GopherRepetition
+from tokenmill.curation.language import Language
+from tokenmill.curation.pii import MaskPii
 from tokenmill.curation.step import CleaningStep, Identified
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, convert
@@ -21,6 +24,9 @@ STEPS: dict[str, type[CleaningStep]] = {
     "gopher_repetition": GopherRepetition,
     "c4": C4,
     "fineweb": FineWeb,
+    "language": Language,
+    "classifier": Classifier,
+    "mask_pii": MaskPii,
     "function": Function,
 }
 

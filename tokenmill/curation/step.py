@@ -22,6 +22,7 @@ class CleaningStep(Settings, frozen=True):
     version: ClassVar[int] = 1
 
     needs_text: ClassVar[bool] = True  # If so, other kinds of example are refused before any work.
+    needs_words: ClassVar[bool] = False  # If so, kinds without any text, such as ids, are refused.
 
     @property
     def provides(self) -> tuple[str, ...]:

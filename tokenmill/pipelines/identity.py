@@ -36,6 +36,7 @@ def dataset_settings(
     """Fingerprint the settings that all sources of a dataset share."""
     encoder, pack = encoding.encoder, settings.pack and {"length": settings.pack.length}
     added = {"near_dedup": settings.near and settings.near.identity}
+    added["decontaminate"] = settings.decontaminate and settings.decontaminate.identity
     return {name: fingerprint(value) for name, value in added.items() if value} | {
         "the tokenizer": encoder.tokenizer.fingerprint if encoder.tokenizer else "",
         "dtype": encoder.content.dtype,

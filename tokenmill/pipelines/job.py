@@ -10,10 +10,13 @@ import msgspec
 
 from tokenmill.batch import BySource, Step
 from tokenmill.curation.cleaning import Cleaner
+from tokenmill.curation.contamination import Decontaminator
 from tokenmill.curation.exact import ExactDedup
 from tokenmill.curation.kernels import require_numba
+from tokenmill.curation.models import places_of
 from tokenmill.curation.near import MinHashDedup
 from tokenmill.curation.passes import CorpusPass, CorpusStep
+from tokenmill.curation.texts import has_text
 from tokenmill.errors import UsageError
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
@@ -23,6 +26,14 @@ from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines import identity
+from tokenmill.pipelines.contamination import (
+    Reading,
+    TestSets,
+    check_searchable,
+    depending_on,
+    match_report,
+    with_index,
+)
 from tokenmill.pipelines.function_record import as_known_in
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.pipelines.references import References, Selection, check_comparable
@@ -30,7 +41,7 @@ from tokenmill.settings import listed, located
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.sources.source import PinnedSource, pin_source
 from tokenmill.sources.units import Task, Unit, plan_units
-from tokenmill.storage import Folder
+from tokenmill.storage import Folder, Place
 from tokenmill.tokenizing.encoder import Encoder
 from tokenmill.tokenizing.special import chosen_tokens
 from tokenmill.tokenizing.tokenizer import Tokenizer, load_tokenizer
@@ -70,6 +81,7 @@ class Job:
     sink: Sink
     record: BuildRecord
     references: References = field(default_factory=References)
+    test_sets: TestSets = field(default_factory=dict)
     passes: tuple[Pass, ...] = ()  # `resumed` fills these in.
 
     @property
@@ -79,6 +91,22 @@ class Job:
     @property
     def splits(self) -> tuple[str, ...]:
         return self.splitter.names if self.splitter else ("",)
+
+    @property
+    def model_places(self) -> dict[Place, str]:
+        """Where workers must fetch the models that are too large to travel with the job."""
+        return places_of(each.step for own in self.cleaners.values() for each in own.steps)
+
+    def indexed(self) -> "Job":
+        """Write the index of the test sets into scratch, as `decontaminate` needs before work."""
+        if not isinstance(step := self.steps.get("Decontaminate"), Decontaminator):
+            return self
+        return replace(self, steps=self.steps | {"Decontaminate": with_index(step, self.test_sets)})
+
+    def notices(self) -> list[str]:
+        """Give what each run tells the user about the finished dataset."""
+        stored = (self.workspace.read_record() or self.record).notices
+        return [*stored, *match_report(self.name, self.test_sets, self.workspace, self.splits)]
 
 
 def plan_jobs(
@@ -94,7 +122,8 @@ def plan_jobs(
     for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
         workspace = Workspace(root if name == "." else root / name)
         jobs[name] = _plan_job(recipe, name, tokenizer, workspace, overwrite, scratch)
-    return [_with_old_chats_guarded(_with_corpus_steps(jobs[n], jobs, recipe)) for n in names]
+    screened = (_with_test_sets(jobs[name], jobs, recipe) for name in names)
+    return [_with_old_chats_guarded(_with_corpus_steps(job, jobs, recipe)) for job in screened]
 
 
 def _plan_job(
@@ -177,6 +206,12 @@ def _check_text(
             f"datasets.{name}: {needing[0]} works on plain text, but source {number + 1} gives "
             f"examples of the kind {formatter.kind.name!r}. Put it in a dataset of its own."
         )
+    for each in cleaner.steps if not has_text(formatter.kind) else ():
+        if each.settings.needs_words:
+            raise UsageError(
+                f"datasets.{name}: {each.name} needs text, but source {number + 1} has none. List "
+                "the step under the sources that have."
+            )
 
 
 def _with_old_chats_guarded(job: Job) -> Job:
@@ -203,6 +238,34 @@ def _pin(
         is_revised=formatter.is_revised if formatter.kind.uses_chat_template else None,
     )
     return pin_source(source, shared, recipe.storage, recipe.folder, scratch)
+
+
+def _with_test_sets(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
+    """Add the step for `decontaminate`, which has no index until `Job.indexed`."""
+    if not (settings := job.settings.decontaminate):
+        return job
+    test_sets = {name: _readings(name, jobs, recipe) for name in settings.names}
+    check_searchable(job.formatters.values(), test_sets, f"datasets.{job.name}.decontaminate")
+    step = Decontaminator(settings.names, settings, job.workspace.scratch)
+    before = {name: each for name, each in job.steps.items() if name == "Clean"}
+    steps, units = before | {"Decontaminate": step} | job.steps, depending_on(test_sets, job.units)
+    record = msgspec.structs.replace(job.record, plan=identity.chained_plan(job.record.plan, units))
+    return replace(job, steps=steps, units=units, test_sets=test_sets, record=record)
+
+
+def _readings(output: str, jobs: Mapping[str, Job], recipe: Recipe) -> list[Reading]:
+    """Say how to read each source of another dataset, or of one of its splits."""
+    name, split = (output, "") if output in jobs else outputs_of(recipe.datasets)[output]
+    other = jobs[name]
+    splitter = other.splitter if split else None
+    return [
+        Reading(
+            source,
+            [unit for unit in other.units if unit.source == number],
+            Selection(other.formatters[number], other.cleaners[number], splitter, split),
+        )
+        for number, source in other.sources.items()
+    ]
 
 
 def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
@@ -235,20 +298,15 @@ def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job
 
 
 def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References:
-    settings, outputs = job.settings, outputs_of(recipe.datasets)
-    references = References(first=len(settings.sources))
-    for output in sorted(set(listed(settings.exclude))):
-        name, split = (output, "") if output in jobs else outputs[output]
-        other, place = jobs[name], f"datasets.{job.name}.exclude: {output}"
-        check_comparable(job.formatters.values(), other.formatters.values(), place)
-        for number, source in other.sources.items():
-            units = [unit for unit in other.units if unit.source == number]
-            splitter = other.splitter if split else None
-            selection = Selection(other.formatters[number], other.cleaners[number], splitter, split)
+    references = References(first=len(job.settings.sources))
+    for output in sorted(set(listed(job.settings.exclude))):
+        readings, place = _readings(output, jobs, recipe), f"datasets.{job.name}.exclude: {output}"
+        check_comparable(job.formatters.values(), (r.selection.formatter for r in readings), place)
+        for source, units, selection in readings:
             for then in (None, *_other_cleaners(job, selection)):
                 references.add(source, units, replace(selection, then=then))
             for added in references.sources.keys() - references.datasets.keys():
-                references.datasets[added] = output, number
+                references.datasets[added] = output, units[0].source
     return references
 
 

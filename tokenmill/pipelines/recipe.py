@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenmill.curation.cleaning import parse_steps
+from tokenmill.curation.contamination import DecontaminateSettings
 from tokenmill.curation.near import NearDedupSettings
 from tokenmill.errors import UsageError
 from tokenmill.examples.formatting import Formatter
@@ -84,6 +85,7 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
     chunk_tokens: _Length = DEFAULT_CHUNK_TOKENS
     split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
     clean: list[Any] = []
+    decontaminate: DecontaminateSettings | None = None
     dedup: bool = False
     near_dedup: bool | NearDedupSettings = False
     exclude: Texts | None = None
@@ -111,6 +113,10 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
             raise UsageError("max_length cannot be more than the length of a pack.")
         if self.overlong and not self.given("pack", "max_length", "max_decoder_length"):
             raise UsageError("overlong needs a limit: pack or max_length.")
+
+    @property
+    def test_sets(self) -> tuple[str, ...]:
+        return self.decontaminate.names if self.decontaminate else ()
 
     @property
     def near(self) -> NearDedupSettings | None:
@@ -178,7 +184,8 @@ class Recipe:
     def compared_with(self, name: str) -> list[str]:
         """Name the datasets whose sources this one reads, only to compare its examples with."""
         outputs = {own: (own, "") for own in self.datasets} | outputs_of(self.datasets)
-        return [outputs[each][0] for each in listed(self.datasets[name].exclude)]
+        settings = self.datasets[name]
+        return [outputs[each][0] for each in (*listed(settings.exclude), *settings.test_sets)]
 
     @classmethod
     def load(cls, path: Location) -> "Recipe":
@@ -225,6 +232,10 @@ def _check_references(datasets: Mapping[str, DatasetSettings], export: Export | 
     for name in wanted.values() if isinstance(wanted, dict) else wanted:
         _check_built(name, outputs, "export")
     for own, settings in datasets.items():
+        for name in settings.test_sets:
+            _check_built(name, {*outputs, *datasets}, place := f"datasets.{own}.decontaminate")
+            if own == (name if name in datasets else outputs[name][0]):
+                raise UsageError(f"{place}: name another dataset, or it would drop its test set.")
         for name in listed(settings.exclude):
             _check_built(name, {*outputs, *datasets}, f"datasets.{own}.exclude")
             if own == (name if name in datasets else outputs[name][0]):

@@ -68,7 +68,7 @@ def resumed(job: Job, workers: int, found_damage: bool = False) -> Job:
         if isinstance(step, CorpusPass) and passes[0].tasks:
             units = units_of(job, step)
             passes.insert(0, _what_is_left(job, units, step.receipts, workers, trusted))
-    return replace(job, passes=tuple(passes))
+    return replace(job.indexed() if passes[0].tasks else job, passes=tuple(passes))
 
 
 def prepare(job: Job, found_damage: bool = False) -> None:

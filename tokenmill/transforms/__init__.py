@@ -1,6 +1,7 @@
 """Beam transforms over large batches: `Read | Format | Dedup | Tokenize | Pack | WriteChunks`."""
 
 from tokenmill.batch import Batch
+from tokenmill.transforms.contamination import Decontaminate
 from tokenmill.transforms.corpus import Dedup
 from tokenmill.transforms.near import NearDedup
 from tokenmill.transforms.read import Read
@@ -12,6 +13,7 @@ __all__ = [
     "Batch",
     "BatchRows",
     "Clean",
+    "Decontaminate",
     "Dedup",
     "Format",
     "LimitLength",

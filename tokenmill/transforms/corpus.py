@@ -25,7 +25,7 @@ class CorpusTransform(Transform):
 
     def __init__(self, step: CorpusStep, scratch: Location, storage: Options) -> None:
         folder = open_folder(scratch, storage)
-        folder.place.check_writable(_new_folder(folder).path)
+        folder.place.check_writable(new_folder(folder).path)
         self._set_up(CorpusPass(step, Workspace(folder), spools=True), owns_scratch=True)
 
     def _set_up(
@@ -49,7 +49,7 @@ class CorpusTransform(Transform):
         own, start, done = self._pass, batches.pipeline, self._done
         inputs_of(batches, self.label)
         if self._owns_scratch:
-            own = replace(own, workspace=Workspace(_new_folder(own.workspace.output)))
+            own = replace(own, workspace=Workspace(new_folder(own.workspace.output)))
         signed = {"Sign": batches}
         if self._references:
             signed["SignReferences"] = start | "References" >> self._references
@@ -69,13 +69,13 @@ class CorpusTransform(Transform):
         )
         if self._owns_scratch:
             # A side input is ready only once the bundles that read the spool cannot be retried.
-            cleaning = beam.Map(_remove, own.workspace, AsIter(kept.read))
+            cleaning = beam.Map(remove_scratch, own.workspace, AsIter(kept.read))
             _ = start | beam.Impulse() | "RemoveScratch" >> cleaning
         kept.batches.element_type = Batch
         return kept.batches
 
 
-def _new_folder(scratch: Folder) -> Folder:
+def new_folder(scratch: Folder) -> Folder:
     """Each use of a transform has a folder of its own, so that all of them can share `scratch`."""
     return scratch / f"tokenmill-{uuid.uuid4().hex}"
 
@@ -85,7 +85,7 @@ def _unspool(spooled: Any, corpus_pass: CorpusPass) -> Iterator[Any]:
     yield beam.pvalue.TaggedOutput("read", True)
 
 
-def _remove(_: bytes, workspace: Workspace, awaited: Iterable[Any]) -> None:
+def remove_scratch(_: bytes, workspace: Workspace, awaited: Iterable[Any]) -> None:
     list(awaited)
     workspace.clear_scratch()
     if workspace.output.place.is_local:
