@@ -48,7 +48,8 @@ def _run_job(job):
 
     left, *later = job.passes
     batches = formatted(left, job.sources, job.formatters)
-    for step in job.steps.values():
+    steps = list(job.steps.values())
+    for at, step in enumerate(steps, 1):
         if not isinstance(step, CorpusPass):
             batches = map(step.apply, batches)
         elif step.receipts == left.receipts:
@@ -56,7 +57,9 @@ def _run_job(job):
             _, spooled = _exchange(step, left, chain(batches, others))
             left, *later = later
             missing = (each for each in spooled if (each[0].unit, each[0].key[3]) not in left.done)
-            again = map(step.apply, formatted(left, job.sources, job.formatters))
+            again = formatted(left, job.sources, job.formatters)
+            for each in steps[:at]:
+                again = map(each.apply, again)
             batches = map(step.unspool, missing) if step.spools else again
     job.sink.commit(*_exchange(job.sink, left, batches), job.record)
 

@@ -1,7 +1,8 @@
 """The Beam graph of a job, made of the public transforms."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from operator import or_
 
 import apache_beam as beam
 
@@ -11,6 +12,7 @@ from tokenmill.curation.passes import CorpusPass
 from tokenmill.pipelines.job import Job, Pass
 from tokenmill.runners.package import Versions, check_versions, versions
 from tokenmill.sources.source import PinnedSource
+from tokenmill.transforms.corpus import CorpusTransform
 
 
 def add_job(job: Job, check_workers: bool, pipeline: beam.Pipeline) -> None:
@@ -30,17 +32,31 @@ class _Build(beam.PTransform):
         borrowed = partial(_Examples, others.sources, BySource(others.selections), self._expected)
         left, *later = job.passes
         batches = start | "Examples" >> own(left)
+        applied: list[Callable[[], beam.PTransform]] = []
         for name, step in job.steps.items():
-            transform = getattr(transforms, name)
             if not isinstance(step, CorpusPass):
-                batches |= transform._of(step)
+                applied.append(partial(getattr(transforms, name)._of, step))
+                batches |= applied[-1]()
             elif step.receipts == left.receipts:  # Otherwise, no batch that is missing needs it.
                 references = borrowed(left) if step.references else None
                 earlier, (left, *later) = left.earlier_file, later
-                again, done = (None, left.done) if step.spools else (partial(own, left), ())
-                batches |= transform._of(step, earlier, references, again, done)
+                again = None if step.spools else partial(_again, partial(own, left), [*applied])
+                done = left.done if step.spools else ()
+                transform = getattr(
+                    transforms, name, CorpusTransform
+                )  # A budget has no public one.
+                batches |= name >> transform._of(step, earlier, references, again, done)
         sink = getattr(transforms, job.sink.transform)
         return batches | sink._of(job.sink, job.record, left.earlier_file)
+
+
+def _again(
+    examples: Callable[[beam.PCollection], beam.PTransform],
+    steps: Sequence[Callable[[], beam.PTransform]],
+    after: beam.PCollection,
+) -> beam.PTransform:
+    """Read the input anew, and take it through the steps that come before a corpus step."""
+    return reduce(or_, (step() for step in steps), examples(after))
 
 
 class _Examples(beam.PTransform):

@@ -65,9 +65,14 @@ def source_settings(
     }
 
 
-def source_extent(number: int, source: Source) -> Fingerprints:
+def source_extent(number: int, source: Source, seed: int) -> Fingerprints:
     """Record how much of a source is used. Its units carry this by themselves."""
-    return {f"limit or repeat of source {number + 1}": f"{source.limit} {source.repeat}"}
+    name, extent = f"limit or repeat of source {number + 1}", f"{source.limit} {source.readings}"
+    if not source.has_quota:
+        return {name: extent}
+    # The older entry changes too, since a source's entry that an output lacks does not count.
+    quota = fingerprint(source.budget, float(source.repeat), str(seed))
+    return {name: f"{extent} in part", f"max_tokens or the seed of source {number + 1}": quota}
 
 
 def unit_salt(

@@ -25,7 +25,7 @@ from tokenmill.examples.lengths import SPLIT_NEEDS_TEXT, Limits
 from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
 from tokenmill.hashing import fingerprint
-from tokenmill.pipelines import identity
+from tokenmill.pipelines import budgets, identity
 from tokenmill.pipelines.contamination import (
     Reading,
     TestSets,
@@ -123,7 +123,8 @@ def plan_jobs(
         workspace = Workspace(root if name == "." else root / name)
         jobs[name] = _plan_job(recipe, name, tokenizer, workspace, overwrite, scratch)
     screened = (_with_test_sets(jobs[name], jobs, recipe) for name in names)
-    return [_with_old_chats_guarded(_with_corpus_steps(job, jobs, recipe)) for job in screened]
+    compared = (_with_corpus_steps(job, jobs, recipe) for job in screened)
+    return [_with_old_chats_guarded(_with_budget(job, recipe.seed)) for job in compared]
 
 
 def _plan_job(
@@ -163,8 +164,8 @@ def _plan_job(
         sources[number] = pinned
         own = identity.source_settings(number, formatter, cleaners[number], pinned.rules, encoding)
         salt = identity.unit_salt(shared, own, encoding, settings)
-        units += plan_units(pinned.files, pinned.rules, number, salt, source.repeat)
-        recorded |= own | identity.source_extent(number, source)
+        units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
+        recorded |= own | identity.source_extent(number, source, recipe.seed)
     record = BuildRecord(
         settings=recorded,
         files=[(number, file.name) for number, source in sources.items() for file in source.files],
@@ -282,8 +283,7 @@ def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job
     before = {name: step for name, step in job.steps.items() if name in ("Clean", "Decontaminate")}
     # Reading again costs less than a spool, but cleaning or comparing again may not.
     spools = bool(before) or len(steps) > 1
-    limits = {name: getattr(settings, name) for name in ("max_bad_rows", "max_document_bytes")}
-    passes = {step.name: CorpusPass(step, job.workspace, spools, limits=limits) for step in steps}
+    passes = {step.name: _pass_of(job, step, spools) for step in steps}
     if references.sources:
         passes["Dedup"] = replace(
             passes["Dedup"],
@@ -295,6 +295,28 @@ def _with_corpus_steps(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job
     record = msgspec.structs.replace(job.record, plan=identity.chained_plan(job.record.plan, units))
     ordered = before | passes | job.steps
     return replace(job, steps=ordered, units=units, references=references, record=record)
+
+
+def _with_budget(job: Job, seed: int) -> Job:
+    """Add the corpus step for `max_tokens` and for fractions of a repeat."""
+    budget = budgets.budget_of(job.settings.sources, job.sources, seed)
+    if not budget.quotas:
+        return job
+    if "Tokenize" not in job.steps or not STORED_KINDS[str(job.encoding.stored_as)].has_tokens:
+        raise UsageError(
+            f"datasets.{job.name}: max_tokens and a fractional repeat count tokens, and it stores "
+            "none. Use sample or limit instead."
+        )
+    own = _pass_of(job, budget, budgets.needs_spool(job.steps, job.sources, job.formatters))
+    units = budgets.with_rivals(job.units, budget)
+    plan = fingerprint(job.record.plan, [unit.fingerprint for unit in units])
+    record = msgspec.structs.replace(job.record, plan=plan)
+    return replace(job, steps=budgets.with_pass(job.steps, own), units=units, record=record)
+
+
+def _pass_of(job: Job, step: CorpusStep, spools: bool) -> CorpusPass:
+    limits = {name: getattr(job.settings, name) for name in ("max_bad_rows", "max_document_bytes")}
+    return CorpusPass(step, job.workspace, spools, limits=limits)
 
 
 def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References:

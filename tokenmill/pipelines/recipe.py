@@ -3,12 +3,14 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
+from tokenmill.curation.budget import token_count
 from tokenmill.curation.cleaning import parse_steps
 from tokenmill.curation.contamination import DecontaminateSettings
 from tokenmill.curation.near import NearDedupSettings
@@ -42,6 +44,8 @@ else:  # The table of kinds says which keys there are.
 
 class Source(_WithExampleKeys, frozen=True, kw_only=True):
     enabled: bool = True
+    max_tokens: int | float | str | None = None
+    repeat: Annotated[float, Meta(gt=0, le=1e6)] = 1  # type: ignore[assignment]
     text: str | bool | None = None
     join_lists: str | None = None
     as_json: bool = False
@@ -55,6 +59,20 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
             raise UsageError("text is a template, or false for kept columns alone.")
         self.formatter()
         parse_steps(self.clean)
+        _ = self.budget
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.max_tokens is None else token_count(self.max_tokens)
+
+    @property
+    def readings(self) -> int:
+        """How many times its files are read. A fraction of a repeat reads them all."""
+        return ceil(self.repeat)
+
+    @property
+    def has_quota(self) -> bool:
+        return self.enabled and (self.max_tokens is not None or self.repeat != self.readings)
 
     def formatter(
         self, keep: Sequence[str] = (), has_tokenizer: bool = True, metadata: Sequence[str] = ()
@@ -174,6 +192,13 @@ class Recipe:
         object.__setattr__(self, "datasets", datasets)
         object.__setattr__(self, "seed", checked.seed)
         object.__setattr__(self, "export", checked.export)
+        for own, other in ((a, b) for a in datasets for b in self.compared_with(a)):
+            if any(source.has_quota for source in datasets[other].sources):
+                raise UsageError(
+                    f"datasets.{own}: it would be compared with all of {other}'s sources, and not "
+                    f"only with what max_tokens or repeat leaves of them. In {other}, use sample "
+                    "or limit instead."
+                )
 
     def parents(self, name: str) -> list[str]:
         """Name the datasets that this one takes documents from, which must be built first."""
