@@ -18,6 +18,7 @@ from tokenmill.examples.splits import Splitter
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.recipe import DatasetSettings, Source
 from tokenmill.settings import listed
+from tokenmill.shards.text_layout import FORMAT_NAMES
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.source import PinnedSource
 from tokenmill.sources.units import Unit
@@ -35,8 +36,11 @@ def dataset_settings(
 ) -> Fingerprints:
     """Fingerprint the settings that all sources of a dataset share."""
     encoder, pack = encoding.encoder, settings.pack and {"length": settings.pack.length}
-    added = {"near_dedup": settings.near and settings.near.identity}
-    added["decontaminate"] = settings.decontaminate and settings.decontaminate.identity
+    added = {
+        "near_dedup": settings.near and settings.near.identity,
+        "decontaminate": settings.decontaminate and settings.decontaminate.identity,
+        "store": settings.store != "tokens" and settings.store,
+    }
     return {name: fingerprint(value) for name, value in added.items() if value} | {
         "the tokenizer": encoder.tokenizer.fingerprint if encoder.tokenizer else "",
         "dtype": encoder.content.dtype,
@@ -58,10 +62,11 @@ def source_settings(
     chat = encoder.chat.fingerprint if encoder.chat and formatter.kind.uses_chat_template else None
     # It is part of an older entry, since an entry that an output lacks would not count as changed.
     cleaning = [cleaner.identity] if cleaner.steps else []
+    delimiters = encoder.delimiters(formatter.is_text and encoding.stored_as not in FORMAT_NAMES)
     own = fingerprint(formatter.identity, chat, rules.identity, *cleaning)
     return {
         f"the rules of source {number + 1}": own,
-        f"bos or eos of source {number + 1}": fingerprint(encoder.delimiters(formatter.is_text)),
+        f"bos or eos of source {number + 1}": fingerprint(delimiters),
     }
 
 

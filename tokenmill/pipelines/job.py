@@ -35,8 +35,10 @@ from tokenmill.pipelines.contamination import (
     with_index,
 )
 from tokenmill.pipelines.function_record import as_known_in
+from tokenmill.pipelines.making import making_of
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.pipelines.references import References, Selection, check_comparable
+from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import listed, located
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.sources.source import PinnedSource, pin_source
@@ -49,6 +51,7 @@ from tokenmill.work.receipts import Receipts
 from tokenmill.work.workspace import REVISION, BuildRecord, Workspace
 from tokenmill.writer.chunks import ChunkSink, batch_bytes_for
 from tokenmill.writer.sink import Input, Sink
+from tokenmill.writer.text import TextSink
 
 
 @dataclass(frozen=True)
@@ -141,13 +144,17 @@ def _plan_job(
         n: Cleaner.create(s.clean + settings.clean, recipe.folder, recipe.storage)
         for n, s in enabled.items()
     }
+    as_text = settings.store != "tokens"
     formatters = {
-        n: s.formatter(settings.keep, tokenizer is not None, _metadata(settings, cleaners[n]))
+        n: s.formatter(settings.keep, as_text or bool(tokenizer), _metadata(settings, cleaners[n]))
         for n, s in enabled.items()
     }
     for number, formatter in formatters.items():
         _check_text(name, settings, number, formatter, cleaners[number])
-    encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], tokenizer)
+    if as_text:
+        encoding = text_encoding(name, settings, formatters.values())
+    else:
+        encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], tokenizer)
     splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
     length = settings.max_length or (settings.pack.length if settings.pack else None)
     limits = Limits(length, settings.max_decoder_length, settings.overlong)
@@ -171,17 +178,20 @@ def _plan_job(
         files=[(number, file.name) for number, source in sources.items() for file in source.files],
         plan=identity.whole_plan(units, settings, sources.values()),
         revision=REVISION,
+        making=making_of(recipe, name, not as_text),
     )
     steps: dict[str, Step | CorpusPass | None] = {
         "Clean": BySource(cleaners) if any(each.steps for each in cleaners.values()) else None,
         "Split": splitter,
-        "Tokenize": encoding,
+        "Tokenize": None if as_text else encoding,
         "LimitLength": limits if (length or limits.decoder_length) and not settings.pack else None,
         "Pack": Packer(settings.pack.length, limits) if settings.pack else None,
     }
     seed = recipe.seed if settings.shuffle else None
     inputs = [Input([own.record(n) for n, own in sources.items()], settings.max_bad_rows)]
     sink = ChunkSink(workspace, settings.chunk_tokens, overwrite, seed, inputs)
+    if settings.store != "tokens":
+        sink = TextSink(workspace, settings.chunk_tokens, overwrite, None, inputs, settings.store)
     used = {name: step for name, step in steps.items() if step}
     return Job(
         name, settings, sources, units, formatters, cleaners, splitter, encoding, used, sink, record

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -108,6 +108,7 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
     near_dedup: bool | NearDedupSettings = False
     exclude: Texts | None = None
     shuffle: bool = False
+    store: Literal["tokens", "parquet", "jsonl"] = "tokens"
 
     metadata: list[Text] = []
     keep: list[Text] = []

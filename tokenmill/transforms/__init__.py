@@ -7,7 +7,7 @@ from tokenmill.transforms.near import NearDedup
 from tokenmill.transforms.read import Read
 from tokenmill.transforms.rows import BatchRows, UnbatchRows
 from tokenmill.transforms.steps import Clean, Format, LimitLength, Pack, Split, Tokenize
-from tokenmill.transforms.write import WriteChunks
+from tokenmill.transforms.write import WriteChunks, WriteText
 
 __all__ = [
     "Batch",
@@ -24,4 +24,5 @@ __all__ = [
     "Tokenize",
     "UnbatchRows",
     "WriteChunks",
+    "WriteText",
 ]
