@@ -34,6 +34,8 @@ from tokenmill.errors import UsageError
 from tokenmill.wording import counted, excerpt
 
 _TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this many items.
+_UNSPACED_WORDS = 20
+_SAMPLED_ITEMS, _SAMPLED_CHARACTERS = 100, 200
 _CHARACTERS_AT_ONCE = 1 << 20
 _PUNCTUATION = r"[[:punct:]\x{2010}-\x{201f}]+"
 
@@ -112,6 +114,12 @@ class _Builder:
             self.notices.append(
                 f"At least {least:,} items of {name} share some words, which are taken for a "
                 "template. Each item is recognised by its other words."
+            )
+        if self.words < _UNSPACED_WORDS and _is_mostly_unspaced(parts[0].wholes):
+            self.notices.append(
+                f"{name} is in a script without spaces, where each letter counts as a word. A run "
+                f"of {self.words} may be a common phrase, above all in Thai or kana. To match "
+                f"only longer passages, set words to {_UNSPACED_WORDS} or more."
             )
         if too_short:
             self.notices.append(
@@ -218,8 +226,7 @@ class _Builder:
     def _too_short(self, texts: pa.Array, words: _Words) -> Integers:
         """A character of a script without spaces says about half as much as a word."""
         rows = words.shorter_than(min(2 * self.shortest, self.words))
-        short = texts.take(rows).to_pylist()
-        unspaced = [sum(unicode.is_a(each, unicode.UNSPACED) for each in text) for text in short]
+        unspaced = list(map(_unspaced_letters, texts.take(rows).to_pylist()))
         return np.extract(words.counts[rows] - np.array(unspaced) / 2 < self.shortest, rows)
 
     def _long_entries(self, texts: pa.Array, template: Hashes) -> tuple[Hashes, Integers]:
@@ -259,6 +266,15 @@ def _spellings(texts: pa.Array) -> tuple[_Words, Integers]:
     others = np.flatnonzero(_Words.of(texts).counts != _Words.of(joined).counts)
     both = pa.concat_arrays([texts, joined.take(others)])
     return _Words.of(both), np.concatenate([np.arange(len(texts)), others])
+
+
+def _is_mostly_unspaced(texts: pa.Array) -> bool:
+    sample = "".join(text[:_SAMPLED_CHARACTERS] for text in texts[:_SAMPLED_ITEMS].to_pylist())
+    return 2 * _unspaced_letters(sample) > len(sample)
+
+
+def _unspaced_letters(text: str) -> int:
+    return sum(unicode.is_a(each, unicode.UNSPACED) for each in text)
 
 
 def _frequent(runs: list[Hashes], least: int) -> Hashes:

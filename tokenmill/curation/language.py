@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Annotated, cast
 
 import numpy as np
@@ -120,6 +119,8 @@ def _has_letters(text: str, count: int) -> bool:
 
 def _built_in_version() -> str:
     """The detector's profiles are part of the package, so its version stands for them."""
+    from importlib import metadata
+
     try:
         return f"resiliparse {metadata.version('resiliparse')}"
     except metadata.PackageNotFoundError:

@@ -5,18 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.batch import KEPT, Batch, with_counts
 from tokenmill.cells import JSON, SURROGATE, TEXT, to_json_column
-from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES, Mask
 from tokenmill.curation.step import CleaningStep
 from tokenmill.curation.texts import formatted_kind
 from tokenmill.errors import UsageError
 from tokenmill.examples.kinds.chats import VARIABLES
+
+if TYPE_CHECKING:
+    from tokenmill.curation.addresses import Mask
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _ESCAPED_ASCII = r"\\u00[2-7]"  # JSON may spell any character so, which would hide it from a hint.
@@ -40,6 +42,9 @@ class MaskPii(CleaningStep, frozen=True):
         return {"emails": self.emails, "ip_addresses": self.ip_addresses}
 
     def apply(self, batch: Batch) -> Batch:
+        # Compiling its patterns would slow the start of every job.
+        from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES
+
         masks = (*(EMAILS if self.emails else ()), *(IP_ADDRESSES if self.ip_addresses else ()))
         kind, counts = formatted_kind(batch, "mask_pii"), Counter[str]()
         for name, column in zip(batch.rows.schema.names, batch.rows.columns, strict=True):
@@ -55,13 +60,13 @@ class MaskPii(CleaningStep, frozen=True):
         return with_counts(batch, dict(counts))
 
 
-def _masked_texts(column: pa.Array, masks: Sequence[Mask], counts: Counter[str]) -> pa.Array:
+def _masked_texts(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]) -> pa.Array:
     for mask in masks:
         column = _rewritten(column, mask.hint, partial(mask.apply, counts=counts))
     return column
 
 
-def _masked_json(column: pa.Array, masks: Sequence[Mask], counts: Counter[str]) -> pa.Array:
+def _masked_json(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]) -> pa.Array:
     """Mask the strings inside each cell, and leave all its other bytes as they are."""
 
     def masked(string: re.Match[str]) -> str:
