@@ -8,6 +8,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import BinaryIO
 
+import numpy as np
+
 from tokenmill.batch import oversize_notice
 from tokenmill.cells import SURROGATE
 from tokenmill.sources.compression import damaged_file
@@ -52,8 +54,9 @@ def _parse_lines(lines: list[bytes], segment: Segment) -> None:
     places: Iterable[int] = range(segment.length, segment.length + count)
     if segment.rules.drops_blank_lines:
         lines, places = without_blanks(lines, segment.length)
-        segment.rows_read += count - len(lines)
-        segment.dropped["empty"] += count - len(lines)
+        is_blank = np.ones(count, bool)
+        is_blank[np.array(places, np.int64) - segment.length] = False
+        segment.add_dropped_rows((np.flatnonzero(is_blank) + segment.length).tolist(), "empty")
     rows, numbers = [], []
     for number, line in zip(places, lines, strict=True):
         try:
