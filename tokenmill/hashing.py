@@ -14,7 +14,7 @@ Keys = NDArray[np.uint64]
 GOLDEN = 0x9E3779B97F4A7C15
 
 
-def digest(data: bytes) -> str:
+def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
