@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tokenmill.curation.kernels import c4_plain as plain
 from tokenmill.curation.kernels import texts as text
@@ -77,7 +78,7 @@ def _part(texts: Texts, rules: Rules) -> tuple[Bytes, pa.Array, Integers]:
     return drops, kept, changes[is_kept].sum(axis=0)
 
 
-def _lacks_sentences(left: Texts, lines: Integers, least: int) -> Bytes:
+def _lacks_sentences(left: Texts, lines: Integers, least: int) -> NDArray[np.bool_]:
     """A line is at least one sentence, so only texts of few lines are split into words."""
     is_short = lines < least
     if not lines[is_short].any():

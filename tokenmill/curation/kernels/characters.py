@@ -1,6 +1,7 @@
 """Read Arrow's strings inside kernels: their bytes, their characters, and what those are."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ from tokenmill.curation.kernels.compiling import subroutine
 
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
+# In numba, int() leaves an unsigned number unsigned, and mixing the two kinds gives a float.
+as_int = cast(Callable[[Any], int], np.int64)
 
 REPLACEMENT = 0xFFFD
 CODE_BITS = 21
@@ -65,8 +68,8 @@ _FOLDING_PAGES, _FOLDINGS = paged(_packed_foldings())
 @subroutine
 def looked_up(pages: NDArray[np.uint16], entries: NDArray[Any], code: int) -> int:
     if code > PAGE_MASK:
-        code = np.int64(pages[np.uint64(code >> PAGE_BITS)]) << PAGE_BITS | code & PAGE_MASK
-    return np.int64(entries[np.uint64(code)])
+        code = as_int(pages[np.uint64(code >> PAGE_BITS)]) << PAGE_BITS | code & PAGE_MASK
+    return as_int(entries[np.uint64(code)])
 
 
 @subroutine
@@ -75,7 +78,7 @@ def decode(data: Bytes, at: int, stop: int) -> tuple[int, int]:
 
     It reads nothing from `stop` on. A byte that starts no valid UTF-8 is a U+FFFD of its own.
     """
-    first = np.int64(data[np.uint64(at)])  # An unsigned index skips the check for a negative one.
+    first = as_int(data[np.uint64(at)])  # An unsigned index skips the check for a negative one.
     if first < 0x80:
         return first, at + 1
     return _decode_long(data, at, stop)
@@ -83,13 +86,13 @@ def decode(data: Bytes, at: int, stop: int) -> tuple[int, int]:
 
 @subroutine
 def _decode_long(data: Bytes, at: int, stop: int) -> tuple[int, int]:
-    first = np.int64(data[at])
+    first = as_int(data[at])
     size = 2 if first < 0xE0 else 3 if first < 0xF0 else 4
     if first < 0xC2 or first > 0xF4 or at + size > stop:
         return REPLACEMENT, at + 1
     code = first & (0x7F >> size)
     for following in range(at + 1, at + size):
-        byte = np.int64(data[np.uint64(following)])
+        byte = as_int(data[np.uint64(following)])
         if byte & 0xC0 != 0x80:
             return REPLACEMENT, at + 1
         code = code << 6 | byte & 0x3F

@@ -20,7 +20,8 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, compiler, compiler_lock, config, serialize, types
+from numba.core import caching, compiler, compiler_lock, config, runtime, serialize
+from numba.core.types.misc import unliteral
 
 from tokenmill.hashing import digest, fingerprint
 
@@ -44,7 +45,8 @@ def kernel(function: _F) -> _F:
 
     def compile_once(signature: Any) -> Any:
         with compiler_lock.global_compiler_lock:
-            dispatcher.targetctx.refresh()  # This is slow, so processes do it side by side.
+            # Stored code needs only this, and not the second that the compiler takes to load.
+            runtime.rtsys.initialize(dispatcher.targetctx)
             with stored.locked():
                 return load_or_compile(signature)
 
@@ -69,9 +71,7 @@ def subroutine(function: _F) -> _F:
         raise TypeError(f"{function.__name__} is a subroutine, which only a kernel can call.")
 
     # Otherwise numba compiles another copy for each constant that is given as an argument.
-    dispatcher.get_call_template = lambda given, named: resolve(
-        tuple(map(types.unliteral, given)), named
-    )
+    dispatcher.get_call_template = lambda given, named: resolve(tuple(map(unliteral, given)), named)
     # Its code has no entry for Python, so such a call would crash the process.
     dispatcher._insert, dispatcher._compile_for_args = lambda *_: None, refuse
     return cast(_F, dispatcher)

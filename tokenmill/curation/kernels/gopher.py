@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.curation.kernels import texts as text
-from tokenmill.curation.kernels.characters import Bytes, Integers
+from tokenmill.curation.kernels.characters import Bytes, Integers, as_int
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.gopher_plain import REPEATED_SIZES, TOP_SIZES
 from tokenmill.curation.kernels.splitting import Words, word_hash, words_of
@@ -68,8 +68,9 @@ def repetition(column: pa.Array) -> Measures:
         _measure_pieces(texts, TRAITS, Pieces.of(texts), table)
         words = words_of(texts)
         most = int(np.diff(words.bounds).max(initial=0))
-        room = (np.empty(most, kind) for kind in (np.int32, np.int32, np.uint8))
-        _measure_grams(words, _Grams(*room, text.slots_for(most), text.SALT), table)
+        places, links = np.empty(most, np.int32), np.empty(most, np.int32)
+        grams = _Grams(places, links, np.empty(most, np.uint8), text.slots_for(most), text.SALT)
+        _measure_grams(words, grams, table)
 
     return text.measured(column, _REPETITION, measure)
 
@@ -186,9 +187,10 @@ def _measure_grams(words: Words, grams: _Grams, table: Integers) -> None:
         for size in range(2, min(_LONGEST_GRAM, end - first) + 1):
             count = _lengthen(keys, grams, count)
             _link(keys, grams, count)
-            measure = _top(lengths, grams, count, size) if size <= _LONGEST_TOP else 0
-            measure += _repeated(lengths, grams, count, size) if size > _LONGEST_TOP else 0
-            table[row, _BIGRAM_COLUMN + size - 2] = measure
+            if size <= _LONGEST_TOP:
+                table[row, _BIGRAM_COLUMN + size - 2] = _top(lengths, grams, count, size)
+            else:
+                table[row, _BIGRAM_COLUMN + size - 2] = _repeated(lengths, grams, count, size)
 
 
 @subroutine
@@ -208,7 +210,7 @@ def _lengthen(keys: Hashes, grams: _Grams, count: int) -> int:
 def _link(keys: Hashes, grams: _Grams, count: int) -> None:
     bits = text.cleared(grams.slots, count)
     for number in range(count):
-        at = np.int64(grams.places[number])
+        at = as_int(grams.places[number])
         first = text.first_equal(grams.slots, bits, grams.salt, keys, at)
         grams.links[np.uint64(at)] = 0 if first == at else first
         grams.links[np.uint64(first)] -= 1
@@ -218,7 +220,7 @@ def _link(keys: Hashes, grams: _Grams, count: int) -> None:
 def _top(lengths: Slots, grams: _Grams, count: int, size: int) -> int:
     best, most = 0, 1
     for number in range(count):
-        at = np.int64(grams.places[number])
+        at = as_int(grams.places[number])
         if -grams.links[np.uint64(at)] > most:
             best, most = at, -grams.links[at]
     return most * (_length(lengths, best, size) + size - 1)
@@ -228,8 +230,8 @@ def _top(lengths: Slots, grams: _Grams, count: int, size: int) -> int:
 def _repeated(lengths: Slots, grams: _Grams, count: int, size: int) -> int:
     characters = counted_to = 0
     for number in range(count):
-        at = np.int64(grams.places[number])
-        first = at if grams.links[at] < 0 else np.int64(grams.links[at])
+        at = as_int(grams.places[number])
+        first = at if grams.links[at] < 0 else as_int(grams.links[at])
         grams.is_seen[at] = False
         if at >= counted_to and grams.is_seen[first]:
             characters, counted_to = characters + _length(lengths, at, size), at + size

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.curation.kernels import traits as trait
-from tokenmill.curation.kernels.characters import Bytes, Integers
+from tokenmill.curation.kernels.characters import Bytes, Integers, as_int
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.texts import (
     DOT,
@@ -41,7 +41,8 @@ class Words(NamedTuple):
 def split(codes: Codes, starts: Integers, stops: Integers) -> Words:
     """The texts may not overlap."""
     room, bounds = len(codes), np.zeros(len(starts) + 1, np.int64)
-    words = Words(*(np.empty(room, kind) for kind in (np.uint64, np.int32, np.uint16)), bounds)
+    hashes, lengths = np.empty(room, np.uint64), np.empty(room, np.int32)
+    words = Words(hashes, lengths, np.empty(room, np.uint16), bounds)
     _split(codes, starts, stops, TRAITS, np.zeros(room + 1, np.uint8), words)
     return words
 
@@ -163,10 +164,10 @@ def _exception(codes: Codes, start: int, stop: int) -> int:
     hashed = SEED
     for at in range(start, stop):
         hashed = _extended(hashed, codes, at)
-    slot = np.int64(hashed >> np.uint64(64 - _TABLE_BITS))
+    slot = as_int(hashed >> np.uint64(64 - _TABLE_BITS))
     while _EXCEPTION_CUTS[slot] != _NO_EXCEPTION and _EXCEPTION_HASHES[slot] != hashed:
         slot = slot + 1 & (1 << _TABLE_BITS) - 1
-    return np.int64(_EXCEPTION_CUTS[slot])
+    return as_int(_EXCEPTION_CUTS[slot])
 
 
 @subroutine

@@ -65,7 +65,7 @@ def _trailing(run: str) -> int:
 
 
 def _inner_cuts(run: str) -> list[int]:
-    cuts, start = [], 0
+    cuts, start = list[int](), 0
     for character, repeated in groupby(run):
         stop = start + len(list(repeated))
         if has(character, traits.ALONE):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.curation.kernels.characters import Bytes, Integers, decode, text_arrays
+from tokenmill.curation.kernels.characters import Bytes, Integers, as_int, decode, text_arrays
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.unicode import LINE_BREAK, SPACE
 
@@ -104,12 +104,12 @@ def _copied_ascii(data: Bytes, at: int, codes: Codes, count: int) -> bool:
 
 @subroutine
 def code_at(codes: Codes, at: int) -> int:
-    return np.int64(codes[np.uint64(at)])
+    return as_int(codes[np.uint64(at)])
 
 
 @subroutine
 def traits_at(codes: Codes, traits: Traits, at: int) -> int:
-    return np.int64(traits[codes[np.uint64(at)]])
+    return as_int(traits[codes[np.uint64(at)]])
 
 
 @subroutine
@@ -136,7 +136,7 @@ def _block_has(codes: Codes, start: int, least: int, most: int) -> bool:
     """A range whose `most` is below its `least` goes round through zero."""
     found = False
     for step in range(BLOCK):
-        found |= np.uint32(codes[np.uint64(start + step)] - least) <= np.uint32(most - least)
+        found |= bool(np.uint32(code_at(codes, start + step) - least) <= np.uint32(most - least))
     return found
 
 
@@ -208,7 +208,7 @@ def first_equal(slots: Slots, bits: int, salt: Any, keys: Hashes, at: int) -> in
     slot = key * salt >> np.uint64(64 - bits)
     while slots[slot] >= 0:
         if keys[np.uint64(slots[slot])] == key:
-            return np.int64(slots[slot])
+            return as_int(slots[slot])
         slot = slot + np.uint64(1) & last
     slots[slot] = at
     return at
