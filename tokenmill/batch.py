@@ -338,7 +338,10 @@ def reject(batch: Batch, causes: Mapping[int, str]) -> Batch:
     is_bad = np.zeros(len(batch), bool)
     is_bad[list(causes)] = True
     texts = [causes[at].encode(errors="backslashreplace").decode() for at in sorted(causes)]
-    return replace(_without(batch, is_bad, [BAD_ROW], {CAUSE: pa.array(texts)}), origin=origin)
+    return replace(
+        _without(batch, is_bad, [BAD_ROW], {CAUSE: pa.array(texts).dictionary_encode()}),
+        origin=origin,
+    )
 
 
 def _with_problems(origin: Origin, found: Sequence[tuple[int, str]]) -> Origin:

@@ -71,3 +71,11 @@ def off_default(settings: msgspec.Struct) -> dict[str, Any]:
         for each, value in values
         if value != (each.default_factory() if callable(each.default_factory) else each.default)
     }
+
+
+def in_row_order(rows: pa.Table) -> pa.Table:
+    """Sort dropped rows. There may be many millions, so it copies as little as it can."""
+    numbers = rows[ROW].to_numpy()
+    if (numbers[1:] >= numbers[:-1]).all():
+        return pa.table({ROW: numbers}) if rows.num_columns == 1 else rows
+    return pa.table({ROW: np.sort(numbers)}) if rows.num_columns == 1 else rows.sort_by(ROW)

@@ -1,17 +1,19 @@
 """`tokenmill dropped`: list the rows that a dataset left out."""
 
 import logging
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from heapq import merge
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any
-
-import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.inspection.families import group_splits
 from tokenmill.inspection.find import find_datasets
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.dropped import Block, Group, read_blocks
+from tokenmill.shards.dropped import Group, read_blocks
 from tokenmill.shards.index import damaged
 from tokenmill.shards.inputs import OTHER_SPLIT, Inputs, SourceRecord, read_inputs
 from tokenmill.shards.summary import by_reason
@@ -34,7 +36,6 @@ _USUAL_REASONS = {
     "pack": ("too_long",),
     "max_tokens": ("over_budget",),
 }
-_ROWS_AT_A_TIME = 1 << 14
 _notify = logging.getLogger("tokenmill").warning
 
 
@@ -80,7 +81,7 @@ class _Record:
         if self._metadata:
             self.inputs = read_inputs(shards.records, self._metadata)
         self._sources = {source.source: source for source in self.inputs.sources}
-        self._bounds = np.cumsum([0, *(file.rows for file in self.inputs.files)], dtype=np.int64)
+        self._bounds = [0, *accumulate(file.rows for file in self.inputs.files)]
         seen = Counter[tuple[int, str]]()
         self._repeats = []
         for file in self.inputs.files:
@@ -106,26 +107,13 @@ class _Record:
 
     def rows(self, wanted: str | None) -> Iterator[Row]:
         for block in read_blocks(self._records, self.inputs):
-            if groups := [g for g in block.groups if wanted in (None, g.step, g.reason)]:
-                yield from self._rows_of(block, groups)
+            groups = (g for g in block.groups if wanted in (None, g.step, g.reason))
+            for row, group, details in merge(*map(_entries, groups), key=itemgetter(0)):
+                yield self._row(block.first_row + row, group, details)
 
-    def _rows_of(self, block: Block, groups: Sequence[Group]) -> Iterator[Row]:
-        numbers = np.concatenate([group.rows() for group in groups]) + block.first_row
-        counts = [group.count for group in groups]
-        owners = np.repeat(np.arange(len(groups)), counts)
-        places = np.concatenate([np.arange(count) for count in counts])
-        details = [{n: d.expanded(g.count) for n, d in g.details.items()} for g in groups]
-        order = np.argsort(numbers, kind="stable")
-        for start in range(0, len(order), _ROWS_AT_A_TIME):
-            some = order[start : start + _ROWS_AT_A_TIME]
-            files = self._bounds.searchsorted(numbers[some], "right") - 1
-            columns = (files, numbers[some] - self._bounds[files] + 1, owners[some], places[some])
-            for file, row, owner, at in zip(*(each.tolist() for each in columns), strict=True):
-                own = {name: values[at] for name, values in details[owner].items()}
-                yield self._row(file, row, groups[owner], own)
-
-    def _row(self, at: int, row: int, group: Group, details: Row) -> Row:
-        file = self.inputs.files[at]
+    def _row(self, number: int, group: Group, details: Row) -> Row:
+        at = bisect_right(self._bounds, number) - 1  # It passes over files without rows.
+        file, row = self.inputs.files[at], number - self._bounds[at] + 1
         found: Row = {"dataset": self._name} if self._name else {}
         found |= self._place(file.source + 1, file.path, row, details.pop("raw_row", None))
         found |= {"repeat": self._repeats[at]} if self._repeats[at] > 1 else {}
@@ -153,6 +141,11 @@ class _Record:
             "file": file,
             "row": row,
         }
+
+
+def _entries(group: Group) -> Iterator[tuple[int, Group, Row]]:
+    for row, *values in zip(group.rows(), *group.details.values(), strict=False):
+        yield row, group, dict(zip(group.details, values, strict=True))
 
 
 def _may_give(step: str, reasons: Iterable[str]) -> bool:

@@ -6,7 +6,8 @@ compressed, since a compressor's bytes change with its version.
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
+from itertools import repeat
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -17,10 +18,11 @@ from tokenmill.shards.inputs import Inputs
 from tokenmill.shards.ledger import Count
 from tokenmill.storage import Folder
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.integer[Any]]
 Value = str | int | None
 _Run = Annotated[int, msgspec.Meta(ge=-1, lt=2**32)]
 _ROWS_A_RUN = 24  # As bits, this many rows take about as much room as one run.
+_PIECE = 1 << 18
 
 
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,10 +31,10 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     values: list[Value]
     codes: list[Count] = []  # for each row, an index into `values`
 
-    def expanded(self, count: int) -> list[Value]:
+    def __iter__(self) -> Iterator[Value]:
         if self.codes:
-            return [self.values[code] for code in self.codes]
-        return self.values * count if len(self.values) == 1 else self.values
+            return map(self.values.__getitem__, self.codes)
+        return repeat(self.values[0]) if len(self.values) == 1 else iter(self.values)
 
     def fits(self, count: int) -> bool:
         if self.codes:
@@ -53,26 +55,35 @@ class Group(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, step: str, reason: str, rows: Rows, details: dict[str, Detail]) -> "Group":
         """The rows must be in order. One that gave several examples may be there several times."""
-        gaps = np.diff(rows, prepend=-1) - 1
-        starts = np.flatnonzero((gaps != 0) | (np.arange(len(rows)) == 0))
-        if gaps.min() >= 0 and len(starts) * _ROWS_A_RUN > rows[-1] + 4 * _ROWS_A_RUN:
-            bits = np.packbits(np.bincount(rows).astype(bool), bitorder="little").tobytes()
+        # A batch of blank lines has many millions of rows, so they are compared piece by piece.
+        pieces = range(0, len(rows), _PIECE)
+        breaks = (
+            np.flatnonzero(np.diff(rows[at : at + _PIECE + 1]) != 1) + at + 1 for at in pieces
+        )
+        starts = np.concatenate([[0], *breaks])
+        lengths, firsts = np.diff(starts, append=len(rows)), rows[starts].astype(np.int64)
+        gaps = firsts - np.append(0, (firsts + lengths)[:-1])
+        if gaps.min() >= 0 and (len(starts) - 4) * _ROWS_A_RUN > int(rows[-1]):
+            flags = np.zeros(int(rows[-1]) + 1, bool)
+            flags[rows] = True
+            bits = np.packbits(flags, bitorder="little").tobytes()
             return cls(step, reason, len(rows), bits=bits, details=details)
-        runs = zip(gaps[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True)
-        return cls(step, reason, len(rows), list(runs), details=details)
+        runs = list(zip(gaps.tolist(), lengths.tolist(), strict=True))
+        return cls(step, reason, len(rows), runs, details=details)
 
-    def rows(self) -> Rows:
-        """Give the rows in order, counted from the block's first."""
-        if self.bits:
-            return np.flatnonzero(self._flags())
-        gaps, lengths = np.array(self.runs, np.int64).reshape(-1, 2).T
-        return np.repeat(np.cumsum(gaps), lengths) + np.arange(self.count)
+    def rows(self) -> Iterator[int]:
+        """Yield the rows in order, counted from the block's first."""
+        flags, end = self._flags(), 0
+        for at in range(0, len(flags), _PIECE):
+            yield from (np.flatnonzero(flags[at : at + _PIECE]) + at).tolist()
+        for gap, length in () if self.bits else self.runs:
+            yield from range(end + gap, end := end + gap + length)
 
     def is_within(self, rows: int) -> bool:
         """Tell whether it agrees with itself, and names only rows below this number."""
         if self.bits:
-            found = np.flatnonzero(self._flags())
-            count, end = len(found), int(found.max(initial=0)) + 1
+            flags = self._flags()
+            count, end = int(np.count_nonzero(flags)), len(flags) - int(flags[::-1].argmax())
         elif not self.runs or self.runs[0][0] < 0 or min(n for _, n in self.runs) < 1:
             return False
         else:

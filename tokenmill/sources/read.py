@@ -29,7 +29,7 @@ from tokenmill.sources.formats.choose import read_file
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.units import Task, Unit
-from tokenmill.trail import READ, ended
+from tokenmill.trail import READ, ended, in_row_order
 
 _START_BYTES = 1 << 16
 
@@ -146,15 +146,11 @@ def _drops(segments: Sequence[Segment]) -> tuple[Drops, ...]:
     for reason in sorted(
         {why for each in segments for why, rows in each.dropped_rows.items() if rows}
     ):
-        pairs = zip(starts, segments, strict=False)
-        rows = np.concatenate(
-            [
-                np.asarray(each.dropped_rows.get(reason, ()), np.uint32) + start
-                for start, each in pairs
-            ]
-        )
+        own = [np.asarray(each.dropped_rows.get(reason, ()), np.uint32) for each in segments]
+        rows = own[0] if len(own) == 1 else np.concatenate([*map(np.add, own, starts)])
         columns = {ROW: rows} | ({CAUSE: _causes(segments)} if reason == BAD_ROW else {})
-        found.append(Drops(reason, pa.record_batch(columns).take(np.argsort(rows, kind="stable"))))
+        (ordered,) = in_row_order(pa.table(columns)).to_batches()
+        found.append(Drops(reason, ordered))
     return tuple(found)
 
 

@@ -14,6 +14,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.examples.packing import pack_rows
 from tokenmill.hashing import fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
+from tokenmill.redaction import without_addresses
 from tokenmill.shards.columns import column_type
 from tokenmill.shards.index import INDEX, Content
 from tokenmill.shards.inputs import OTHER_SPLIT
@@ -122,7 +123,10 @@ class ChunkSink:
         receipt = ChunkReceipt.of(
             batch,
             spans=[(span.name, span.rows, span.damage) for span in batch.origin.spans],
-            problems=list(batch.origin.problems[:MOST_PROBLEMS]),
+            problems=[
+                (row, without_addresses(cause))
+                for row, cause in batch.origin.problems[:MOST_PROBLEMS]
+            ],
             content=batch.content,
             splits=splits,
             notices=dict(batch.origin.notices),

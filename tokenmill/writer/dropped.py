@@ -11,18 +11,18 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from tokenmill.batch import CAUSE, MOST_SAMPLES, RAW_ROW, ROW, Drops, Trail, TrailStep
 from tokenmill.hashing import digest
 from tokenmill.ragged import bounds_of, runs
+from tokenmill.redaction import without_addresses
 from tokenmill.shards.dropped import Detail, Group, block_line
 from tokenmill.shards.index import Content
 from tokenmill.shards.inputs import DroppedFile, SourceRecord, StepRecord
 from tokenmill.shards.text_layout import records_of
 from tokenmill.storage import Folder
-from tokenmill.trail import OWN_STEP, READ
+from tokenmill.trail import OWN_STEP, READ, in_row_order
 from tokenmill.work.workspace import Workspace
 from tokenmill.writer.receipts import ChunkReceipt, DroppedPart, parts_folder
 
@@ -94,15 +94,16 @@ def _with_blanks_moved(steps: Sequence[TrailStep]) -> Iterator[TrailStep]:
 
 def _group(step: str, drops: Sequence[Drops]) -> Group:
     tables = [pa.table(each.rows) for each in drops]
-    table = pa.concat_tables(tables, promote_options="permissive")
-    rows = table[ROW].to_numpy().astype(np.int64)
-    order = np.argsort(rows, kind="stable")
+    table = in_row_order(pa.concat_tables(tables, promote_options="permissive"))
     details = {
-        _STORED_NAMES.get(name, name): _detail(table[name].take(order).combine_chunks())
+        _STORED_NAMES.get(name, name): _detail(table[name].combine_chunks())
         for name in sorted(table.column_names)
         if name != ROW and table[name].null_count < len(table)
     }
-    return Group.of(step, drops[0].reason, rows[order], details)
+    if causes := details.get("cause"):  # A cause may quote its row.
+        masked = [without_addresses(str(cause)) for cause in causes.values]
+        details["cause"] = Detail([*masked], causes.codes)
+    return Group.of(step, drops[0].reason, table[ROW].to_numpy(), details)
 
 
 def _detail(column: pa.Array) -> Detail:
@@ -110,9 +111,9 @@ def _detail(column: pa.Array) -> Detail:
         column = column.dictionary_decode()
     coded = column.dictionary_encode(null_encoding="encode")
     values = coded.dictionary.to_pylist()
-    if len(values) == 1:
+    if len(values) in (1, len(column)):
         return Detail(values)
-    if len(values) == len(column) or pa.types.is_integer(column.type):
+    if pa.types.is_integer(column.type):
         return Detail(column.to_pylist())
     return Detail(values, coded.indices.to_pylist())
 
