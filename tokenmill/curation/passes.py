@@ -220,7 +220,7 @@ class CorpusPass:
         return {_SCATTER: self._scatter, **own, **last}
 
     def write(self, batch: Batch) -> SignatureReceipt:
-        signatures = self.step.signatures(batch).tobytes()
+        signatures = self._signed(batch)
         own: dict[str, Any] = {"hashes": NamedFile.write(self._folder, "hashes-{}.u64", signatures)}
         numbers = bytes(serialized(numbers_of(batch), "zstd"))
         own["numbers"] = NamedFile.write(self._folder, "numbers-{}.arrow", numbers)
@@ -274,7 +274,7 @@ class CorpusPass:
             listed = msgspec.msgpack.decode(data, type=_DropList)
         except (zstandard.ZstdError, ValueError):
             raise damaged(self._folder.file(name), "it fails its checksum") from None
-        if not self.spools and digest(self.step.signatures(batch).tobytes()) not in listed.signed:
+        if not self.spools and digest(self._signed(batch)) not in listed.signed:
             raise self._unsteady(batch.key)
         for text in listed.notices:
             batch = with_notice(batch, text)
@@ -292,6 +292,10 @@ class CorpusPass:
     @property
     def _folder(self) -> Folder:
         return self.workspace.scratch / self.step.folder
+
+    def _signed(self, batch: Batch) -> memoryview:
+        """The signatures of short rows can be far larger than their batch, so this is no copy."""
+        return self.step.signatures(batch).ravel().view(np.uint8).data
 
     def _counts(self, group: _Group) -> list[int]:
         return [receipt.hashes.size // (8 * self.step.width) for receipt in group.batches]
@@ -379,7 +383,7 @@ class CorpusPass:
 
     def _unsteady(self, key: Key) -> TokenmillError:
         return TokenmillError(
-            f"{key[2]} gave other examples the second time. dedup and exclude read it twice, so a "
+            f"{key[2]} gave other examples the second time. {self.step.key} reads it twice, so a "
             "map function must give the same rows each time: take `rng` for chance. If what it "
             f"reads has changed, delete {self.workspace.root}."
         )

@@ -85,8 +85,7 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
         start += segment.length
     drops = _drops(segments)
     ledger = Ledger(dropped={each.reason: each.rows.num_rows for each in drops}) + total(
-        Ledger(rows_read=s.rows_read, rows_added=s.rows_added, dropped=s.dropped, changes=s.changes)
-        for s in segments
+        Ledger(rows_read=s.rows_read, rows_added=s.rows_added, changes=s.changes) for s in segments
     )
     first_bad = [each.rows[:MOST_PROBLEMS] for each in drops if each.reason == BAD_ROW]
     notices = {text: s.reading.file.name for s in reversed(segments) for text in sorted(s.notices)}

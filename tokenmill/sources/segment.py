@@ -60,7 +60,6 @@ class Segment:
     dropped_rows: "dict[str, array[int]]" = field(
         default_factory=lambda: defaultdict(lambda: array("I"))
     )
-    dropped: dict[str, int] = field(default_factory=lambda: defaultdict(int))  # without numbers
     changes: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     damage: str | None = None
     seen: set[str] = field(default_factory=set)

@@ -31,7 +31,7 @@ class NamedFile(WorkFile, frozen=True):
     size: Count
 
     @classmethod
-    def write(cls, folder: Folder, pattern: str, data: bytes, **more: object) -> Self:
+    def write(cls, folder: Folder, pattern: str, data: bytes | memoryview, **more: object) -> Self:
         """Write it under `pattern`, with its digest in place of the braces."""
         folder.write(name := pattern.format(digest(data)), data)
         return cls(name, len(data), **more)
