@@ -10,6 +10,7 @@ from tokenmill.curation.classifier import Classifier
 from tokenmill.curation.fineweb import FineWeb
 from tokenmill.curation.function import Function
 from tokenmill.curation.gopher import GopherQuality, GopherRepetition
+from tokenmill.curation.html import ExtractHtml
 from tokenmill.curation.language import Language
 from tokenmill.curation.pii import MaskPii
 from tokenmill.curation.step import CleaningStep, Identified
@@ -20,6 +21,7 @@ from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
 STEPS: dict[str, type[CleaningStep]] = {
+    "extract_html": ExtractHtml,
     "gopher_quality": GopherQuality,
     "gopher_repetition": GopherRepetition,
     "c4": C4,

@@ -35,6 +35,7 @@ from tokenmill.pipelines.contamination import (
     with_index,
 )
 from tokenmill.pipelines.function_record import as_known_in
+from tokenmill.pipelines.imports import tokenizer_rules, warn_of_doubtful_ids
 from tokenmill.pipelines.making import making_of
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.pipelines.references import References, Selection, check_comparable
@@ -164,7 +165,8 @@ def _plan_job(
         formatter = formatters[number]
         if tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
             chosen_tokens(tokenizer, formatter.special_tokens)
-        pinned = _pin(recipe, settings, source, formatter, scratch)
+        pinned = _pin(recipe, settings, source, formatter, encoding.encoder, scratch)
+        warn_of_doubtful_ids(pinned, formatter, encoding.encoder)
         if function := pinned.rules.function:
             function = as_known_in(workspace, number, function)
             pinned = pinned._replace(rules=replace(pinned.rules, function=function))
@@ -238,7 +240,12 @@ def _with_old_chats_guarded(job: Job) -> Job:
 
 
 def _pin(
-    recipe: Recipe, settings: DatasetSettings, source: Source, formatter: Formatter, scratch: Path
+    recipe: Recipe,
+    settings: DatasetSettings,
+    source: Source,
+    formatter: Formatter,
+    encoder: Encoder,
+    scratch: Path,
 ) -> PinnedSource:
     shared = replace(
         settings.rules(batch_bytes_for(settings.chunk_tokens), recipe.seed),
@@ -246,6 +253,7 @@ def _pin(
         required=formatter.required,
         drops_blank_lines=formatter.is_text,
         watched=formatter.watched,
+        imports=tokenizer_rules(encoder),
         is_revised=formatter.is_revised if formatter.kind.uses_chat_template else None,
     )
     return pin_source(source, shared, recipe.storage, recipe.folder, scratch)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,12 +17,14 @@ from tokenmill.curation.near import NearDedupSettings
 from tokenmill.errors import UsageError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import EXAMPLE_KEYS
+from tokenmill.examples.kinds.imported import IMPORTED
 from tokenmill.examples.lengths import Overlong
 from tokenmill.examples.splits import Splitter
 from tokenmill.pipelines.yaml_file import read_yaml
 from tokenmill.settings import Location, Settings, Text, Texts, check_keys, convert, listed
 from tokenmill.shards.export import ExportFormat
 from tokenmill.shards.index import TokenType
+from tokenmill.sources.file_formats import IMPORT_FORMATS
 from tokenmill.sources.source import SourceSettings, Tolerance
 from tokenmill.tokenizing.special import SpecialTokens
 from tokenmill.wording import listing, suggestion
@@ -78,9 +80,11 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
         self, keep: Sequence[str] = (), has_tokenizer: bool = True, metadata: Sequence[str] = ()
     ) -> Formatter:
         keys = {name: getattr(self, name) for name in self.given(*EXAMPLE_KEYS)}
+        if is_imported := not keys and self.file_format in IMPORT_FORMATS:
+            keys["input_ids"] = "input_ids"
         if not keys and keep and not has_tokenizer:
             keys["text"] = False
-        return Formatter.create(
+        formatter = Formatter.create(
             keep,
             self.join_lists,
             self.as_json,
@@ -89,6 +93,7 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
             metadata,
             **keys,
         )
+        return replace(formatter, kind=IMPORTED) if is_imported else formatter
 
 
 class Packing(Settings, frozen=True, kw_only=True):
