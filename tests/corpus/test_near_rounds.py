@@ -17,7 +17,7 @@ from tests.corpus.near_support import (
     near_duplicates,
     similarities,
 )
-from tokenmill.curation import near_rounds
+from tokenmill.curation import near_rounds, parcels
 from tokenmill.curation.kernels import sketches
 from tokenmill.curation.parcels import Parcel
 from tokenmill.curation.similarity import KEYS
@@ -144,11 +144,14 @@ def test_groups_partitions_and_later_rows_change_no_fate(tmp_path_factory, seed,
     assert start == {row: original for row, original in whole.items() if row < cut}
 
 
-def test_sketches_may_be_read_a_few_at_a_time(tmp_path, rng, monkeypatch):
+def test_blocks_within_a_group_and_smaller_reads_change_nothing(tmp_path, rng, monkeypatch):
     texts = descendants(60, rng)
     expected = near_duplicates(texts, tmp_path)
     monkeypatch.setattr(near_rounds, "_SKETCHES_AT_ONCE", 3)
-    assert near_duplicates(texts, tmp_path) == expected
+    monkeypatch.setattr(near_rounds, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(parcels, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(parcels, "_LOCAL_GAP", 16)
+    assert near_duplicates(texts, tmp_path, group=25, partitions=2) == expected
 
 
 def test_each_repeat_of_a_source_loses_the_same_rows(tmp_path, rng):

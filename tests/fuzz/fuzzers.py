@@ -2,6 +2,7 @@
 
 from tests.fuzz.datasets import Chunks, Indexes
 from tests.fuzz.kernels import Filters
+from tests.fuzz.minhash import MinHash
 from tests.fuzz.overlaps import Overlaps
 from tests.fuzz.recipes import Recipes
 from tests.fuzz.reruns import Reruns
@@ -10,5 +11,5 @@ from tests.fuzz.templates import Templates
 
 FUZZERS = {
     each.__name__.lower(): each
-    for each in (Templates, Indexes, Chunks, States, Recipes, Reruns, Filters, Overlaps)
+    for each in (Templates, Indexes, Chunks, States, Recipes, Reruns, Filters, MinHash, Overlaps)
 }

@@ -14,6 +14,7 @@ CASES = {
     "recipes": 150,
     "reruns": 40,
     "filters": 200,
+    "minhash": 50,
     "overlaps": 200,
 }
 

@@ -7,10 +7,10 @@ A document goes only if its sketch is similar to that of an earlier one that sta
 2. Verify. It is compared with each. If none is similar enough, it is distinct, and stays. Either
    way, the closest is its parent. A document without candidates is the root of a family.
 3. Judge. A document that is similar to a distinct one goes. That settles all but a few.
-4. Settle. The rest of each family pass one worker in order, a group at a time. One goes if a
+4. Settle. The rest of each family pass one worker in order, a block at a time. One goes if a
    similar candidate has stayed, or if it is similar to one of the last RECENT that have.
 
-Each rule looks only at earlier documents, and none at the bounds of groups or partitions.
+Each rule looks only at earlier documents, and none at the bounds of blocks or partitions.
 """
 
 from collections import defaultdict
@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.curation.parcels import Integers, Parcel, SharedRows, pack, receive, send
-from tokenmill.curation.passes import POSITIONS_A_GROUP, Signatures, drop
+from tokenmill.curation.parcels import BLOCK_ROWS, Integers, Parcel, SharedRows, pack, receive, send
+from tokenmill.curation.passes import Signatures, drop
 from tokenmill.curation.similarity import KEYS, RECENT, SKETCH_WIDTH
 from tokenmill.hashing import hashed
 from tokenmill.storage import Folder
@@ -33,8 +33,8 @@ _IS_DISTINCT, _ANCESTOR = range(2)
 _SKETCHES_AT_ONCE = 1 << 17
 
 
-class _Group(NamedTuple):
-    """What a group sends to its own next round."""
+class _Block(NamedTuple):
+    """What a block sends to its own next round."""
 
     corpus: str
     number: int
@@ -45,7 +45,7 @@ class _Group(NamedTuple):
 
     @property
     def start(self) -> int:
-        return self.number * POSITIONS_A_GROUP
+        return self.number * BLOCK_ROWS
 
 
 class _Kept(NamedTuple):
@@ -61,26 +61,12 @@ class Rounds:
     least_matches: int
 
     def scatter(self, signatures: Signatures) -> Iterator[Message]:
-        """Only a key's leader, the first row here that has it, sends it: copies flood nothing."""
-        if not len(signatures.positions):
-            return
-        values, positions, sources, repeats = (each.view(np.int64) for each in signatures[:4])
-        number = int(positions[0]) // POSITIONS_A_GROUP
-        self._sketches(signatures.corpus).write(number, values[:, KEYS:])
-        salts = hashed(sources, repeats).view(np.int64)  # Each repeat has its own leaders.
-        leaders = np.array([_first_equal(values[:, band] ^ salts) for band in range(KEYS)])
-        (own,) = pack(self.scratch, number, [np.vstack([sources, repeats, leaders])])
-        yield message(
-            "verify", number, _Group(signatures.corpus, number, signatures.partitions, own)
-        )
-        bands, rows = np.nonzero(leaders == np.arange(len(values)))
-        table = np.array(
-            [values[rows, bands], bands, positions[rows], sources[rows], repeats[rows]]
-        )
-        yield from send(self.scratch, number, "match", table[0] % signatures.partitions, table)
+        for start in range(0, len(signatures.positions), BLOCK_ROWS):
+            own = (each[start : start + BLOCK_ROWS].view(np.int64) for each in signatures[:4])
+            yield from self._scatter_block(signatures.corpus, signatures.partitions, *own)
 
     def match(self, parcels: Iterable[Parcel]) -> Iterator[Message]:
-        """Tell the groups of an earlier document with the same key, where there is one."""
+        """Tell the blocks of an earlier document with the same key, where there is one."""
         keys, bands, positions, sources, repeats = np.hstack(list(receive(self.scratch, parcels)))
         firsts = _first_equal(keys)
         if repeats.any():  # A source's repeats do not see each other, so that they all survive.
@@ -88,36 +74,36 @@ class Rounds:
             firsts = np.where(sources[firsts] == sources, in_repeat, firsts)
         known = np.flatnonzero(positions[firsts] < positions)
         table = np.array([bands[known], positions[known], positions[firsts[known]]])
-        yield from send(self.scratch, 0, "verify", table[1] // POSITIONS_A_GROUP, table)
+        yield from send(self.scratch, 0, "verify", table[1] // BLOCK_ROWS, table)
 
-    def verify(self, contents: Iterable[_Group | Parcel]) -> Iterator[Message]:
-        """Compare a group's rows with their candidates, and publish each one's standing."""
+    def verify(self, contents: Iterable[_Block | Parcel]) -> Iterator[Message]:
+        """Compare a block's rows with their candidates, and publish each one's standing."""
         received = list(contents)
-        (group,) = (each for each in received if isinstance(each, _Group))
-        table = group.rows.read(self.scratch)
+        (block,) = (each for each in received if isinstance(each, _Block))
+        table = block.rows.read(self.scratch)
         sources_and_repeats, leaders = table[:2], table[2:]
-        positions = group.start + np.arange(table.shape[1])
+        positions = block.start + np.arange(table.shape[1])
         firsts = np.tile(positions, (KEYS, 1))
         answers = (each for each in received if isinstance(each, Parcel))
         for bands, asking, found in receive(self.scratch, answers):
-            firsts[bands, asking - group.start] = found
-        ranked, matches = self._ranked(group, np.take_along_axis(firsts, leaders, axis=1).T)
+            firsts[bands, asking - block.start] = found
+        ranked, matches = self._ranked(block, np.take_along_axis(firsts, leaders, axis=1).T)
         similar = np.where(matches >= self.least_matches, ranked, _NONE)
         parents = np.where(ranked[:, 0] == _NONE, positions, ranked[:, 0])
         is_distinct = similar[:, 0] == _NONE
-        standing = np.column_stack([is_distinct, _highest_within(parents, group.start)])
-        self._standing(group.corpus).write(group.number, standing)
+        standing = np.column_stack([is_distinct, _highest_within(parents, block.start)])
+        self._standing(block.corpus).write(block.number, standing)
         if not is_distinct.all():
-            (own,) = pack(self.scratch, group.number, [np.vstack([sources_and_repeats, similar.T])])
-            yield message("judge", group.number, group._replace(rows=own))
+            (own,) = pack(self.scratch, block.number, [np.vstack([sources_and_repeats, similar.T])])
+            yield message("judge", block.number, block._replace(rows=own))
 
-    def judge(self, groups: Iterable[_Group]) -> Iterator[Message]:
+    def judge(self, blocks: Iterable[_Block]) -> Iterator[Message]:
         """Drop the rows that are similar to a distinct one, and send the rest to their families."""
-        (group,) = groups
-        table, standing = group.rows.read(self.scratch), self._standing(group.corpus)
+        (block,) = blocks
+        table, standing = block.rows.read(self.scratch), self._standing(block.corpus)
         rows = np.flatnonzero(table[2] != _NONE)
         positions, (sources, repeats), similar = (
-            group.start + rows,
+            block.start + rows,
             table[:2, rows],
             table[2:, rows],
         )
@@ -126,11 +112,11 @@ class Rounds:
         goes, originals = stays.any(axis=0), similar[stays.argmax(axis=0), np.arange(len(rows))]
         yield from drop(positions[goes], 0, originals[goes])
         families = _roots_above(similar[0, ~goes], standing)
-        sketches = self._sketches(group.corpus).read(positions[~goes])
+        sketches = self._sketches(block.corpus).read(positions[~goes])
         places = [sources[~goes], repeats[~goes], families, positions[~goes]]
         table = np.vstack([*places, similar[:, ~goes], sketches.T])
-        partitions = hashed(families).view(np.int64) % group.partitions
-        yield from send(self.scratch, group.number, "settle", partitions, table)
+        partitions = hashed(families).view(np.int64) % block.partitions
+        yield from send(self.scratch, block.number, "settle", partitions, table)
 
     def settle(self, parcels: Iterable[Parcel]) -> Iterator[Message]:
         """Take some families' rows in order. Each repeat starts where the earlier sources ended."""
@@ -155,21 +141,34 @@ class Rounds:
             goes = originals != positions
             yield from drop(positions[goes], 0, originals[goes])
 
-    def _ranked(self, group: _Group, candidates: Integers) -> tuple[Integers, Integers]:
+    def _scatter_block(self, corpus: str, partitions: int, *rows: Integers) -> Iterator[Message]:
+        """Only a key's leader, the first row here that has it, sends it: copies flood nothing."""
+        values, positions, sources, repeats = rows
+        number = int(positions[0]) // BLOCK_ROWS
+        self._sketches(corpus).write(number, values[:, KEYS:])
+        salts = hashed(sources, repeats).view(np.int64)  # Each repeat has its own leaders.
+        leaders = np.array([_first_equal(values[:, band] ^ salts) for band in range(KEYS)])
+        (own,) = pack(self.scratch, number, [np.vstack([sources, repeats, leaders])])
+        yield message("verify", number, _Block(corpus, number, partitions, own))
+        bands, at = np.nonzero(leaders == np.arange(len(values)))
+        table = np.array([values[at, bands], bands, positions[at], sources[at], repeats[at]])
+        yield from send(self.scratch, number, "match", table[0] % partitions, table)
+
+    def _ranked(self, block: _Block, candidates: Integers) -> tuple[Integers, Integers]:
         """List each row's candidates once, with the most similar first, and give their matches."""
-        candidates, positions = np.sort(candidates), group.start + np.arange(len(candidates))
+        candidates, positions = np.sort(candidates), block.start + np.arange(len(candidates))
         is_new = (np.diff(candidates, prepend=_NONE) > 0) & (candidates != positions[:, None])
         candidates[~is_new], matches = _NONE, np.zeros(candidates.shape, np.int64)
-        matches[is_new] = self._count_matches(group, np.nonzero(is_new)[0], candidates[is_new])
+        matches[is_new] = self._count_matches(block, np.nonzero(is_new)[0], candidates[is_new])
         order = np.argsort(-matches, kind="stable")
         return np.take_along_axis(candidates, order, 1), np.take_along_axis(matches, order, 1)
 
-    def _count_matches(self, group: _Group, rows: Integers, others: Integers) -> Integers:
+    def _count_matches(self, block: _Block, rows: Integers, others: Integers) -> Integers:
         from tokenmill.curation.kernels.sketches import count_matches
 
-        sketches, matches = self._sketches(group.corpus), np.empty(len(rows), np.int64)
+        sketches, matches = self._sketches(block.corpus), np.empty(len(rows), np.int64)
         rows_wanted, rows = np.unique(rows, return_inverse=True)
-        ours = sketches.read(group.start + rows_wanted)
+        ours = sketches.read(block.start + rows_wanted)
         wanted, others = np.unique(others, return_inverse=True)
         for first in range(0, len(wanted), _SKETCHES_AT_ONCE):
             theirs = sketches.read(wanted[first : first + _SKETCHES_AT_ONCE])
@@ -202,7 +201,7 @@ def _first_equal(keys: Integers) -> Integers:
 
 
 def _highest_within(parents: Integers, start: int) -> Integers:
-    """Follow the parents of a group's rows to a root, or to the first in an earlier group."""
+    """Follow the parents of a block's rows to a root, or to the first in an earlier block."""
     while True:
         higher = np.where(parents < start, parents, parents[np.maximum(parents - start, 0)])
         if np.array_equal(higher, parents):
@@ -211,7 +210,7 @@ def _highest_within(parents: Integers, start: int) -> Integers:
 
 
 def _roots_above(positions: Integers, standing: SharedRows) -> Integers:
-    """Each step reaches a root or an earlier group, so a long chain takes few of them."""
+    """Each step reaches a root or an earlier block, so a long chain takes few of them."""
     roots, numbers = np.unique(positions, return_inverse=True)
     climbing = np.arange(len(roots))
     while len(climbing):

@@ -14,7 +14,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from tokenmill.curation.passes import POSITIONS_A_GROUP, equal_runs
+from tokenmill.curation.passes import equal_runs
 from tokenmill.ragged import bounds_of
 from tokenmill.shards.index import damaged
 from tokenmill.storage import Folder
@@ -24,6 +24,9 @@ from tokenmill.work.files import NamedFile, read_work
 Integers = NDArray[np.int64]
 _T, _R = TypeVar("_T"), TypeVar("_R")
 
+# A block is the rows whose positions give one quotient by this. That is a whole group as a rule,
+# but a group is at least a batch, which may have a million short rows.
+BLOCK_ROWS = 1 << 15
 _THREADS = 16
 # Rows that are closer than this are read together, since the bytes cost less than another request.
 _LOCAL_GAP, _REMOTE_GAP = 32 << 10, 1 << 20
@@ -78,36 +81,37 @@ def receive(scratch: Folder, parcels: Iterable[Parcel]) -> Iterator[Integers]:
 
 @dataclass(frozen=True)
 class SharedRows:
-    """Numbers for each row of a corpus. Each group writes its own, and later rounds read any."""
+    """Numbers for each row of a corpus. Each block writes its own, and later rounds read any."""
 
     scratch: Folder
     name: str
     width: int
 
-    def write(self, group: int, rows: Integers) -> None:
-        self.scratch.write(self._filename(group), rows.tobytes())
+    def write(self, block: int, rows: Integers) -> None:
+        self.scratch.write(self._filename(block), rows.tobytes())
 
     def read(self, positions: Integers) -> Integers:
         """Look up the rows at these positions, which must not fall."""
         found, size = np.empty((len(positions), self.width), np.int64), 8 * self.width
         gap = _LOCAL_GAP if self.scratch.place.is_local else _REMOTE_GAP
-        is_apart = np.diff(positions, prepend=-POSITIONS_A_GROUP) > gap // size
+        is_apart = np.diff(positions // BLOCK_ROWS, prepend=-1) > 0
+        is_apart[1:] |= np.diff(positions) > gap // size
 
         def read_range(run: tuple[int, int]) -> None:
             own = positions[slice(*run)]
-            group, first = divmod(int(own[0]), POSITIONS_A_GROUP)
+            block, first = divmod(int(own[0]), BLOCK_ROWS)
             start, stop = first * size, (first + int(own[-1] - own[0]) + 1) * size
-            data = read_work(self.scratch, self._filename(group), start, stop)
+            data = read_work(self.scratch, self._filename(block), start, stop)
             if len(data) != stop - start:
-                raise damaged(self.scratch.file(self._filename(group)), "it is cut short")
+                raise damaged(self.scratch.file(self._filename(block)), "it is cut short")
             found[slice(*run)] = np.frombuffer(data, np.int64).reshape(-1, self.width)[own - own[0]]
 
         runs = list(pairwise([*np.flatnonzero(is_apart).tolist(), len(positions)]))
         list(_read_each(self.scratch, read_range, runs))
         return found
 
-    def _filename(self, group: int) -> str:
-        return f"{self.name}-{group}.i64"
+    def _filename(self, block: int) -> str:
+        return f"{self.name}-{block}.i64"
 
 
 def _read_each(scratch: Folder, read: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[_R]:
