@@ -151,7 +151,11 @@ def _add_dataset_options(parser: argparse.ArgumentParser) -> None:
     delimiter: dict[str, Any] = {"metavar": "true|false|TOKEN", "type": _switch_or_token}
     add("--bos", **delimiter, help="start each document with it; default: as the tokenizer does")
     add("--eos", **delimiter, help="end each document with it; default: true for text")
-    add("--dtype", choices=["uint16", "int32"], help="default: the smallest that fits")
+    add(
+        "--dtype",
+        choices=["uint16", "int32"],
+        help="default: the smallest that fits; with --format tokens, also the input's type",
+    )
     add("--chunk-tokens", metavar="N", type=int, help="the most tokens in a chunk")
     add("--dedup", action="store_true", help="remove exact duplicates, keeping the first")
     add("--shuffle", action="store_true", help="store the documents in a seeded random order")

@@ -36,6 +36,8 @@ def _recipe_of_options(arguments: Namespace) -> "Recipe":
 
     given = vars(arguments)
     source = {"path": arguments.inputs} | {name: given[name] for name in SOURCE_OPTIONS}
+    if arguments.format == "tokens":
+        source["dtype"] = arguments.dtype
     settings = {name: given[name] for name in DATASET_OPTIONS if given[name] is not None}
     try:
         datasets = {".": {"sources": [source], **settings}}
