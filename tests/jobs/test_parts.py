@@ -32,6 +32,8 @@ JOBS = {
     "shuffled splits": ({"shuffle": True, "split_into": {"a": 0.5, "b": 0.5}}, {}, 1),
     "dedup": ({"dedup": True, "exclude": "test"}, {}, 2),
     "spooled dedup": ({"dedup": True, "clean": [{"function": f"{__name__}:same"}]}, {}, 2),
+    "budget": ({"pack": {"length": 8}}, {"repeat": 1.5}, 2),
+    "spooled budget": ({"exclude": "test", "pack": {"length": 8}}, {"max_tokens": 100}, 3),
 }
 
 
@@ -278,3 +280,27 @@ def test_four_parts_at_once_one_killed_and_the_plain_command(s3, tmp_path, place
     built(Recipe.load(recipe), tmp_path / "single")
     found = s3.download("out", tmp_path / "out") if place == "s3" else output
     assert contents(found) == contents(tmp_path / "single")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["tokens", "jsonl"])
+def test_parts_take_text_through_every_kind_of_step(tmp_path, store):
+    for file in range(2):
+        texts = [*sentences(450, seed=file), *(f"{t} more" for t in sentences(50, seed=0))]
+        write_jsonl(tmp_path / f"in/{file}.jsonl", [{"text": text} for text in texts])
+    test = write_jsonl(tmp_path / "test.jsonl", [{"text": text} for text in sentences(3, seed=1)])
+    source = {"path": tmp_path / "in"} | ({"repeat": 0.5} if store == "tokens" else {})
+    steps = {"dedup": True, "near_dedup": True, "decontaminate": {"against": ["test"], "words": 5}}
+    web = {"sources": [source], "store": store, "chunk_tokens": 100_000, **steps}
+    datasets = {"web": web, "test": {"sources": [{"path": test}]}}
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets)
+    for _ in range(passes := 3 + (store == "tokens")):
+        results = [run_part(recipe, tmp_path / "out", "web", number, 2) for number in (1, 2)]
+    assert [(r.pass_number, r.batches) for r in results] == [(passes, 1)] * 2
+    assert {"contaminated", "near_duplicate"} <= (
+        results[0].ledger + results[1].ledger
+    ).dropped.keys()
+
+    for name in ("out", "single"):
+        built(recipe, tmp_path / name)
+    assert contents(tmp_path / "out") == contents(tmp_path / "single")

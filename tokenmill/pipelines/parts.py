@@ -102,7 +102,7 @@ def do_part(job: Job, part: Part, workers: Workers) -> PartResult:
     share, size = share_of(own.units, turn, part.total)
     receipts = _ReceiptsOfShare.of(own.end.receipts, share)
     if tasks := own.left_of(share, part.total * workers.count):
-        stretch = _stretch(job, before.end if before else None, own.end)
+        stretch = _stretch(job.indexed(), before.end if before else None, own.end)
         items = _items(tasks, stretch, before.results(workers) if before else [])
         done = sum(each.stored_bytes for each in own.receipts if receipts.holds(each.name))
         if items:

@@ -19,6 +19,8 @@ def rehearsed(recipe: Recipe, name: str, root: Folder, scratch: Path) -> list[Jo
     ]
     if not any(source.enabled for source in sources):
         return []
-    # These two may rely on the sources that are left out.
-    alone = structs.replace(settings, sources=sources, exclude=None, metadata=[])
+    # These may rely on the sources that are left out.
+    alone = structs.replace(
+        settings, sources=sources, exclude=None, decontaminate=None, metadata=[]
+    )
     return plan_jobs(replace(recipe, datasets={name: alone}, export=None), root, True, scratch)

@@ -82,14 +82,12 @@ class Result:
 
 
 def result_of(waves: Waves, shares: Mapping[str, PartResult]) -> Result:
-    outputs = {}
+    outputs, notices = {}, {name: waves.jobs[name].notices() for name in waves.finished}
     for output, (name, _) in outputs_of({n: waves.recipe.datasets[n] for n in waves.names}).items():
         folder = waves.root if output == "." else waves.root / output
         if name in waves.finished:
-            job = waves.jobs[name]
-            notices = (job.workspace.read_record() or job.record).notices
             status: Status = "up_to_date" if name in waves.up_to_date else "built"
-            outputs[output] = Output(status, folder, open_stored(folder), notices)
+            outputs[output] = Output(status, folder, open_stored(folder), notices[name])
         else:
             status = "unfinished" if name in waves.jobs else "waiting"
             outputs[output] = Output(status, folder, share=shares.get(name))

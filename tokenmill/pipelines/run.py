@@ -211,8 +211,9 @@ def _needs(waves: Waves, jobs: Sequence[Job], overwrite: bool) -> Needs:
     root = waves.root
     files = (file for job in jobs for source in job.sources.values() for file in source.files)
     sources = (source for job in jobs for source in job.settings.sources if source.enabled)
+    models = {place: path for job in jobs for place, path in job.model_places.items()}
     return Needs(
-        places={file.place: file.info.path for file in files} | {root.place: root.path},
+        places=models | {file.place: file.info.path for file in files} | {root.place: root.path},
         in_memory=any(source.dataset is not None for source in sources),
         exports=waves.recipe.export is not None,
         overwrites=overwrite,
