@@ -41,11 +41,13 @@ def warn_of_doubtful_ids(source: PinnedSource, formatter: Formatter, encoder: En
     """Look at the start of a few files. Ids may be odd on purpose, so this refuses nothing."""
     if source.rules.format not in IMPORT_FORMATS or encoder.tokenizer is None:
         return
+    is_megatron = source.rules.format == "megatron"
     for file in spread(source.files)[:_SAMPLE_FILES]:
         documents = _first_documents(file, source.rules)
         doubts = [_other_tokenizer(documents, encoder.tokenizer)]
-        if source.rules.format == "megatron" and formatter.kind == IMPORTED:
-            doubts.append(_missing_eos(documents, encoder))
+        if formatter.kind == IMPORTED:
+            doubts.append(_missing_bos(documents, encoder))
+            doubts += [_missing_eos(documents, encoder)] if is_megatron else []
         for doubt in filter(None, doubts):
             _LOG.warning("%s: %s", file.info.path, doubt)
         if any(doubts):
@@ -86,6 +88,16 @@ def _other_tokenizer(documents: list[list[int]], tokenizer: Tokenizer) -> str | 
         f"its ids do not look like those of {tokenizer.location}, which gives only "
         f"{kept / total:.0%} of them again for their text: {excerpt(max(texts, key=len))}. If that "
         "is not the corpus's text, name the tokenizer that made it, and build it again."
+    )
+
+
+def _missing_bos(documents: list[list[int]], encoder: Encoder) -> str | None:
+    bos_id, _ = encoder.delimiters(by_default=False)
+    if bos_id is None or not documents or any(ids[0] == bos_id for ids in documents):
+        return None
+    return (
+        "its documents do not start with BOS, and bos adds nothing to a corpus that is imported. "
+        "To add it, give the source input_ids: input_ids."
     )
 
 
