@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import ROOT, WORK, cost_of, python, table, tokenizer_file
 from benchmarks.prose import prose_rows
+from tokenmill import open_dataset
 from tokenmill.curation.similarity import bands
 
 FOLDER = WORK / "near"
@@ -135,7 +136,7 @@ def decisions(pages):
 
 
 def copies(page, count, edits):
-    words, rng = page.split()[:100], random.Random(0)
+    words, rng = re.findall(r"[a-z]+", page)[:100], random.Random(0)
     for start in range(0, count, 50_000):
         texts = []
         for number in range(start, min(start + 50_000, count)):
@@ -148,17 +149,19 @@ def copies(page, count, edits):
 
 def growth(page, count):
     rows = []
-    for name, edits in {"Exact": 0, "With 2 words changed": 2}.items():
+    for name, edits in {"Exact": 0, "With 2 words changed, at about 0.81": 2}.items():
         costs = [run(copies(page, size, edits)) for size in (count // 10, count)]
         figures = [f"{cost.seconds:.1f} s, {cost.megabytes:.0f} MB" for cost in costs]
-        rows.append([name, *figures, f"{costs[1].seconds / costs[0].seconds:.1f}x"])
-    table(["Copies of 100 words", f"{count // 10:,}", f"{count:,}", "Time (target: 11x)"], rows)
+        kept = len(open_dataset(FOLDER / "data/web"))
+        rows.append([name, *figures, f"{costs[1].seconds / costs[0].seconds:.1f}x", f"{kept:,}"])
+    sizes = [f"{count // 10:,}", f"{count:,}"]
+    table(["Copies of 100 words", *sizes, "Time (target: 11x)", "Kept"], rows)
 
 
 def main(count=1_000_000):
     scale = min(1, max(0.1, count / 1_000_000))
     # This comes first, since a child's peak memory starts from its parent's.
-    growth(prose_rows("main", 1)[0]["text"], count)
+    growth(" ".join(row["text"] for row in prose_rows("main", 0.01)), count)
     decisions([row["text"] for row in prose_rows("held-out", 6 * scale)])
     signing([row["text"] for row in prose_rows("main", 30 * scale)])
     shutil.rmtree(FOLDER)

@@ -102,11 +102,8 @@ class Rounds:
         (block,) = blocks
         table, standing = block.rows.read(self.scratch), self._standing(block.corpus)
         rows = np.flatnonzero(table[2] != _NONE)
-        positions, (sources, repeats), similar = (
-            block.start + rows,
-            table[:2, rows],
-            table[2:, rows],
-        )
+        (sources, repeats), similar = table[:2, rows], table[2:, rows]
+        positions = block.start + rows
         candidates = np.setdiff1d(similar, [_NONE])
         stays = np.isin(similar, candidates[standing.read(candidates)[:, _IS_DISTINCT] == 1])
         goes, originals = stays.any(axis=0), similar[stays.argmax(axis=0), np.arange(len(rows))]
@@ -191,7 +188,7 @@ class Rounds:
 
     def _standing(self, corpus: str) -> SharedRows:
         """Whether each document is distinct, and an ancestor of it. A root is its own."""
-        return SharedRows(self.scratch, f"standing-{corpus}", 2)
+        return SharedRows(self.scratch, f"standing-{corpus}-{self.least_matches}", 2)
 
 
 def _first_equal(keys: Integers) -> Integers:
