@@ -162,10 +162,10 @@ def test_each_source_has_a_budget_of_its_own(tiny, tmp_path):
 def test_an_append_equals_a_fresh_build(tiny, tmp_path, keys, dedup):
     source = write_ids(tmp_path / "in", some_lengths()) | keys
     before = built(tmp_path / "out", source, dedup=dedup)
-    write_jsonl(tmp_path / "in/zz.jsonl", [{"ids": [9000 + n] * 30} for n in range(11)])
+    write_jsonl(tmp_path / "in/new.jsonl", [{"ids": [9000 + n] * 30} for n in range(11)])
     after = built(tmp_path / "out", source, dedup=dedup)
 
-    assert [each for each in after if each[1] != "zz.jsonl"] != before
+    assert [each for each in after if each[1] != "new.jsonl"] != before
     built(tmp_path / "fresh", source, dedup=dedup, workers=3)
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
