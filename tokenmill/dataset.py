@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import read_column
+from tokenmill.shards.columns import METADATA, read_column
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.layout import Array
+from tokenmill.shards.nulls import read_cells
 from tokenmill.shards.provenance import NO_ORIGIN, Provenance, SourceRow
 from tokenmill.shards.samples import read_mask
 from tokenmill.storage import open_folder
@@ -56,6 +57,14 @@ class Dataset:
             for name, column in self._shards.columns.items()
         }
 
+    def metadata(self, document: SupportsIndex) -> dict[str, Any]:
+        """A document's metadata, as plain values. One that is missing is None."""
+        _, chunk, within = self._find(document)
+        return {
+            name: read_cells(chunk, METADATA + name, column, within, within + 1)[0]
+            for name, column in self._shards.metadata.items()
+        }
+
     def origin(self, document: SupportsIndex) -> SourceRow:
         """The source, file and row that a document came from, as `trace` gives them."""
         number, chunk, within = self._find(document)
@@ -66,6 +75,7 @@ class Dataset:
     def to_huggingface(self, cache_dir: str | os.PathLike[str] | None = None) -> Any:
         """A `datasets.Dataset` of the documents: `input_ids`, `labels` and the kept columns.
 
+        Any metadata is one column, `metadata`, of dicts.
         Preferences have `chosen_ids`, `rejected_ids`, `chosen_labels` and `rejected_labels`.
         The rows are copied once into `cache_dir`, or the cache of `datasets`, a few at a time.
         """

@@ -47,7 +47,7 @@ def _contents(batch: Batch) -> Contents:
     present, kind = batch.rows.schema.names, kind_of(batch)
     if batch.content and not batch.content.stored.has_tokens:
         kind = KINDS["columns"]  # Their empty ids would make them all equal.
-    if kind and kind.name == batch.kind:
+    if kind and (kind.name == batch.kind or (batch.content and not kind.columns)):
         names = [name for name in kind.columns if name != "mask"]
     else:
         names = [name for name in _RAW_COLUMNS if name in present]

@@ -84,6 +84,10 @@ class Shards:
     def columns(self) -> dict[str, ColumnType]:
         return self.index.tokenmill.columns if self.index.tokenmill else {}
 
+    @property
+    def metadata(self) -> dict[str, ColumnType]:
+        return (self.index.tokenmill.metadata or {}) if self.index.tokenmill else {}
+
     def locate(self, document: int) -> tuple[int, int]:
         """The chunk that holds a document, and the document's number within it."""
         number = int(np.searchsorted(self.document_bounds, document, side="right")) - 1

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import Metadata, damaged
 from tokenmill.shards.inputs import read_inputs
+from tokenmill.shards.raw import RawRow, RawSource
 
 
 class SourceRow(TypedDict):
@@ -18,6 +19,7 @@ class SourceRow(TypedDict):
     hub: str | None
     file: str | None
     row: int | None  # from 1
+    name: NotRequired[str]  # with those of the sources that it passed through, as in `best > web`
 
 
 NO_ORIGIN = SourceRow(source=None, hub=None, file=None, row=None)  # litdata records none
@@ -27,14 +29,15 @@ class Provenance:
     def __init__(self, shards: Shards, metadata: Metadata) -> None:
         self._inputs = inputs = read_inputs(shards.folder, metadata)
         self._path = shards.folder.file(metadata.inputs)
-        self._hubs = {record.source: record.hub for record in inputs.sources}
+        self._records = {record.source: record for record in inputs.sources}
         self._file_bounds = [0, *accumulate(file.rows for file in inputs.files)]
         if len(inputs.first_rows) != len(shards.index.chunks):
             raise damaged(self._path, "it disagrees with index.json about the chunks")
 
     def origins(self, number: int, chunk: Chunk, first: int, end: int) -> list[SourceRow]:
         """Of these documents of a chunk."""
-        return list(map(self._origin, self._rows(number, chunk, first, end).tolist()))
+        rows = self._rows(number, chunk, first, end).tolist()
+        return [self._origin(row, chunk, at) for at, row in enumerate(rows, first)]
 
     def sources(self, number: int, chunk: Chunk) -> NDArray[np.int64]:
         """The source of each of a chunk's documents, from 0."""
@@ -48,19 +51,27 @@ class Provenance:
             raise damaged(self._path, "it lists too few rows")
         return stored.astype(np.int64) + self._inputs.first_rows[number]
 
-    def _origin(self, row: int) -> SourceRow:
+    def _origin(self, row: int, chunk: Chunk, document: int) -> SourceRow:
         at = bisect_right(self._file_bounds, row) - 1  # passes over files without rows
         file = self._inputs.files[at]
-        return SourceRow(
-            source=file.source + 1,
-            hub=self._hubs.get(file.source),
-            file=file.path,
-            row=row - self._file_bounds[at] + 1,
+        record = self._records[file.source]
+        found = RawRow(RawSource(hub=record.hub), file.path, row - self._file_bounds[at] + 1)
+        if record.raw:
+            raw_row = int(chunk.read("raw_rows", document, document + 1)[0])
+            if not 0 <= raw_row < record.raw.bounds[-1]:
+                raise damaged(self._path, "it lists too few raw rows")
+            found = record.raw.locate(raw_row)
+        origin = SourceRow(
+            source=file.source + 1, hub=found.source.hub, file=found.path, row=found.row
         )
+        if names := [*([record.name] if record.name else []), *found.source.names]:
+            origin["name"] = " > ".join(names)
+        return origin
 
 
 def origin_text(origin: SourceRow) -> str:
     if origin["file"] is None:
         return "origin not recorded"
-    hub = f" ({origin['hub']})" if origin["hub"] else ""
-    return f"source {origin['source']}{hub}, {origin['file']}, row {origin['row']}"
+    about = ", ".join(filter(None, [origin.get("name"), origin["hub"]]))
+    source = f"source {origin['source']} ({about})" if about else f"source {origin['source']}"
+    return f"{source}, {origin['file']}, row {origin['row']}"

@@ -23,6 +23,7 @@ class RawSource(msgspec.Struct, frozen=True, omit_defaults=True):
     samples: Count = 0
     splits: Count = 0
     is_cut: bool = False  # A limit on length truncated or split some of its documents.
+    is_edited: bool = False  # A cleaning step may have changed the text of some.
     is_left_out: bool = False  # It was not among the sources that were selected by name.
 
 

@@ -29,8 +29,15 @@ from tokenmill.sources.imports import (
 )
 from tokenmill.sources.limit import first_rows
 from tokenmill.sources.memory import stage_dataset
+from tokenmill.sources.parent import Parent, ParentRules, chunk_files, open_parent
 from tokenmill.sources.rules import ReadRules, TextBy
 from tokenmill.sources.where import Where
+from tokenmill.storage import open_folder
+from tokenmill.trail import off_default
+
+# These keys select documents. All others are about files or text.
+_WITH_FROM = {"from", "from_sources", "name", "storage", "enabled"}
+_WITH_FROM |= {"where", "limit", "sample", "repeat", "max_tokens"}
 
 
 class SourceSettings(Settings, frozen=True, kw_only=True):
@@ -41,6 +48,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     hub: Text | None = None
     dataset: Any = None
     from_: Text | None = msgspec.field(default=None, name="from")
+    from_sources: Texts | None = None
     config: Texts | None = None
     data_dir: Texts | None = None
     split: Texts | None = None
@@ -68,10 +76,19 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
     columns: list[Text] | None = None
 
     def __post_init__(self) -> None:
-        if len(self.given("path", "hub", "dataset")) != 1:
-            raise UsageError("A source needs exactly one of path, hub and dataset.")
+        if len(self.given("path", "hub", "dataset", "from_")) != 1:
+            raise UsageError("A source needs exactly one of path, hub, dataset and from.")
+        if self.from_ is None and self.from_sources is not None:
+            raise UsageError("from_sources goes with from.")
         if self.hub is None and (stray := self.given("config", "data_dir", "split", "revision")):
             raise UsageError(f"{stray[0]} goes with hub.")
+        for key in (
+            (key for key in off_default(self) if key not in _WITH_FROM) if self.from_ else ()
+        ):
+            raise UsageError(
+                f"{key} does not go with from, whose documents are tokenized already. Set it on "
+                "the dataset that reads the raw files."
+            )
         if self.map is None and self.columns is not None:
             raise UsageError("columns names what map is given, so it goes with map.")
         keys = self.given("dtype", "eos_id", "bos_id")
@@ -120,6 +137,17 @@ class PinnedSource(NamedTuple):
     name: str | None = None
     raw: RawFiles | None = None
 
+    @property
+    def parent(self) -> Parent | None:
+        return self.rules.parent if isinstance(self.rules, ParentRules) else None
+
+    @property
+    def raw_names(self) -> list[str]:
+        """The raw files that it stands for. To lose one takes permission."""
+        if raw := self.raw:
+            return [file.path for file in raw.files if not raw.sources[file.source].is_left_out]
+        return [file.name for file in self.files]
+
     def record(self, number: int) -> SourceRecord:
         """Describe it for the inputs file, apart from its counts."""
         name, raw = self.name or msgspec.UNSET, self.raw or msgspec.UNSET
@@ -138,6 +166,10 @@ def pin_source(
     Relative paths start at `folder`. Rows that are in memory, and listings of the hub, are kept
     in `scratch`, which must last until the job has ended.
     """
+    storage = storage if source.storage is None else source.storage
+    if source.from_:
+        location = open_folder(located(folder, source.from_), storage)
+        return pin_parent(source, shared, open_parent(location, listed(source.from_sources)))
     rules = replace(
         shared,
         format=source.file_format,
@@ -159,11 +191,26 @@ def pin_source(
     if source.format == "tokens":
         imports = import_rules(shared.imports, source.dtype, source.eos_id, source.bos_id)
         rules = replace(rules, imports=imports)
-    storage = storage if source.storage is None else source.storage
     files, hub = _files(source, storage, folder, scratch)
     check_boundary_occurs(files, rules)
     files = first_rows(files, rules, source.limit) if source.limit else files
     return PinnedSource(files, rules, hub, source.name)
+
+
+def pin_parent(source: SourceSettings, shared: ReadRules, parent: Parent) -> PinnedSource:
+    where = Where.parse(source.where) if source.where else None
+    for field in where.fields if where else ():
+        parent.check_can_test(field)
+    rules = ParentRules(
+        shared.batch_bytes,
+        where=where,
+        sample=source.sample,
+        seed=shared.seed,
+        max_bad_rows=shared.max_bad_rows,
+        keeps_dropped=shared.keeps_dropped,
+        parent=parent,
+    )
+    return PinnedSource(chunk_files(rules, source.limit), rules, None, source.name, parent.raw)
 
 
 def _selecting(rules: ReadRules, where: Where) -> ReadRules:

@@ -29,7 +29,7 @@ _Names = str | Sequence[str] | None
 
 
 class Read(Transform):
-    """Read files, a hub dataset or a `datasets.Dataset` as batches. Files are listed at once.
+    """Read files or a dataset as batches. Files are listed at once.
 
     It can do all that a recipe's source can, and `docs/sources.md` describes those keys in full.
 
@@ -37,6 +37,8 @@ class Read(Transform):
         path: A file, folder, glob or URL, or a list of them.
         hub: Instead of `path`, a dataset of the Hugging Face hub, or a local copy of one.
         dataset: Instead of `path`, a `datasets.Dataset`. Workers must be on this machine.
+        from_: Instead of `path`, a finished dataset. Its batches need no `Format` or `Tokenize`.
+        from_sources: The names of its sources to take.
         config: The hub dataset's configs, which may be patterns.
         data_dir: Its folders.
         split: Its splits. The default is `train`.
@@ -76,6 +78,8 @@ class Read(Transform):
         *,
         hub: Location | None = None,
         dataset: Any = None,
+        from_: Location | None = None,
+        from_sources: _Names = None,
         config: _Names = None,
         data_dir: _Names = None,
         split: _Names = None,
@@ -113,7 +117,8 @@ class Read(Transform):
             raise UsageError(f"columns must be a list of names, such as [{columns!r}].")
         keys = {key: given[key] for key in SourceSettings.__struct_fields__ if key in given}
         keys["path"] = path if isinstance(path, str | os.PathLike | None) else list(path)
-        keys["columns"] = None if map is None or columns is None else list(columns)
+        keys["from"] = keys.pop("from_")
+        keys["columns"] = list(columns) if (map or from_) and columns is not None else None
         settings, rules = convert(keys, SourceSettings, ""), rules_of(given)
         if map is None and columns is not None:
             rules = replace(rules, columns=tuple(columns), required=tuple((c,) for c in columns))

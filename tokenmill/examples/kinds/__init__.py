@@ -13,6 +13,7 @@ from tokenmill.examples.kinds import (
     pairs,
     preferences,
     prompts,
+    stored,
     text,
 )
 from tokenmill.examples.kinds.kind import Kind
@@ -37,6 +38,7 @@ _TABLE = (
     prompts.PROMPT,
     prompts.CHAT_PROMPT,
     imported.IMPORTED,
+    *stored.STORED,
 )
 KINDS = {kind.name: kind for kind in _TABLE}
 EXAMPLE_KEYS = {key: shape for kind in reversed(_TABLE) for key, shape in kind.keys.items()}

@@ -47,6 +47,7 @@ class Kind:
     # It gives the length of each side of each example. Limits on length cut the sides apart.
     sides: Callable[[Batch], NDArray[np.int64]] = _whole_lengths
     uses_chat_template: bool = False
+    is_stored: bool = False  # Its examples come from another dataset, and are tokenized already.
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -1,0 +1,294 @@
+"""Plan the part of a dataset that comes from other datasets, and refuse what would be wrong."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import msgspec
+
+from tokenmill.errors import UsageError
+from tokenmill.examples.derived import StoredFormatter, check_can_compare, mixed_comparison
+from tokenmill.examples.encoding import ExampleEncoder
+from tokenmill.examples.formatting import Formatter
+from tokenmill.examples.kinds import KINDS
+from tokenmill.fields import Field
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
+from tokenmill.settings import listed, located
+from tokenmill.shards.index import Content, TokenType
+from tokenmill.sources.parent import Parent, batch_kind, open_parent
+from tokenmill.sources.source import PinnedSource
+from tokenmill.storage import Folder, open_folder
+from tokenmill.tokenizing.encoder import Encoder
+from tokenmill.tokenizing.stored import stored_tokenizer
+from tokenmill.tokenizing.tokenizer import Tokenizer
+from tokenmill.trail import off_default
+from tokenmill.wording import counted, excerpt, listing, printable
+from tokenmill.work.workspace import Workspace
+
+_LOG = logging.getLogger("tokenmill")
+_NEED_TEXT = ("clean", "near_dedup", "decontaminate", "store")
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A dataset's parents, and what it inherits from them. It may have none."""
+
+    parents: dict[int, Parent]  # by source
+    settings: DatasetSettings
+    tokenizer: Tokenizer | None
+
+    def formatter(self, number: int) -> Formatter:
+        content, settings = self.parents[number].content, self.settings
+        text = None if content.stored.has_tokens else False
+        checked = Formatter.create(settings.keep, metadata=settings.metadata, text=text)
+        kind = KINDS[_kind_of(content)]
+        return StoredFormatter(kind, {}, {}, {}, checked.keep, metadata=checked.metadata)
+
+    def for_pairs(self, encoder: Encoder) -> Encoder:
+        """A dataset stores the decoder's first token, but not the settings that named it."""
+        starts = (parent.content.decoder_start_id for parent in self.parents.values())
+        return (
+            replace(encoder, decoder_start_id=next(starts)) if self.parents else encoder.for_pairs()
+        )
+
+
+def check_ahead(recipe: Recipe, name: str) -> None:
+    """Find the mistakes that show before any parent is built."""
+    settings: DatasetSettings = recipe.datasets[name]
+    wanted = [source.from_ for source in settings.sources if source.enabled]
+    if not any(wanted):
+        return
+    place, outputs = f"datasets.{name}", outputs_of(recipe.datasets)
+    needing = [key for key in _NEED_TEXT if key in off_default(settings)]
+    if needing:
+        other = ", or give it to the raw sources alone" * (
+            needing[0] == "clean" and not all(wanted)
+        )
+        raise UsageError(
+            f"{place}: {needing[0]} needs text, but from gives token ids. Set it on a dataset that "
+            f"reads the raw files{other}."
+        )
+    for setting in (key for key in ("dedup", "exclude", "split_into") if getattr(settings, key)):
+        if not all(wanted):
+            raise mixed_comparison(f"{place}: {setting}")
+    for given in (each for each in wanted if each in recipe.datasets and each not in outputs):
+        splits = [output for output, (dataset, _) in outputs.items() if dataset == given]
+        raise UsageError(f"{place}: {given} has splits, so from must name one: {listing(splits)}.")
+
+
+def plan_derivation(
+    recipe: Recipe, name: str, tokenizer: Tokenizer | None, root: Folder, workspace: Workspace
+) -> Derivation:
+    settings: DatasetSettings = recipe.datasets[name]
+    enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
+    derived = {number: source for number, source in enabled.items() if source.from_}
+    if not derived:
+        return Derivation({}, settings, tokenizer)
+    has_raw = len(derived) < len(enabled)
+    check_ahead(recipe, name)
+    try:
+        parents = {}
+        for number, source in derived.items():
+            folder = _folder_of(source, recipe, root)
+            _check_apart(folder, workspace, settings)
+            parents[number] = open_parent(folder, listed(source.from_sources))
+        every = list(parents.values())
+        tokenizer = _shared_tokenizer(every, tokenizer, has_raw)
+        _check_delimiters(every, settings, has_raw)
+        inherited = {
+            "keep": _kept(every, settings, has_raw),
+            "metadata": _metadata(every, settings, has_raw),
+            "dtype": settings.dtype or _dtype(every, tokenizer, has_raw),
+        }
+        for setting in (each for each in ("dedup", "exclude") if getattr(settings, each)):
+            check_can_compare(setting, [parent.raw for parent in every])
+    except UsageError as error:
+        raise UsageError(f"datasets.{name}: {error}") from None
+    _tell_of_earlier_limits(every, settings)
+    _tell_of_other_ends(every, settings, tokenizer)
+    _tell_of_edits(every, settings)
+    return Derivation(parents, msgspec.structs.replace(settings, **inherited), tokenizer)
+
+
+def _kind_of(content: Content) -> str:
+    return batch_kind(content.kind, content.stored.has_mask)
+
+
+def _folder_of(source: Source, recipe: Recipe, root: Folder) -> Folder:
+    """A name that the recipe builds comes before a path that is spelled the same."""
+    if (given := str(source.from_)) in outputs_of(recipe.datasets):
+        return root if given == "." else root / given
+    storage = recipe.storage if source.storage is None else source.storage
+    return open_folder(located(recipe.folder, given), storage)
+
+
+def _check_apart(parent: Folder, workspace: Workspace, settings: DatasetSettings) -> None:
+    """A commit deletes the old chunks in its folders, and the splits that it no longer has."""
+    earlier = workspace.read_record()
+    splits = [*(settings.split_into or ()), *(earlier.indexes if earlier else ())]
+    theirs, ours = _real_path(parent), _real_path(workspace.output)
+    if ours.startswith(theirs) or theirs in {_real_path(workspace.output / s) for s in splits}:
+        raise UsageError(
+            f"it would be written to {workspace.output}, in or over {parent}, which it is made "
+            "from. Give it another name or another output."
+        )
+
+
+def _real_path(folder: Folder) -> str:
+    return (os.path.realpath(folder.path) if folder.place.is_local else folder.path).rstrip(
+        "/"
+    ) + "/"
+
+
+def _shared_tokenizer(
+    parents: list[Parent], named: Tokenizer | None, has_raw: bool
+) -> Tokenizer | None:
+    known = [(str(p.folder), info) for p in parents if (info := p.content.tokenizer)]
+    if not known:
+        return named
+    for folder, info in known:
+        if named and info.vocabulary != named.info.vocabulary:
+            raise UsageError(
+                f"{folder} was made with another tokenizer than the recipe's, {named.location}, so "
+                "their ids mean different things. Name its own, or build it again from raw files."
+            )
+    for (first, one), (second, other) in pairwise(known):
+        if one.vocabulary != other.vocabulary:
+            raise UsageError(
+                f"{first} and {second} were made with different tokenizers, so their ids mean "
+                "different things. Build them with the same one."
+            )
+    unknown = [str(parent.folder) for parent in parents if not parent.content.tokenizer]
+    if not named and (unknown or has_raw):
+        lacking = f"{unknown[0]} records no tokenizer" if unknown else "it has raw sources too"
+        raise UsageError(
+            f"{lacking}. Set the recipe's tokenizer to the one that made {known[0][0]}"
+            f"{', if that made both' if unknown else ''}."
+        )
+    first_known = next(parent for parent in parents if parent.content.tokenizer)
+    return named if has_raw else stored_tokenizer(known[0][1], first_known.tokenizer, known[0][0])
+
+
+def _check_delimiters(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> None:
+    """With raw sources, bos and eos are theirs. Without, they must be able to take effect."""
+    is_text = all(parent.content.stored.is_stream for parent in parents)
+    for name in () if has_raw else settings.given("bos", "eos"):
+        if not (is_text and getattr(settings, name)):
+            raise UsageError(
+                f"with from, {name} can only add its token to plain text that lacks it. Documents "
+                f"otherwise keep the tokens that they were stored with, so leave {name} out."
+            )
+
+
+def _kept(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> list[str]:
+    """Without `keep`, the columns come along if every source has them."""
+    for field in (field for field in map(Field.parse, settings.keep) if not field.optional):
+        for parent in parents:
+            parent.check_has(field.name, "keep", f"If it may lack it, write {field.name}?.")
+    if settings.keep:
+        return settings.keep
+    every = [set(parent.columns) for parent in parents] + [set()] * has_raw
+    if uneven := set.union(*every) - set.intersection(*every):
+        raise UsageError(
+            f"not all of its sources keep the column {excerpt(min(uneven))}. List the columns to "
+            "store under keep, with a question mark after each that some source lacks."
+        )
+    return sorted(every[0])
+
+
+def _metadata(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> list[str]:
+    """All of the parents' comes along, and is null for the sources that lack it."""
+    theirs = {name for parent in parents for name in parent.metadata}
+    listed_here = {Field.parse(name).name for name in settings.metadata}
+    for name in () if has_raw else sorted(listed_here - theirs):
+        raise UsageError(
+            f"metadata: no dataset that from names has the metadata {excerpt(name)}. List it in "
+            "the recipe that reads the raw files. Metadata then comes along by itself."
+        )
+    return [*settings.metadata, *(f"{name}?" for name in sorted(theirs - listed_here))]
+
+
+def _dtype(parents: list[Parent], tokenizer: Tokenizer | None, has_raw: bool) -> TokenType | None:
+    """Keep int32 where a parent chose it. None leaves the choice to the tokenizer."""
+    if tokenizer is None and not has_raw:
+        return "int32" if any(p.content.dtype == "int32" for p in parents) else "uint16"
+    is_wide = any(p.content.dtype == "int32" and p.content.tokenizer for p in parents)
+    return "int32" if is_wide else None
+
+
+def _tell_of_earlier_limits(parents: list[Parent], settings: DatasetSettings) -> None:
+    length = settings.max_length or (settings.pack.length if settings.pack else None)
+    for parent in parents:
+        if not length or not (stored := parent.shards.index.tokenmill):
+            continue
+        losses = []
+        if any(source.is_cut for source in parent.sources):
+            losses.append("split or truncated some documents, which stay in those pieces")
+        if (lost := stored.ledger.dropped.get("too_long")) and length > stored.longest:
+            losses.append(
+                f"dropped {counted(lost, 'example')}, which a higher one cannot bring back"
+            )
+        for loss in losses:
+            _LOG.warning(
+                "A limit on the length in %s %s. To avoid that, derive from a dataset that was "
+                "built without pack and max_length.",
+                printable(str(parent.folder)),
+                loss,
+            )
+
+
+def _tell_of_other_ends(
+    parents: list[Parent], settings: DatasetSettings, tokenizer: Tokenizer | None
+) -> None:
+    """A base model's tokenizer and its chat model's often differ in nothing but this."""
+    if tokenizer is None:
+        return
+    is_named = isinstance(settings.eos, str)
+    ours = tokenizer.token_id(str(settings.eos), "eos") if is_named else tokenizer.info.eos_id
+    for parent in parents:
+        if (theirs := parent.content.tokenizer) and theirs.eos_id not in (ours, None):
+            _LOG.warning(
+                "The EOS of %s is the id %s, which its documents keep. The new dataset's is %s.",
+                printable(str(parent.folder)),
+                theirs.eos_id,
+                ours,
+            )
+
+
+def _tell_of_edits(parents: list[Parent], settings: DatasetSettings) -> None:
+    for parent in parents if settings.exclude else ():
+        if any(source.is_edited for source in parent.sources):
+            _LOG.warning(
+                "Cleaning may have edited the documents of %s, and exclude finds only exact "
+                "copies. Give the excluded dataset the same clean, or exclude it from the text.",
+                printable(str(parent.folder)),
+            )
+
+
+def check_can_exclude(
+    own: Mapping[int, PinnedSource],
+    other: Mapping[int, PinnedSource],
+    encodings: tuple[ExampleEncoder, ExampleEncoder],
+    place: str,
+) -> None:
+    """Stored documents can be compared only as ids, so both datasets must give the same ones."""
+    if not all(source.parent for source in own.values()):
+        raise UsageError(
+            f"{place} has token ids from another dataset, which can never equal raw text. Build "
+            "this dataset without exclude, and derive one from it that has exclude."
+        )
+    check_can_compare(place, [source.raw for source in other.values() if source.raw])
+    contents = [
+        msgspec.structs.replace(each.encoder.content, kind=str(each.stored_as))
+        for each in encodings
+    ]
+    ours, theirs = (KINDS[_kind_of(content)].compared_as for content in contents)
+    if ours != theirs:
+        raise UsageError(
+            f"{place} holds {theirs}, which can never equal this dataset's, {ours}. Name a dataset "
+            "that is formatted as this one is."
+        )
+    if len({each.tokenizer and each.tokenizer.vocabulary for each in contents}) > 1:
+        raise UsageError(f"{place} has another tokenizer than this dataset, so no ids would match.")

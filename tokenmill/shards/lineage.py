@@ -1,0 +1,87 @@
+"""Work out the raw files behind a dataset, for a dataset that is derived from it."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tokenmill.shards.chunk import Chunk
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import damaged
+from tokenmill.shards.inputs import SourceRecord, read_inputs
+from tokenmill.shards.raw import RawFile, RawFiles, RawSource
+
+_CUTS = {"split_documents", "truncated_examples"}  # as the ledger counts them
+_NO_EDITS = {"damaged_files", "replaced_characters", "shared_boundary_tokens", *_CUTS}
+
+
+class Stretch(NamedTuple):
+    """Where the rows of one of the dataset's sources lie, among its own and among the raw ones."""
+
+    first_row: int
+    rows: int
+    first_raw_row: int
+    raw_rows: int
+    is_derived: bool
+
+
+class Lineage(NamedTuple):
+    raw: RawFiles
+    first_rows: list[int]  # for each chunk, the number that its `rows` count from
+    stretches: list[Stretch]
+
+    def raw_rows(self, number: int, chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:
+        """Give these documents of a chunk their numbers in `raw`."""
+        if chunk.metadata is None:
+            return np.arange(first, end) + self.first_rows[number]
+        rows = chunk.read("rows", first, end).astype(np.int64) + self.first_rows[number]
+        table = np.array(self.stretches, np.int64).T
+        places = table[0].searchsorted(rows, "right") - 1
+        first_rows, _, first_raw_rows, counts, is_derived = table[:, places]
+        within = rows - first_rows
+        if is_derived.any():
+            within = np.where(
+                is_derived, chunk.read("raw_rows", first, end).astype(np.int64), within
+            )
+        if ((within < 0) | (within >= counts)).any():
+            raise chunk.damaged("it has a row that the dataset's inputs do not list")
+        found: NDArray[np.int64] = first_raw_rows + within
+        return found
+
+
+def lineage_of(shards: Shards) -> Lineage:
+    """litdata records no origins, so its chunks stand for the raw files."""
+    if (metadata := shards.index.tokenmill) is None:
+        chunks = [RawFile(0, chunk.filename, chunk.chunk_size) for chunk in shards.index.chunks]
+        return Lineage(RawFiles([RawSource()], chunks), shards.document_bounds[:-1].tolist(), [])
+    inputs = read_inputs(shards.folder, metadata)
+    if len(inputs.first_rows) != len(shards.index.chunks):
+        path = shards.folder.file(metadata.inputs)
+        raise damaged(path, "it disagrees with index.json about the chunks")
+    records = {record.source: record for record in inputs.sources}
+    sources, files, stretches = list[RawSource](), list[RawFile](), list[Stretch]()
+    first_row = first_raw_row = 0
+    for number, group in groupby(inputs.files, lambda file: file.source):
+        record, own = records[number], [RawFile(0, file.path, file.rows) for file in group]
+        raw = record.raw or RawFiles([RawSource(hub=record.hub)], own)
+        files += [RawFile(len(sources) + file.source, file.path, file.rows) for file in raw.files]
+        sources += [_after(source, record) for source in raw.sources]
+        rows, raw_rows = sum(file.rows for file in own), int(raw.bounds[-1])
+        stretches.append(Stretch(first_row, rows, first_raw_row, raw_rows, bool(record.raw)))
+        first_row, first_raw_row = first_row + rows, first_raw_row + raw_rows
+    return Lineage(RawFiles(sources, files), inputs.first_rows, stretches)
+
+
+def _after(source: RawSource, record: SourceRecord) -> RawSource:
+    """Add what one more dataset has done to a source."""
+    dropped, changes = record.ledger.dropped, record.ledger.changes
+    return replace(
+        source,
+        names=(record.name, *source.names) if record.name else source.names,
+        samples=source.samples + ("not_sampled" in dropped),
+        splits=source.splits + ("other_split" in dropped),
+        is_cut=source.is_cut or not _CUTS.isdisjoint(changes),
+        is_edited=source.is_edited or not _NO_EDITS.issuperset(changes),
+    )

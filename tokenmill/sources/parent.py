@@ -1,0 +1,167 @@
+"""`from`: pin a finished dataset, the parent, as the source of another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import zstandard
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.fields import Field
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import ColumnType, Content, DamageError, read_named_by_digest
+from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.shards.lineage import Lineage, lineage_of
+from tokenmill.shards.raw import RawFiles, RawSource
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.rules import ReadRules
+from tokenmill.storage import FileInfo, Folder
+from tokenmill.wording import excerpt, listing, suggestion
+
+_CHUNK = "chunk-"
+
+
+@dataclass(frozen=True, eq=False)
+class Parent:
+    """A dataset as it was when the job was planned."""
+
+    shards: Shards
+    lineage: Lineage = field(repr=False)
+    tokenizer: bytes = field(repr=False)  # compressed
+    chosen: tuple[str, ...] = ()  # the names of the sources to take; none means all
+
+    @property
+    def folder(self) -> Folder:
+        return self.shards.folder
+
+    @property
+    def raw(self) -> RawFiles:
+        return self.lineage.raw
+
+    @property
+    def sources(self) -> list[RawSource]:
+        return [source for source in self.raw.sources if not source.is_left_out]
+
+    @cached_property
+    def content(self) -> Content:
+        """What its documents are, once they are out of their packs. litdata's are plain text."""
+        if content := self.shards.index.content:
+            return msgspec.structs.replace(content, pack_length=None)
+        return Content("uint16" if np.can_cast(self.shards.dtype, np.uint16) else "int32", None)
+
+    @property
+    def columns(self) -> dict[str, ColumnType]:
+        return self.shards.columns
+
+    @property
+    def metadata(self) -> dict[str, ColumnType]:
+        return self.shards.metadata
+
+    def check_has(self, name: str, setting: str, remedy: str) -> None:
+        if name not in (known := [*self.metadata, *self.columns]):
+            raise UsageError(
+                f"{setting}: {self.folder} stores no column {excerpt(name)}."
+                f"{suggestion(name, known)} It stores {listing(known) if known else 'none'}. "
+                f"{remedy}"
+            )
+
+    def check_can_test(self, tested: Field) -> None:
+        """A path leads only into a list, since no object is stored."""
+        root = (self.columns | self.metadata).get(str(tested.steps[0]))
+        if not tested.optional and not (root and root.depth):
+            remedy = "List it under metadata in the recipe that reads the raw files."
+            by_name = "To select sources by their names, use from_sources."
+            self.check_has(tested.name, "where", by_name if tested.name == "source" else remedy)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParentRules(ReadRules):
+    """How a parent's chunks are to be read."""
+
+    parent: Parent
+
+    @property
+    def identity(self) -> object:
+        """What the parent holds is no setting. The pins of `chunk_files` cover that."""
+        return super().identity, {"from_sources": sorted(self.parent.chosen)}
+
+
+def batch_kind(stored_as: str, has_mask: bool) -> str:
+    """Name the kind of a batch of stored documents."""
+    is_usual = has_mask == STORED_KINDS[stored_as].has_mask
+    return f"stored_{stored_as}" if is_usual else f"stored_unmasked_{stored_as}"
+
+
+def open_parent(folder: Folder, chosen: Sequence[str] = ()) -> Parent:
+    try:
+        shards = Shards(folder)
+        lineage, content = lineage_of(shards), shards.index.content
+        info = content.tokenizer if content else None
+        tokenizer = zstandard.compress(read_named_by_digest(folder, info.file), 1) if info else b""
+    except DamageError as error:
+        raise as_damaged_input(error) from None
+    if not shards.documents:
+        raise UsageError(f"{folder} has no documents.")
+    if chosen:
+        lineage = lineage._replace(raw=_with_chosen(lineage.raw, chosen, folder))
+    return Parent(shards, lineage, tokenizer, tuple(chosen))
+
+
+def as_damaged_input(error: DamageError) -> TokenmillError:
+    """A job does again the work that it finds damaged, but that cannot mend a parent."""
+    return TokenmillError(str(error))
+
+
+def chunk_files(rules: ParentRules, limit: int | None) -> list[InputFile]:
+    """Give the chunks that hold the first `limit` documents, under names that sort in order."""
+    parent = rules.parent
+    shards, (raw, first_rows, stretches) = parent.shards, parent.lineage
+    # The chunks of a parent that only grew keep their pins, and so their finished work.
+    moved = [each for each in stretches if each.is_derived or each.first_row != each.first_raw_row]
+    shared = fingerprint(
+        parent.content.identity,
+        _types(parent.columns),
+        _types(parent.metadata),
+        [(each.first_row, each.first_raw_row, each.is_derived) for each in moved],
+        raw if parent.chosen or rules.sample else None,
+        None if shards.index.tokenmill else shards.identity,  # litdata's names are not digests.
+    )
+    files, left = [], limit or shards.documents
+    for number, entry in enumerate(shards.index.chunks):
+        if documents := min(entry.chunk_size, left):
+            info = FileInfo(parent.folder.file(entry.filename), entry.chunk_bytes, entry.filename)
+            pin = fingerprint(shared, entry.filename, first_rows[number])
+            files.append(
+                InputFile(f"{_CHUNK}{number:08}", info, parent.folder.place, documents, pin)
+            )
+            left -= documents
+    return files
+
+
+def chunk_number(file: InputFile) -> int:
+    return int(file.name.removeprefix(_CHUNK))
+
+
+def _types(columns: dict[str, ColumnType]) -> object:
+    return {name: (each.leaf, each.depth, each.null_depth) for name, each in columns.items()}
+
+
+def _with_chosen(raw: RawFiles, chosen: Sequence[str], folder: Folder) -> RawFiles:
+    known = sorted({name for s in raw.sources if not s.is_left_out for name in s.names})
+    for name in (name for name in chosen if name not in known):
+        advice = (
+            f"{suggestion(name, known)} Its sources are {listing(known)}."
+            if known
+            else " Its sources have no names. Give them names in the recipe that builds it."
+        )
+        raise UsageError(f"from_sources: {folder} has no source named {excerpt(name)}.{advice}")
+    sources = [
+        msgspec.structs.replace(source, is_left_out=True)
+        if set(chosen).isdisjoint(source.names)
+        else source
+        for source in raw.sources
+    ]
+    return RawFiles(sources, raw.files)
