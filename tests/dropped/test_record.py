@@ -22,7 +22,7 @@ from tokenmill.shards.dataset import Shards
 from tokenmill.shards.dropped import Group
 from tokenmill.shards.verify import find_damage
 from tokenmill.sources import segment
-from tokenmill.storage import open_folder
+from tokenmill.storage import Folder, open_folder
 from tokenmill.writer import dropped
 
 LONG = "long " * 40
@@ -147,6 +147,23 @@ def test_an_append_gives_the_bytes_of_a_build_in_one_go(tiny, tmp_path):
     out = build(tmp_path / "out", folder, dedup=True)
     assert contents(out) == contents(build(tmp_path / "whole", folder, dedup=True, workers=3))
     assert ("001.jsonl", 1, "duplicate", "000.jsonl", 16) in brief(out)
+
+
+@pytest.mark.parametrize("fatal", ["numbers-", "part-", "dropped-"])
+def test_a_job_that_dies_while_it_records_ends_with_the_same_bytes(tmp_path, monkeypatch, fatal):
+    folder, write = write_files(tmp_path / "in", [_numbered(0, 40)]), Folder.write
+
+    def write_and_die(self, name, *parts):
+        write(self, name, *parts)
+        if name.startswith(fatal):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "write", write_and_die)
+        with pytest.raises(KeyboardInterrupt):
+            build(tmp_path / "out", folder, dedup=True)
+    out, whole = (build(tmp_path / name, folder, dedup=True) for name in ("out", "whole"))
+    assert contents(out) == contents(whole)
 
 
 def test_splits_list_no_row_twice_and_need_no_workspace(tmp_path):

@@ -31,7 +31,6 @@ class ExactDedup:
     name = "Dedup"
     folder = ""
     width = 3
-    bytes_a_task = None
     reasons = ("duplicate", "excluded")
 
     @property

@@ -39,7 +39,6 @@ class MinHashDedup:
     key = "near_dedup"
     folder = "near"
     width = KEYS + SKETCH_WIDTH
-    bytes_a_task = None
     reasons = ("near_duplicate",)
     compares_own_rows = True
 

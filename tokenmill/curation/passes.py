@@ -84,8 +84,8 @@ class CorpusStep(Protocol):
         """Its name in a recipe, and so in a dataset's trail."""
 
     @property
-    def written(self) -> Mapping[str, Any]:
-        """Its settings as a recipe gives them, for that trail."""
+    def written(self) -> Mapping[str, Any] | Callable[[int], Mapping[str, Any]]:
+        """Its settings as a recipe gives them, or a function of the source that gives them."""
 
     @property
     def folder(self) -> str:
@@ -93,10 +93,6 @@ class CorpusStep(Protocol):
 
     @property
     def width(self) -> int: ...
-
-    @property
-    def bytes_a_task(self) -> int | None:
-        """How many bytes of signatures make a group, if not the usual number."""
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -241,11 +237,10 @@ class CorpusPass:
         before = rows_before((receipt.key, receipt.spans) for receipt in receipts)
         uncounted = {receipt.key[:3] for receipt in receipts if not receipt.spans}
         corpus = fingerprint([(receipt.key, receipt.hashes.filename) for receipt in receipts])
-        size = self.step.bytes_a_task or _BYTES_A_TASK
-        partitions, number = ceil(sum(r.hashes.size for r in receipts) / size) or 1, 0
+        partitions, number = ceil(sum(r.hashes.size for r in receipts) / _BYTES_A_TASK) or 1, 0
         for _, some in groupby(receipts, lambda receipt: receipt.key[0] in self.references):
             batches = list(some)
-            for start, stop in runs(bounds_of([r.hashes.size for r in batches]), size):
+            for start, stop in runs(bounds_of([r.hashes.size for r in batches]), _BYTES_A_TASK):
                 own = batches[start:stop]
                 unnumbered = frozenset(r.key for r in own if r.key[:3] in uncounted)
                 starts = [before[r.key] for r in own]
@@ -265,7 +260,9 @@ class CorpusPass:
 
     def apply(self, batch: Batch) -> Batch:
         """Drop the rows on the batch's list, once the exchange has ended."""
-        return in_step(batch, self.step.key, self.step.written, self._apply)
+        written = self.step.written
+        settings = written(batch.key.source) if callable(written) else written
+        return in_step(batch, self.step.key, settings, self._apply)
 
     def _apply(self, batch: Batch) -> Batch:
         name = _drop_list_name(batch.origin.unit, batch.key)

@@ -174,12 +174,9 @@ def _steps_of(receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]) -> lis
             settings[place] = step.settings
             dropped.setdefault(place, Counter()).update(step.dropped)
             added[place] += step.added
-    if repeats := receipts[-1].key[1]:
-        settings |= {
-            place: {**own, "repeat": repeats + 1}
-            for place, own in settings.items()
-            if place[2] == READ
-        }
+    # A batch does not know how often its source is read. The budget tells of a fraction itself.
+    if (last := receipts[-1].key[1]) and not any("repeat" in own for own in settings.values()):
+        settings |= {at: {**settings[at], "repeat": last + 1} for at in settings if at[2] == READ}
 
     def record(place: _Place) -> StepRecord:
         counts, source = dict(sorted(dropped[place].items())), receipts[0].key[0]
