@@ -79,7 +79,7 @@ def test_a_hub_source_names_its_commit(hub, tmp_path):
         dict.fromkeys(["position", "step", "rank", "batch_row", "offset", "dataset_epoch"])
         | {"dataset": str(folder), "document": 1, "source": 1, "hub": f"org/set@{commit}"}
         | {"file": "train.parquet", "row": 2, "start": 0, "stop": 2, "document_tokens": 2}
-        | {"text": "b<|end|>", "trained": None, "columns": {}}
+        | {"text": "b<|end|>", "trained": None, "columns": {}, "metadata": {}}
     ]
 
 

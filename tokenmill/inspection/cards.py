@@ -7,6 +7,7 @@ from tokenmill.inspection.charts import bar, colour, histogram, key, share, tabl
 from tokenmill.inspection.display import MOST_TOKENS, SHOWN_RUNS, cells_text, decoded_runs
 from tokenmill.inspection.documents import Documents, Piece
 from tokenmill.inspection.families import Family, Summary
+from tokenmill.inspection.funnel_text import notable
 from tokenmill.inspection.lengths import (
     NOT_RECORDED,
     cut_text,
@@ -16,8 +17,11 @@ from tokenmill.inspection.lengths import (
 )
 from tokenmill.inspection.markup import Content, Html, tag
 from tokenmill.inspection.measures import trained_tokens
-from tokenmill.inspection.report import problems, source_name
+from tokenmill.inspection.report import problems
 from tokenmill.inspection.survey import Survey, quantile
+from tokenmill.inspection.text import first_rows, parted
+from tokenmill.shards.funnel import own_changes
+from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.provenance import origin_text
 from tokenmill.wording import counted
 
@@ -97,11 +101,13 @@ def _largest(sizes: Sequence[int]) -> list[int]:
 
 
 def _source_label(source: Summary) -> Content:
-    return [tag("b", str(source["source"])), tag("bdi", source_name(source))]
+    return [tag("b", str(source["source"])), tag("bdi", source["label"])]
 
 
 def ledger_card(family: Family) -> Content:
-    if family.members[0].shards.index.tokenmill is None:
+    if family.members[0].shards.index.tokenmill is None or notable(
+        family.members[0].summary["steps"]
+    ):
         return ""
     ledger = family.ledger
     full = ledger.rows_read + ledger.rows_added
@@ -115,8 +121,12 @@ def ledger_card(family: Family) -> Content:
         [name, bar([(count, kind)], full), f"{count:,}", share(count, full)]
         for name, count, kind in lines
     ]
-    changes = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in ledger.changes.items())
-    return card("Ledger", table([], rows, "bars"), note(f"Changes: {changes}.") if changes else "")
+    return card("Ledger", table([], rows, "bars"), changes_note(ledger))
+
+
+def changes_note(ledger: Ledger) -> Content:
+    changes = [f"{n:,} {what.replace('_', ' ')}" for what, n in own_changes(ledger.changes).items()]
+    return note(f"Changes: {', '.join(changes)}.") if changes else ""
 
 
 def problems_card(family: Family) -> Content:
@@ -202,15 +212,33 @@ def samples_card(family: Family, splits: Sequence[Documents], found: Survey, cou
     )
 
 
+def text_samples_card(family: Family, count: int) -> Content:
+    rows = map(parted, first_rows(family.members[0].shards, count))
+    shown = [
+        tag(
+            "figure",
+            tag("figcaption", tag("strong", f"document {number}")),
+            tag("pre", tag("span", _shortened(example))),
+            (note(tag("bdi", cell)) for cell in cells_text(cells)),
+        )
+        for number, (example, cells) in enumerate(rows)
+    ]
+    return card("First rows", tag("div", shown, class_="samples"), wide=True) if shown else ""
+
+
 def _sample(split: str, piece: Piece, documents: Documents) -> Html:
     is_whole = len(piece.ids) == piece.length
     trained = f", {sum(piece.mask):,} trained" if piece.mask and is_whole else ""
     about = f"{split}document {piece.document}: {counted(piece.length, 'token')}{trained}"
     return tag(
         "figure",
-        tag("figcaption", tag("strong", about), tag("bdi", origin_text(piece.origin))),
+        tag(
+            "figcaption",
+            tag("strong", about),
+            tag("bdi", origin_text(piece.origin)),
+        ),
         tag("pre", tag("span", _runs(piece, documents))) if piece.ids else "",
-        (note(tag("bdi", cell)) for cell in cells_text(piece.columns)),
+        (note(tag("bdi", cell)) for cell in cells_text(piece.columns | piece.metadata)),
     )
 
 

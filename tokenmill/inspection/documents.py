@@ -12,9 +12,9 @@ from tokenmill.inspection.display import Decode, ids_as_text
 from tokenmill.reader.samples import Extent
 from tokenmill.reader.sources import tokenizer_of
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import read_column
+from tokenmill.shards.columns import METADATA, read_column
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.index import read_named_by_digest
+from tokenmill.shards.index import ColumnType, read_named_by_digest
 from tokenmill.shards.provenance import NO_ORIGIN, Provenance, SourceRow
 from tokenmill.shards.samples import check_ids, read_bounds, read_mask
 
@@ -30,6 +30,7 @@ class Piece:
     ids: list[int]
     mask: list[bool] | None
     columns: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 class Documents:
@@ -38,6 +39,7 @@ class Documents:
         metadata = shards.index.tokenmill
         self.provenance = Provenance(shards, metadata) if metadata else None
         self._columns = metadata.columns if metadata else {}
+        self._metadata = (metadata and metadata.metadata) or {}
 
     def piece(self, document: int, most_tokens: int | None = None) -> Piece:
         """A document, from its start."""
@@ -55,7 +57,8 @@ class Documents:
         ids = tokens.tolist()
         mask = read_mask(chunk, base, bounds[-1]).tolist() if "mask" in chunk.head.arrays else None
         origins = self.provenance and self.provenance.origins(number, chunk, first, end)
-        cells = self._cells(chunk, first, end)
+        cells = _cells(chunk, "", self._columns, first, end)
+        described = _cells(chunk, METADATA, self._metadata, first, end)
         for at, (low, high) in enumerate(pairwise(bounds)):
             yield Piece(
                 document=int(self.shards.document_bounds[number]) + first + at,
@@ -65,13 +68,8 @@ class Documents:
                 ids=ids[low - base : high - base],
                 mask=mask and mask[low - base : high - base],
                 columns={name: column[at] for name, column in cells.items()},
+                metadata={name: column[at] for name, column in described.items()},
             )
-
-    def _cells(self, chunk: Chunk, first: int, end: int) -> dict[str, Any]:
-        return {
-            name: _plain(read_column(chunk, name, column, first, end))
-            for name, column in self._columns.items()
-        }
 
     @cached_property
     def decode(self) -> Decode:
@@ -88,6 +86,15 @@ class Documents:
             _DECODERS[tokenizer.file] = decode
             return decode
         return _DECODERS[tokenizer.file]
+
+
+def _cells(
+    chunk: Chunk, prefix: str, columns: dict[str, ColumnType], first: int, end: int
+) -> dict[str, Any]:
+    return {
+        name: _plain(read_column(chunk, prefix + name, column, first, end))
+        for name, column in columns.items()
+    }
 
 
 # The latest one, by its content's name: datasets seen together mostly share a tokenizer.

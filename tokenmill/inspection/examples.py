@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator
 
-from tokenmill.inspection.display import MOST_TOKENS, decoded_runs, example_line, legend, sides_of
+from tokenmill.inspection.display import (
+    MOST_TOKENS,
+    decoded_runs,
+    example_line,
+    legend,
+    sides_of,
+)
 from tokenmill.inspection.documents import Documents
+from tokenmill.inspection.text import first_rows, row_line
 from tokenmill.shards.dataset import Shards
 
 
 def first_examples(shards: Shards, count: int, colour: bool) -> Iterator[str]:
     if not count:
+        return
+    if shards.is_text:
+        for number, row in enumerate(first_rows(shards, count)):
+            yield f"{f'example {number}':<11}{row_line(row, colour)}"
         return
     documents, has_masks = Documents(shards), False
     is_preference = bool(shards.index.content and shards.index.content.stored.is_preference)

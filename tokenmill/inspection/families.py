@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.inspection.making import making_of, source_labels
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.summary import summarize
@@ -68,7 +69,7 @@ class Family:
 
 def group_splits(datasets: Mapping[str, Shards]) -> list[Family]:
     with ThreadPoolExecutor(_THREADS) as threads:
-        summaries = list(threads.map(summarize, datasets.values()))
+        summaries = list(threads.map(_summary, datasets.values()))
     by_parent: dict[str, list[Family]] = {}
     for member in map(Member, datasets, datasets.values(), summaries):
         near = by_parent.setdefault(member.path.rpartition("/")[0], [])
@@ -78,8 +79,15 @@ def group_splits(datasets: Mapping[str, Shards]) -> list[Family]:
             near.append(Family([member]))
     families = [family for near in by_parent.values() for family in near]
     for family in families:
-        family.members.sort(key=lambda member: -member.shards.tokens)
+        family.members.sort(key=lambda member: (-member.shards.tokens, -member.shards.documents))
     return sorted(families, key=lambda family: family.path)
+
+
+def _summary(shards: Shards) -> Summary:
+    summary, making = summarize(shards), making_of(shards)
+    labels = source_labels(summary["sources"], making)
+    sources = [each | {"label": own} for each, own in zip(summary["sources"], labels, strict=True)]
+    return summary | {"sources": sources, "made": making}
 
 
 def summarize_all(families: list[Family]) -> Summary:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import INDEX
+from tokenmill.shards.text_dataset import open_stored
+from tokenmill.shards.text_layout import TEXT_FILE, has_index
 from tokenmill.storage import Folder
 
 _DEPTH = 6  # of folders below the one that was named
@@ -22,7 +24,7 @@ def find_datasets(folder: Folder) -> dict[str, Shards]:
     found = {} if has_index(folder) else dict(sorted(_with_chunks(folder)))
     names = [name for name, is_finished in found.items() if is_finished]
     if not names:
-        return {"": Shards(folder)}  # or its error, which tells an unfinished job from a wrong path
+        return {"": open_stored(folder)}  # Its error tells an unfinished job from a wrong path.
     for name in sorted(found.keys() - {"", *names}):
         logging.getLogger("tokenmill").warning(
             "%s has no %s, so it is left out. If the job that writes it did not finish, run the "
@@ -31,11 +33,7 @@ def find_datasets(folder: Folder) -> dict[str, Shards]:
             INDEX,
         )
     with ThreadPoolExecutor(_THREADS) as threads:
-        return dict(zip(names, threads.map(Shards, (folder / n for n in names)), strict=True))
-
-
-def has_index(folder: Folder) -> bool:
-    return folder.read(INDEX, 0, 1) is not None
+        return dict(zip(names, threads.map(open_stored, (folder / n for n in names)), strict=True))
 
 
 def _with_chunks(folder: Folder) -> Iterator[tuple[str, bool]]:
@@ -43,6 +41,8 @@ def _with_chunks(folder: Folder) -> Iterator[tuple[str, bool]]:
     for name, files in _local(folder) if folder.place.is_local else _remote(folder):
         if any(file.startswith("chunk-") and file.endswith(".bin") for file in files):
             yield name, INDEX in files
+        elif any(map(TEXT_FILE.fullmatch, files)):
+            yield name, has_index(folder / name)
 
 
 def _remote(folder: Folder) -> Iterator[tuple[str, list[str]]]:

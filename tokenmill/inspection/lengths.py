@@ -1,17 +1,14 @@
 """Percentiles of length before any cut, from which a limit on length can be chosen."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from tokenmill.errors import TokenmillError
 from tokenmill.inspection.charts import share_text
+from tokenmill.inspection.making import record_of
 from tokenmill.inspection.survey import Survey, Weights, quantile
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.lengths import LIMIT_KEYS, LengthsByLimit, merged
-from tokenmill.storage import Folder
-from tokenmill.work.workspace import Workspace
 
 NOT_RECORDED = (
     "Lengths before the cut are not available. Examples were cut, and the record in .tokenmill/ is "
@@ -61,14 +58,8 @@ def was_cut(ledger: Ledger) -> bool:
 
 
 def _recorded(shards: Shards) -> LengthsByLimit | None:
-    """A split's record lies in the folder above it. It counts only if it names this very index."""
-    above, _, name = shards.folder.path.rpartition("/")
-    for output, split in ((shards.folder, ""), (Folder(shards.folder.place, above), name)):
-        with suppress(TokenmillError):  # A reader may have access to the dataset's files alone.
-            record = Workspace(output).read_record()
-            if record and record.indexes.get(split) == shards.index.updated_at:
-                return record.lengths.get(split)
-    return None
+    found = record_of(shards)
+    return found[0].lengths.get(found[1]) if found else None
 
 
 def lengths_rows(figures: Mapping[str, Figures]) -> Iterator[tuple[str, str]]:

@@ -18,6 +18,8 @@ def with_measures(families: Sequence[Family]) -> list[Family]:
 
 
 def _measured(member: Member, chunks: int) -> Member:
+    if member.shards.is_text:
+        return member
     try:
         found = survey([Documents(member.shards)], chunks, samples=0)
     except TokenmillError as error:  # What the index says is still worth showing.

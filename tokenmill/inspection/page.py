@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Sequence
 
 from tokenmill.errors import UsageError
-from tokenmill.inspection import cards
+from tokenmill.inspection import cards, funnel_cards
 from tokenmill.inspection.charts import bar, colour, share, share_text, table
 from tokenmill.inspection.documents import Documents
 from tokenmill.inspection.families import Family
 from tokenmill.inspection.markup import Content, Html, tag
-from tokenmill.inspection.report import kind_text, tokenizer_text
+from tokenmill.inspection.report import is_text, kind_text, tokenizer_text
 from tokenmill.inspection.style import STYLE
 from tokenmill.inspection.survey import chunks_for_each, survey
 from tokenmill.storage import Folder, open_folder
@@ -76,8 +76,11 @@ def _overview(families: Sequence[Family]) -> Html:
                 tag("a", name, href=f"#d{at}") if at < _MOST_DATASETS else name,
                 bar(parts, max(tokens)),
                 f"{family.ledger.documents:,}",
-                f"{tokens[at]:,}",
-                share(tokens[at], sum(tokens)),
+                *(
+                    ("text", "")
+                    if family.members[0].shards.is_text
+                    else (f"{tokens[at]:,}", share(tokens[at], sum(tokens)))
+                ),
             ]
         )
     listed = table(["Dataset", "", "Documents", "Tokens", "Share"], rows, "sources")
@@ -86,9 +89,14 @@ def _overview(families: Sequence[Family]) -> Html:
 
 
 def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
-    splits = [Documents(member.shards) for member in family.members]
+    holds_text = family.members[0].shards.is_text
+    splits = [] if holds_text else [Documents(member.shards) for member in family.members]
     found = survey(splits, chunks, samples)
-    side_by_side = [cards.ledger_card(family), cards.packs_card(family, found)]
+    side_by_side = [
+        cards.ledger_card(family),
+        cards.packs_card(family, found),
+        funnel_cards.matches_card(family),
+    ]
     return tag(
         "article",
         tag("header", heading, cards.note(_description(family))),
@@ -97,11 +105,16 @@ def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
             "div",
             cards.sources_card(family),
             cards.trained_card(family, found),
+            funnel_cards.funnel_card(family),
             tag("div", side_by_side, class_="stack") if any(side_by_side) else "",
             cards.lengths_card(family, found),
             cards.percentiles_card(family, found),
             cards.problems_card(family),
-            cards.samples_card(family, splits, found, samples),
+            funnel_cards.dropped_card(family),
+            cards.text_samples_card(family, samples)
+            if holds_text
+            else cards.samples_card(family, splits, found, samples),
+            funnel_cards.making_card(family),
             class_="cards",
         ),
     )
@@ -109,11 +122,13 @@ def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
 
 def _description(family: Family) -> str:
     summary = family.members[0].summary
+    kind = kind_text(summary)
     parts = [
-        kind_text(summary).capitalize(),
-        summary["dtype"],
-        f"tokenizer: {tokenizer_text(summary['tokenizer'])}",
+        kind[0].upper() + kind[1:],
+        *([] if is_text(summary) else [summary["dtype"], f"tokenizer: {tokenizer_text(summary)}"]),
+        *([f"seed {summary['made']['seed']}"] if summary["made"] else []),
         *(f"column {name}: {kind}" for name, kind in summary["columns"].items()),
+        *(f"metadata {name}: {kind}" for name, kind in summary["metadata"].items()),
     ]
     return " · ".join(parts)
 
@@ -124,10 +139,11 @@ def _figures(family: Family) -> Iterable[Html]:
         sum(member.summary[name] for member in family.members)
         for name in ("chunks", "bytes", "packs")
     )
-    figures = {"tokens": count_text(ledger.tokens), "documents": count_text(ledger.documents)}
+    figures = {} if is_text(first) else {"tokens": count_text(ledger.tokens)}
+    figures["documents"] = count_text(ledger.documents)
     if first["format_version"]:
         figures["of rows kept"] = share_text(ledger.documents, ledger.rows_read + ledger.rows_added)
     if packs:
         figures["pack fill"] = share_text(ledger.tokens, packs * first["pack_length"])
-    figures[f"in {counted(chunks, 'chunk')}"] = bytes_text(size)
+    figures[f"in {counted(chunks, 'file' if is_text(first) else 'chunk')}"] = bytes_text(size)
     return (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())

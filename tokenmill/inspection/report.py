@@ -1,14 +1,17 @@
 """What `tokenmill inspect` prints."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from tokenmill.inspection.charts import share_text
 from tokenmill.inspection.display import printable_line
 from tokenmill.inspection.families import Summary
+from tokenmill.inspection.funnel_text import matches_texts, notable, step_text
 from tokenmill.inspection.lengths import NOT_RECORDED, lengths_rows
+from tokenmill.inspection.making import settings_text, tokenizer_name
+from tokenmill.shards.funnel import own_changes
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.shards.summary import by_reason
+from tokenmill.shards.text_layout import FORMAT_NAMES
 from tokenmill.wording import bytes_text, counted
 
 _MOST_PROBLEMS_SHOWN = 10
@@ -24,6 +27,16 @@ def report(summary: Summary) -> str:
     for name, each in summary["datasets"].items():
         if not STORED_KINDS[each["kind"]].is_stream and (measures := list(_measures(each))):
             lines += ["", printable_line(name), *_lines([*measures, *_sources(each)])]
+    # The splits of a dataset have one funnel.
+    funnels: dict[tuple[str, tuple[Row, ...]], list[str]] = {}
+    for name, each in summary["datasets"].items():
+        is_split = "other_split" in each["dropped"]
+        if rows := tuple(_funnel(each)):
+            funnels.setdefault((name.rpartition("/")[0] if is_split else name, rows), []).append(
+                name
+            )
+    for (_, own), names in funnels.items():
+        lines += ["", printable_line(", ".join(names)), *_lines(list(own))]
     return "\n".join(lines)
 
 
@@ -33,7 +46,12 @@ def _lines(rows: list[Row]) -> list[str]:
 
 def _table(datasets: dict[str, Summary]) -> Iterator[str]:
     rows = [("dataset", "kind", "documents", "tokens")] + [
-        (printable_line(name), kind_text(each), f"{each['documents']:,}", f"{each['tokens']:,}")
+        (
+            printable_line(name),
+            kind_text(each),
+            f"{each['documents']:,}",
+            "-" if is_text(each) else f"{each['tokens']:,}",
+        )
         for name, each in datasets.items()
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -47,11 +65,17 @@ def _dataset(summary: Summary) -> list[Row]:
         ("kind", kind_text(summary)),
         *_amounts(summary),
         *_measures(summary),
-        ("chunks", f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})"),
+        (
+            "files" if is_text(summary) else "chunks",
+            f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})",
+        ),
         *([("packs", _packs_text(summary))] if summary["packs"] else []),
         *(("column", f"{name}: {kind}") for name, kind in summary["columns"].items()),
+        *(("metadata", f"{name}: {kind}") for name, kind in summary["metadata"].items()),
         *_ledger(summary),
-        ("tokenizer", tokenizer_text(summary["tokenizer"])),
+        *_funnel(summary),
+        *([] if is_text(summary) else [("tokenizer", tokenizer_text(summary))]),
+        *_making(summary),
         *_sources(summary),
         *problems(summary),
         *_litdata(summary),
@@ -61,7 +85,8 @@ def _dataset(summary: Summary) -> list[Row]:
 def _amounts(summary: Summary) -> Iterator[Row]:
     dtype = f" ({summary['dtype']})" if "dtype" in summary else ""
     yield "documents", f"{summary['documents']:,}"
-    yield "tokens", f"{summary['tokens']:,}{dtype}"
+    if not is_text(summary):
+        yield "tokens", f"{summary['tokens']:,}{dtype}"
 
 
 def _measures(summary: Summary) -> Iterator[Row]:
@@ -100,8 +125,24 @@ def _ledger(summary: Summary) -> Iterator[Row]:
     if summary["rows_added"]:
         yield "rows added", f"{summary['rows_added']:,}"
     yield "dropped", by_reason(summary["dropped"]) or "none"
-    if summary["changes"]:
-        yield "changes", by_reason(summary["changes"])
+    if changes := own_changes(summary["changes"]):
+        yield "changes", by_reason(changes)
+
+
+def _funnel(summary: Summary) -> Iterator[Row]:
+    for step in notable(summary["steps"]):
+        yield "funnel", step_text(step, len(summary["sources"]))
+    if summary["unrecorded"]:
+        yield "funnel", f"an earlier release dropped {by_reason(summary['unrecorded'])}"
+    yield from (("test set", text) for text in matches_texts(summary["test_sets"]))
+
+
+def _making(summary: Summary) -> Iterator[Row]:
+    if made := summary["made"]:
+        yield "seed", str(made["seed"])
+    if steps := summary["steps"]:
+        named = ((step["name"], settings_text(step["settings"])) for step in steps)
+        yield "steps", " > ".join(f"{name} ({own})" if own else name for name, own in named)
 
 
 def problems(summary: Summary) -> Iterator[Row]:
@@ -124,7 +165,13 @@ def _litdata(summary: Summary) -> Iterator[Row]:
         yield "litdata", f"would leave out {left_out} in blocks of {loss['block_size']:,}"
 
 
+def is_text(summary: Summary) -> bool:
+    return summary.get("kind") in FORMAT_NAMES
+
+
 def kind_text(summary: Summary) -> str:
+    if is_text(summary):
+        return f"text in {FORMAT_NAMES[summary['kind']]}"
     return str(summary["kind"]).replace("_", " ")
 
 
@@ -132,29 +179,24 @@ def _packs_text(summary: Summary) -> str:
     return "{packs:,} of {pack_length:,} tokens, {pack_fill:.2%} full".format(**summary)
 
 
-def tokenizer_text(info: dict[str, Any] | None) -> str:
-    if info is None:
+def tokenizer_text(summary: Summary) -> str:
+    if (info := summary["tokenizer"]) is None:
         return "not recorded"
     roles = [
         f"{r.upper()} {info[f'{r}_id']}" for r in ("bos", "eos") if info[f"{r}_id"] is not None
     ]
-    return ", ".join(
-        [counted(info["vocab_size"], "id"), *roles, f"vocabulary {info['vocabulary'][:12]}"]
-    )
-
-
-def source_name(source: dict[str, Any]) -> str:
-    more = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
-    hub = f"{source['hub']}, " if source["hub"] else ""
-    return f"{hub}{source['first_file']}{more}"
+    name = summary["made"] and tokenizer_name(summary["made"])
+    parts = [counted(info["vocab_size"], "id"), *roles, f"vocabulary {info['vocabulary'][:12]}"]
+    return ", ".join(parts) + (f", from {name}" if name else "")
 
 
 def _sources(summary: Summary) -> Iterator[Row]:
     in_all = _trained_in_all(summary)
     for source in summary["sources"]:
-        parts = [counted(source["documents"], "document"), counted(source["tokens"], "token")]
+        parts = [counted(source["documents"], "document")]
+        parts += [] if is_text(summary) else [counted(source["tokens"], "token")]
         if in_all is not None and (own := source["trained_tokens"]) is not None:
             parts.append(f"{_about(summary)}{own:,} trained ({share_text(own, in_all)} of all)")
         elif in_all is not None:
             parts.append("none of them in the sample")
-        yield f"source {source['source']}", f"{source_name(source)}: {', '.join(parts)}"
+        yield f"source {source['source']}", f"{source['label']}: {', '.join(parts)}"

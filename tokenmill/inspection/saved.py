@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inspection.find import find_datasets, has_index
+from tokenmill.inspection.find import find_datasets
 from tokenmill.reader.batching import BatchOptions
 from tokenmill.reader.sources import Location
 from tokenmill.reader.state import State, decode_state
 from tokenmill.reader.stream import Stream, digest_in_state
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import INDEX
+from tokenmill.shards.text_layout import has_index
 from tokenmill.storage import Options, open_folder
 from tokenmill.storage.base import without_secrets
 from tokenmill.wording import listing

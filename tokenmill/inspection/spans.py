@@ -42,6 +42,7 @@ class Passage(SamplePosition, SourceRow):
     text: str
     trained: list[list[int]] | None
     columns: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 _NO_PLACE = SamplePosition(
@@ -118,6 +119,7 @@ def _span(place: SamplePosition, documents: Documents, piece: Piece) -> Passage:
         "text": "".join(text for text, _ in runs),
         "trained": None if piece.mask is None else list(_trained(runs)),
         "columns": piece.columns,
+        "metadata": piece.metadata,
     }
 
 

@@ -53,6 +53,26 @@ td b { display: inline-block; min-width: 1.6em; color: var(--soft); font-weight:
 .bars td:first-child { width: 42%; }
 .problems td { text-align: left; white-space: normal; vertical-align: top; }
 .problems td:first-child { color: var(--dropped); white-space: nowrap; width: 1%; }
+.funnel td { padding-block: 3px; }
+.funnel td:first-child { width: 34%; }
+.funnel td:nth-child(2) { width: 40%; }
+.funnel tr:not(:has(.rule)) td, .making tr + tr td { border-top: 1px solid var(--line); }
+.funnel tr:has(.rule) td { padding-block: 0 2px; font-size: 12.5px; }
+.funnel strong { font-weight: 600; }
+.funnel strong + small { margin-left: 8px; font-size: 12.5px; }
+.rule { display: block; padding-left: 16px; color: var(--soft); }
+.making td { text-align: left; vertical-align: top; padding-block: 3px; }
+.making td:first-child { white-space: nowrap; width: 1%; }
+.making td + td { color: var(--soft); white-space: normal; overflow-wrap: anywhere; }
+details { border-top: 1px solid var(--line); padding-block: 4px; }
+details .samples { margin-block: 6px; }
+details figure { flex-basis: 280px; }
+summary { cursor: pointer; white-space: nowrap; overflow: hidden; text-overflow: ellipsis; }
+summary strong { display: inline-block; min-width: 24em; font-weight: 500; }
+summary small { display: inline-block; min-width: 5em; margin-right: 18px; text-align: right;
+  font-size: inherit; font-variant-numeric: tabular-nums; }
+.glimpse { color: var(--soft); }
+details[open] .glimpse { display: none; }
 
 .bar { display: block; width: 100%; height: 11px; }
 .histogram { width: 100%; flex: 1 1 210px; min-height: 210px; overflow: visible; }
@@ -78,7 +98,10 @@ mark { background: var(--mark); color: var(--ink); padding-block: 2px; }
 
 @media (max-width: 640px) {
   th, td { padding-left: 10px; font-size: 12.5px; }
-  .sources :is(th, td):nth-child(2) { display: none; }
+  :is(.sources, .funnel) :is(th, td):nth-child(2), .glimpse { display: none; }
+  summary { white-space: normal; overflow-wrap: anywhere; }
+  summary strong, summary small { display: inline; margin: 0 8px 0 0; }
+  .funnel td:first-child { width: auto; }
   .bars td:first-child { width: 46%; }
   .card { padding-inline: 12px; }
 }

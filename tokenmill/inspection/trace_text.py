@@ -22,7 +22,7 @@ def document_lines(span: Passage, colour: bool) -> Iterator[str]:
     yield printable_line(f"{span['dataset']}, {_about(span)}")
     if span["text"]:
         yield from (f"    {line}" for line in marked(runs_of(span), colour).split("\n"))
-    yield from (f"    {cell}" for cell in cells_text(span["columns"]))
+    yield from (f"    {cell}" for cell in cells_text(span["columns"] | span["metadata"]))
     if span["trained"] is not None:
         yield legend(colour)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenmill.errors import UsageError
 from tokenmill.pipelines.job import Job
-from tokenmill.pipelines.recipe import Export, Recipe, output_name
+from tokenmill.pipelines.recipe import Export, Recipe, output_name, outputs_of
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.export import check_exportable, export
 from tokenmill.storage import Folder
@@ -20,13 +20,13 @@ def check_export(recipe: Recipe, jobs: Sequence[Job], root: Folder) -> None:
     if "://" in _folder(recipe.export, root):
         raise UsageError("An export goes to a local folder. Give export an absolute output.")
     by_name = {output_name(job.name, split): job for job in jobs for split in job.splits}
-    for name in _names(recipe.export, list(by_name)).values():
+    for name in _names(recipe, recipe.export, list(by_name)).values():
         encoding, pack = by_name[name].encoding, by_name[name].settings.pack
         length = pack.length if pack else None
         content = msgspec.structs.replace(
             encoding.encoder.content, kind=encoding.stored_as, pack_length=length
         )
-        check_exportable(recipe.export.format, content, name)
+        check_exportable(recipe.export.format, content, name, by_name[name].settings.keep)
 
 
 def run_export(
@@ -35,7 +35,7 @@ def run_export(
     wanted: Export | None = recipe.export
     if wanted is None:
         return []
-    datasets = {file: built[name] for file, name in _names(wanted, list(built)).items()}
+    datasets = {file: built[name] for file, name in _names(recipe, wanted, list(built)).items()}
     return export(datasets, wanted.format, _folder(wanted, root), wanted.unshifted_mask, overwrite)
 
 
@@ -44,10 +44,14 @@ def _folder(wanted: Export, root: Folder) -> str:
     return os.path.join(root.path, os.path.expanduser(wanted.output))
 
 
-def _names(wanted: Export, built: list[str]) -> dict[str, str]:
-    """Give the datasets to export, by the names of their files."""
-    if isinstance(wanted.datasets, dict):
-        return wanted.datasets
-    chosen = wanted.datasets or built
+def _names(recipe: Recipe, wanted: Export, built: list[str]) -> dict[str, str]:
+    """Give the datasets to export, by the names of their files. By default, text is left out."""
+    owners, given = outputs_of(recipe.datasets), wanted.datasets
+    of_tokens = [name for name in built if recipe.datasets[owners[name][0]].store == "tokens"]
+    chosen = list(given.values()) if isinstance(given, dict) else given or of_tokens or built
+    for name in (name for name in chosen if name in built and name not in of_tokens):
+        raise UsageError(f"export: {name} is stored as text, and only tokens can be exported.")
+    if isinstance(given, dict):
+        return given
     short = {name.rpartition("/")[2].strip(".") or "dataset": name for name in chosen}
     return short if len(short) == len(chosen) else {n.replace("/", "-"): n for n in chosen}

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.sampling import Sample
 from tokenmill.wording import counted
+from tokenmill.writer.advice import filter_advice
 from tokenmill.writer.assembly import is_misread
+
+_ON_PURPOSE = {"not_sampled", "not_selected", "skipped_by_map"}
 
 
 class Failure(NamedTuple):
@@ -23,9 +26,8 @@ def _bad_rows(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
     """The limit is for all sources together, so they can pass it though no single batch does."""
     seen = expected = 0.0
     for sample in samples:
-        count = sample.ledger.dropped.get("bad_row", 0)
-        seen += count
-        expected += count * sample.scale
+        seen += sample.ledger.dropped.get("bad_row", 0)
+        expected += sample.estimate(lambda batch: batch.ledger.dropped.get("bad_row", 0))
     limit = job.settings.max_bad_rows
     remedy = f"and max_bad_rows is {limit:,}. Fix them, or raise it."
     if seen > limit:
@@ -50,7 +52,8 @@ def _emptiness(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
             else f"the {rows} sampled, so the run will fail unless later rows are kept"
         )
         # Rows that are left out on purpose may be rare enough for a sample to miss them all.
-        may_be_rare = sample.ledger.dropped.keys() & {"not_sampled", "skipped_by_map"}
+        may_be_rare = sample.ledger.dropped.keys() & _ON_PURPOSE
         place = f"datasets.{job.name}: source {sample.source + 1}"
-        text = f"{place} keeps none of {outcome}. Check its files and rules."
+        advice = filter_advice(sample.ledger) or "Check its files and rules."
+        text = f"{place} keeps none of {outcome}. {advice}"
         yield Failure(text, is_whole or not may_be_rare)

@@ -1,15 +1,16 @@
 """What a recipe would build, estimated from the start of a few files. It writes nothing."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 
-from tokenmill.batch import KEPT, Batch, joined_notices
+from tokenmill.batch import KEPT, METADATA, Batch, joined_notices
 from tokenmill.errors import TokenmillError
 from tokenmill.inspection.charts import share_text
 from tokenmill.inspection.display import (
@@ -21,7 +22,9 @@ from tokenmill.inspection.display import (
     printable_line,
     sides_of,
 )
+from tokenmill.inspection.funnel_text import matches_texts, notable, step_text
 from tokenmill.inspection.lengths import length_figures, lengths_rows
+from tokenmill.inspection.text import row_line
 from tokenmill.inspection.tokens import (
     SPELLED_LEGEND,
     TOKENS_LEGEND,
@@ -29,17 +32,23 @@ from tokenmill.inspection.tokens import (
     tokens_line,
 )
 from tokenmill.pipelines.forecast import failures
-from tokenmill.pipelines.job import Job, plan_jobs
+from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.miniature import Miniature, copies_within, paths_of
 from tokenmill.pipelines.recipe import Recipe
-from tokenmill.pipelines.sampling import Sample, sample_source
+from tokenmill.pipelines.sampling import Sample, tokens_of, trained_tokens_of
 from tokenmill.settings import listed
+from tokenmill.shards.funnel import funnel, matches_of, own_changes
 from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.shards.ledger import total
 from tokenmill.shards.lengths import merged
 from tokenmill.shards.summary import by_reason
-from tokenmill.storage import open_folder
+from tokenmill.shards.text_layout import FORMAT_NAMES
+from tokenmill.storage.base import without_secrets
 from tokenmill.tokenizing.backend import compile_backend
 from tokenmill.tokenizing.tokenizer import Tokenizer
 from tokenmill.wording import bytes_text, count_text, counted, printable
+from tokenmill.writer.advice import filter_advice
+from tokenmill.writer.text_rows import stored_rows, text_bytes
 
 _BAD_ROWS_SHOWN = 5  # of each source
 
@@ -47,25 +56,35 @@ _BAD_ROWS_SHOWN = 5  # of each source
 def preview(recipe: Recipe, examples: int, colour: bool, tokens: bool = False) -> Iterator[str]:
     """Yield the lines of the report, and then raise if the run is sure to fail."""
     with TemporaryDirectory(prefix="tokenmill-") as scratch:
-        jobs = plan_jobs(recipe, open_folder(scratch), False, Path(scratch))
-        printer = _ExamplePrinter(jobs[0].encoding.encoder.tokenizer, examples, colour, tokens)
-        errors = []
-        for job in jobs:
+        corpus, printer = (
+            Miniature(recipe, Path(scratch)),
+            _ExamplePrinter(examples, colour, tokens),
+        )
+        errors, has_masks = [], False
+        for name, job in corpus.jobs():
+            if isinstance(job, str):
+                yield printable(f"{name}: not estimated, since {job}")
+                continue
             yield printable(_heading(job))
             samples = []
-            for number in range(len(job.settings.sources)):
+            for number, source in enumerate(job.settings.sources):
+                label = f"source {number + 1}" + (f" ({source.name})" if source.name else "")
                 if number not in job.sources:
-                    yield f"  source {number + 1}: switched off"
+                    yield printable_line(f"  {label}: switched off")
                     continue
-                samples.append(sample := sample_source(job, number))
-                yield printable_line(f"  source {number + 1}: {_about(job, sample)}")
+                samples.append(sample := corpus.sample(job, number))
+                yield printable_line(
+                    f"  {label}: {_about(job, sample, corpus.is_stand_in(source))}"
+                )
                 yield from (printable_line(f"    {line}") for line in _details(job, sample))
-                yield from (f"    {line}" for line in printer.lines(sample))
+                yield from (f"    {line}" for line in printer.lines(job, sample))
+            yield from (printable_line(f"  {line}") for line in _steps(job, samples))
             yield from (f"  {line}" for line in _totals(job, samples))
             found = failures(job, samples)
             errors += [each.text for each in found if each.is_certain]
             yield from (printable(f"  note: {each.text}") for each in found if not each.is_certain)
-        if any(map(_has_mask, jobs)):
+            has_masks |= _has_mask(job)
+        if has_masks:
             yield legend(colour)
         yield from printer.legends
         if errors:
@@ -79,6 +98,8 @@ def _has_mask(job: Job) -> bool:
 def _heading(job: Job) -> str:
     settings = job.settings
     notes = [str(job.encoding.stored_as).replace("_", " "), job.encoding.encoder.content.dtype]
+    if settings.store != "tokens":
+        notes = [f"text in {FORMAT_NAMES[settings.store]}"]
     notes += [f"packed to {settings.pack.length:,}"] if settings.pack else []
     notes += [f"{share:.4g} to {name}" for name, share in (settings.split_into or {}).items()]
     notes += ["without duplicates"] if settings.dedup else []
@@ -87,24 +108,32 @@ def _heading(job: Job) -> str:
     return f"{job.name}: {', '.join(notes)}"
 
 
-def _about(job: Job, sample: Sample) -> str:
-    files, _, hub = job.sources[sample.source]
+def _about(job: Job, sample: Sample, is_stand_in: bool) -> str:
+    files, hub = job.sources[sample.source].files, job.sources[sample.source].hub
     place = hub or files[0].info.path + (", ..." if len(files) > 1 else "")
     size = f"{counted(len(files), 'file')}, {bytes_text(sum(file.info.size for file in files))}"
+    if parent := job.settings.sources[sample.source].from_:
+        place, size = without_secrets(parent), "estimated from its sample" if is_stand_in else size
     if not sample.batches:
         return f"{place} ({size}); not sampled, since each file has to be loaded whole"
     ledger = sample.ledger
     notes = [f"dropped {by_reason(ledger.dropped)}"] if ledger.dropped else []
-    notes += [f"changes: {by_reason(ledger.changes)}"] if ledger.changes else []
+    notes += [f"changes: {changes}"] if (changes := by_reason(own_changes(ledger.changes))) else []
     note = f"; of {counted(ledger.rows_read, 'row')} sampled, {'; '.join(notes)}" if notes else ""
     return f"{place} ({size}), {_amounts(job, [sample])}{note}"
 
 
 def _amounts(job: Job, samples: Sequence[Sample]) -> str:
-    tokens = f"about {count_text(sum(each.tokens * each.scale for each in samples))} tokens"
-    if not _has_mask(job):
-        return tokens
-    return f"{tokens}, {count_text(sum(s.trained_tokens * s.scale for s in samples))} trained"
+    def in_all(count: Callable[[Batch], float]) -> float:
+        return sum(sample.stored(count) for sample in samples)
+
+    if job.settings.store != "tokens":
+        size = in_all(text_bytes)
+        return f"about {count_text(in_all(len))} documents, {bytes_text(size)} of text"
+    tokens = f"about {count_text(in_all(tokens_of))} tokens"
+    return (
+        f"{tokens}, {count_text(in_all(trained_tokens_of))} trained" if _has_mask(job) else tokens
+    )
 
 
 def _details(job: Job, sample: Sample) -> Iterator[str]:
@@ -114,15 +143,43 @@ def _details(job: Job, sample: Sample) -> Iterator[str]:
     yield from (f"bad row: {place}: {cause}" for place, cause in shown)
     if (hidden := sample.ledger.dropped.get("bad_row", 0) - len(shown)) > 0:
         yield f"and {counted(hidden, 'more bad row')}"
+    if not sample.is_empty and (advice := filter_advice(sample.ledger)):
+        yield f"note: {advice}"
+    if sample.max_tokens and sample.batches:
+        available = f"about {count_text(sample.available_tokens)} tokens"
+        if sample.max_tokens > sample.available_tokens:
+            yield f"note: it has only {available}, and max_tokens is {sample.max_tokens:,}"
+        else:
+            yield f"max_tokens takes {share_text(sample.kept_share, 1)} of {available}"
     if len(job.sources) > 1:
         yield from _lengths([sample])
 
 
+def _steps(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
+    is_whole = all(sample.is_whole for sample in samples)
+    about, steps = "" if is_whole else "about ", funnel(paths_of(job, samples))
+    yield from (step_text(step, len(samples), about) for step in notable(steps))
+    seen = total(sample.ledger for sample in samples)
+    for text in matches_texts(matches_of(steps, seen.changes)):
+        yield f"test set {text}{'' if is_whole else ' in the sample'}"
+    for step, found, rows in copies_within(job, samples):
+        share = share_text(found, rows) if found else "none"
+        if is_whole:
+            yield f"{step} drops {share} of all {counted(rows, 'row')}"
+        else:
+            yield (
+                f"{step} drops {share} of the {counted(rows, 'row')} sampled. A sample lacks most "
+                "of its rows' copies, so the run may drop far more"
+            )
+
+
 def _totals(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
-    before = ", before dedup and exclude" if "Dedup" in job.steps else ""
+    left_out = ["dedup and exclude"] * ("Dedup" in job.steps)
+    left_out += ["near_dedup"] * ("NearDedup" in job.steps)
+    before = f", before {', and '.join(left_out)}" if left_out else ""
     yield f"in all: {_amounts(job, samples)}{before}"
     if _has_mask(job) and len(samples) > 1:
-        trained = {s.source + 1: s.trained_tokens * s.scale for s in samples if s.batches}
+        trained = {s.source + 1: s.stored(trained_tokens_of) for s in samples if s.batches}
         in_all = sum(trained.values())
         shares = (f"{share_text(own, in_all)} from source {n}" for n, own in trained.items())
         yield f"trained tokens: {', '.join(shares)}"
@@ -132,12 +189,18 @@ def _totals(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
 def _lengths(samples: Sequence[Sample]) -> Iterator[str]:
     """Each sample counts by the size of its source, or a small source would weigh too much."""
     figures, examples = {}, 0
-    for key, whole in merged(sample.lengths for sample in samples).items():
+    measured = [
+        (own, scale * sample.kept_share)
+        for sample in samples
+        for batch, scale in zip(sample.batches, sample.scales, strict=True)
+        for own in (batch.lengths or {}).values()
+    ]
+    for key, whole in merged(own for own, _ in measured).items():
         weights, cut = Counter[int](), 0.0
-        for sample in samples:
-            if own := sample.lengths.get(key):
-                weights.update({length: n * sample.scale for length, n in own.counts.items()})
-                cut += own.cut * sample.scale
+        for lengths, scale in measured:
+            if own := lengths.get(key):
+                weights.update({length: n * scale for length, n in own.counts.items()})
+                cut += own.cut * scale
         if weights.total():
             figures[key] = length_figures(weights, whole.longest, whole.limit, cut)
             examples = sum(whole.counts.values())
@@ -150,34 +213,41 @@ def _lengths(samples: Sequence[Sample]) -> Iterator[str]:
 class _ExamplePrinter:
     """It shows each source's first examples, and collects the legends that they need."""
 
-    def __init__(self, tokenizer: Tokenizer | None, count: int, colour: bool, tokens: bool) -> None:
-        self._backend = tokenizer and compile_backend(msgspec.json.encode(tokenizer.parsed()))
-        self._controls = tokenizer.controls if tokenizer else {}
+    def __init__(self, count: int, colour: bool, tokens: bool) -> None:
         self._count, self._colour, self._lists_tokens = count, colour, tokens
+        self._tokenizer: Tokenizer | None = None
+        self._backend: Any = None
         self.legends: dict[str, None] = {}
 
-    def lines(self, sample: Sample) -> Iterator[str]:
+    def lines(self, job: Job, sample: Sample) -> Iterator[str]:
+        if (tokenizer := job.encoding.encoder.tokenizer) != self._tokenizer:
+            self._tokenizer = tokenizer
+            self._backend = tokenizer and compile_backend(msgspec.json.encode(tokenizer.parsed()))
         rows = ((batch, row) for batch in sample.batches for row in range(len(batch)))
         for batch, row in islice(rows, self._count):
-            for side in _sides(replace(batch, rows=batch.rows[row : row + 1])):
-                yield from self._side_lines(side)
+            alone = replace(batch, rows=batch.rows[row : row + 1])
+            if job.settings.store != "tokens":
+                yield row_line(stored_rows(alone).to_pylist()[0], self._colour)
+            else:
+                yield from (line for side in _sides(alone) for line in self._side_lines(side))
 
     def _side_lines(self, side: Side) -> Iterator[str]:
         ids, mask = side.ids, side.mask
+        controls = self._tokenizer.controls if self._tokenizer else {}
         decode = self._backend.decode if self._backend else ids_as_text
-        runs, spelled = runs_with_spelled_marked(ids[:MOST_TOKENS], mask, decode, self._controls)
+        runs, spelled = runs_with_spelled_marked(ids[:MOST_TOKENS], mask, decode, controls)
         notes = [counted(spelled, "spelled control token")] if spelled else []
         yield example_line(side, runs, self._colour, notes)
         if spelled:
             self.legends[SPELLED_LEGEND] = None
         if self._lists_tokens and self._backend and ids:  # Without a tokenizer, the text is ids.
-            yield f"  {tokens_line(ids, mask, self._backend.token, self._controls, self._colour)}"
+            yield f"  {tokens_line(ids, mask, self._backend.token, controls, self._colour)}"
             self.legends[TOKENS_LEGEND] = None
 
 
 def _sides(alone: Batch) -> list[Side]:
     """Give what is shown of a batch's only row."""
     (ids,), (mask,) = alone.values("input_ids"), alone.values("mask")
-    kept = (name for name in alone.rows.schema.names if name.startswith(KEPT))
-    columns = {name.removeprefix(KEPT): alone.values(name)[0] for name in kept}
+    kept = (name for name in alone.rows.schema.names if name.startswith((KEPT, METADATA)))
+    columns = {name.partition(".")[2]: alone.values(name)[0] for name in kept}
     return sides_of(ids, mask, columns, bool(alone.content and alone.content.stored.is_preference))

@@ -1,10 +1,11 @@
 """Put the start of a few of a source's files through a job's steps, and write nothing."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from tokenmill.batch import Batch
 from tokenmill.curation.passes import CorpusPass
@@ -15,14 +16,16 @@ from tokenmill.examples.measuring import with_lengths
 from tokenmill.examples.packing import Packer
 from tokenmill.inspection.display import spread
 from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.recipe import Source
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.shards.ledger import Ledger, total
-from tokenmill.shards.lengths import LengthsByLimit, merged
 from tokenmill.sources.file_formats import format_of_name
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import ReadRules, Share
 from tokenmill.sources.units import Task, plan_units
+from tokenmill.trail import in_step
+from tokenmill.writer.text_rows import as_text
 
 _TEXT_BYTES = 1 << 18
 _EXAMPLE_BYTES = 1 << 21  # The high percentiles of length need more rows than a total does.
@@ -36,9 +39,28 @@ class Sample:
 
     source: int
     batches: list[Batch]  # There are none if every file is too slow to open.
-    scale: float  # how many rows of the run each sampled row stands for
+    compared: list[Batch]  # the same, as they are where the job would remove duplicates
+    scales: list[float]  # for each batch, how many rows of the run each of its rows stands for
     is_whole: bool  # whether it holds every row of the source
     error: str | None  # what the run will stop at, though the sample went on
+    repeat: float
+    max_tokens: int | None
+
+    def estimate(self, count: Callable[[Batch], float]) -> float:
+        """Scale up a count of each batch, to the whole source before any budget."""
+        return sum(count(b) * scale for b, scale in zip(self.batches, self.scales, strict=True))
+
+    def stored(self, count: Callable[[Batch], float]) -> float:
+        return self.estimate(count) * self.kept_share
+
+    @cached_property
+    def available_tokens(self) -> float:
+        """A budget applies to each repeat of the source."""
+        return self.estimate(tokens_of) / self.repeat
+
+    @property
+    def kept_share(self) -> float:
+        return min(self.max_tokens / (self.available_tokens or 1), 1) if self.max_tokens else 1
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -48,24 +70,6 @@ class Sample:
     def is_empty(self) -> bool:
         return bool(self.batches) and not any(map(len, self.batches))
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(batch.rows["input_ids"].flatten()) for batch in self.batches)
-
-    @property
-    def trained_tokens(self) -> int:
-        """A batch without a mask is plain text, all of which is trained."""
-        return sum(
-            batch.rows["mask"].flatten().true_count
-            if "mask" in batch.rows.schema.names
-            else len(batch.rows["input_ids"].flatten())
-            for batch in self.batches
-        )
-
-    @cached_property
-    def lengths(self) -> LengthsByLimit:
-        return merged(own for batch in self.batches for own in (batch.lengths or {}).values())
-
     @cached_property
     def problems(self) -> list[tuple[str, str]]:
         """The place and the cause of each batch's first bad rows."""
@@ -73,47 +77,82 @@ class Sample:
         return [(each.locate(row), cause) for each in origins for row, cause in each.problems]
 
 
-def sample_source(job: Job, number: int) -> Sample:
-    """If the recipe's own limits stop the sample, it is taken again without them."""
+def tokens_of(batch: Batch) -> int:
+    return len(batch.rows["input_ids"].flatten())
+
+
+def trained_tokens_of(batch: Batch) -> int:
+    """A batch without a mask is plain text, all of which is trained."""
+    has_mask = "mask" in batch.rows.schema.names
+    return int(batch.rows["mask"].flatten().true_count) if has_mask else tokens_of(batch)
+
+
+def sample_source(job: Job, number: int, stand_in: Sequence[float] = ()) -> Sample:
+    """If the recipe's own limits stop the sample, it is taken again without them.
+
+    `stand_in` has a scale for each chunk, if the source reads another dataset's sample.
+    """
     try:
-        batches, error = list(_batches(job, number, is_lenient=False)), None
+        taken, error = list(_batches(job, number, is_lenient=False)), None
     except TokenmillError as stop:
         try:
-            batches, error = list(_batches(job, number, is_lenient=True)), str(stop)
+            taken, error = list(_batches(job, number, is_lenient=True)), str(stop)
         except TokenmillError:
             raise stop from None
-    files = job.sources[number].files
+    source, files = job.settings.sources[number], job.sources[number].files
+    batches, compared = [each.batch for each in taken], [each.compared for each in taken]
     is_whole = len(batches) == len(files) and all(b.origin.following is None for b in batches)
-    return Sample(number, batches, _scale(job, number, batches), is_whole, error)
+    scales = [_scale(job, number, batches)] * len(batches)
+    if stand_in:
+        scales = _scales_of_stand_in(source, taken, dict(zip(files, stand_in, strict=False)))
+        is_whole = False
+    return Sample(number, batches, compared, scales, is_whole, error, source.repeat, source.budget)
 
 
-def _batches(job: Job, number: int, is_lenient: bool) -> Iterator[Batch]:
+class _Taken(NamedTuple):
+    file: InputFile
+    compared: Batch
+    batch: Batch
+
+
+def _batches(job: Job, number: int, is_lenient: bool) -> Iterator[_Taken]:
     """Yield the first batch of the first file, and then those of files spread over the source."""
-    files, rules, _ = job.sources[number]
-    size = _TEXT_BYTES if STORED_KINDS[str(job.encoding.stored_as)].is_stream else _EXAMPLE_BYTES
+    files, rules = job.sources[number].files, job.sources[number].rules
+    is_plain = STORED_KINDS[str(job.encoding.stored_as)].is_stream or job.settings.store != "tokens"
+    size = _TEXT_BYTES if is_plain else _EXAMPLE_BYTES
     most_bad_rows = sys.maxsize if is_lenient else rules.max_bad_rows
     rules, stored = replace(rules, batch_bytes=size, max_bad_rows=most_bad_rows), 0
+    # A dataset's chunks cost no tokenizing, and each of its sources has only some of them.
+    is_derived = job.settings.sources[number].from_ is not None
     for count, file in enumerate(spread(files)[:_MOST_FILES]):
-        if count >= 3 and stored >= size:
+        if count >= 3 and stored >= size and not is_derived:
             return
         if not _is_slow_to_open(file, rules):
             (unit,) = plan_units([file], rules, number)
             with closing(read_task(Task(unit, Share()))) as batches:
-                batch = _through_steps(job, job.formatters[number].apply(next(batches)), is_lenient)
-            stored += batch.origin.stored_bytes
-            yield batch
+                examples = job.formatters[number].apply(next(batches))
+            stored += examples.origin.stored_bytes
+            yield _Taken(file, *_through_steps(job, examples, is_lenient))
 
 
-def _through_steps(job: Job, batch: Batch, is_lenient: bool) -> Batch:
-    """Leave out corpus steps, which need every batch, and packing, which would reorder."""
+def _through_steps(job: Job, batch: Batch, is_lenient: bool) -> tuple[Batch, Batch]:
+    """Leave out corpus steps, which need every batch, and packing, which would reorder.
+
+    It gives the batch as the first corpus step would get it, and as the sink would.
+    """
+    compared = []
     for step in (each.limits if isinstance(each, Packer) else each for each in job.steps.values()):
-        if is_lenient and isinstance(step, Limits) and step.overlong == "fail":
+        if isinstance(step, CorpusPass):
+            compared.append(batch)
+        elif is_lenient and isinstance(step, Limits) and step.overlong == "fail":
             batch = replace(step, overlong="drop").apply(batch)
-        elif not isinstance(step, CorpusPass):
+        else:
             batch = step.apply(batch)
+    if job.settings.store != "tokens":
+        batch = in_step(batch, "write", {}, partial(as_text, text_format=job.settings.store))
     if batch.content and batch.content.stored.has_tokens:  # A limit has measured them, if any.
         batch = with_lengths(batch, KINDS[str(batch.kind)].sides(batch), None, None)
-    return batch
+    return (*compared, batch)[0], batch
 
 
 def _is_slow_to_open(file: InputFile, rules: ReadRules) -> bool:
@@ -126,9 +165,22 @@ def _is_slow_to_open(file: InputFile, rules: ReadRules) -> bool:
 
 def _scale(job: Job, number: int, batches: list[Batch]) -> float:
     source, files = job.settings.sources[number], job.sources[number].files
-    if source.limit and files[-1].stop_row is not None:
-        whole, part = source.limit, sum(batch.ledger.rows_read for batch in batches)
+    rows = sum(batch.ledger.rows_read for batch in batches)
+    if source.from_:
+        whole, part = sum(file.stop_row or 0 for file in files), rows
+    elif source.limit and files[-1].stop_row is not None:
+        whole, part = source.limit, rows
     else:
         whole = sum(file.info.size for file in files)
         part = sum(batch.origin.stored_bytes for batch in batches)
     return float(whole / (part or 1) * source.repeat)
+
+
+def _scales_of_stand_in(
+    source: Source, taken: Sequence[_Taken], stand_in: Mapping[InputFile, float]
+) -> list[float]:
+    """Each chunk stands for its own number of rows, and may have been read in part or not."""
+    rows = [stand_in[each.file] * (each.file.stop_row or 0) for each in taken]
+    whole = sum(rows) * max(len(stand_in) / _MOST_FILES, 1)
+    share = min(source.limit or whole, whole) / sum(rows) * source.repeat
+    return [n * share / each.batch.ledger.rows_read for n, each in zip(rows, taken, strict=True)]

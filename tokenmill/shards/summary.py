@@ -6,10 +6,12 @@ import msgspec
 
 from tokenmill.shards.columns import describe
 from tokenmill.shards.dataset import Shards
+from tokenmill.shards.funnel import Path, funnel, matches_of, own_changes
 from tokenmill.shards.inputs import Inputs, read_inputs
 from tokenmill.shards.kinds import STORED_KINDS
-from tokenmill.shards.ledger import Ledger
-from tokenmill.wording import counted
+from tokenmill.shards.ledger import Ledger, total
+from tokenmill.shards.text_layout import FORMAT_NAMES
+from tokenmill.wording import bytes_text, counted
 
 _LITDATA_BLOCK = 2049  # a common block size, to show what litdata would leave out
 
@@ -20,7 +22,7 @@ def summarize(shards: Shards) -> dict[str, Any]:
     unaccounted = Ledger(
         rows_read=shards.documents, documents=shards.documents, tokens=shards.tokens
     )
-    inputs = read_inputs(shards.folder, metadata) if metadata else Inputs([], [], [], [])
+    inputs = read_inputs(shards.records, metadata) if metadata else Inputs([], [], [], [])
     kind = shards.index.content.kind if shards.index.content else "text"
     packs, pack_length = (
         sum(c.packs for c in chunks),
@@ -31,7 +33,7 @@ def summarize(shards: Shards) -> dict[str, Any]:
         "format_version": metadata and metadata.format_version,
         "kind": kind,
         **msgspec.to_builtins(metadata.ledger if metadata else unaccounted),
-        "dtype": shards.dtype.name,
+        "dtype": None if shards.is_text else shards.dtype.name,
         "chunks": len(chunks),
         "bytes": sum(chunk.chunk_bytes for chunk in chunks),
         "tokenizer": msgspec.to_builtins(metadata and metadata.content.tokenizer),
@@ -39,6 +41,10 @@ def summarize(shards: Shards) -> dict[str, Any]:
         "pack_length": pack_length,
         "pack_fill": shards.tokens / (packs * pack_length) if packs and pack_length else None,
         "columns": {n: describe(c) for n, c in (metadata.columns if metadata else {}).items()},
+        "metadata": {n: describe(c) for n, c in ((metadata and metadata.metadata) or {}).items()},
+        "steps": (steps := funnel(_paths(inputs))),
+        "unrecorded": total(Ledger(dropped=each.unrecorded) for each in inputs.sources).dropped,
+        "test_sets": matches_of(steps, (metadata.ledger if metadata else unaccounted).changes),
         "damaged_files": [
             {"source": f.source + 1, "path": f.path, "rows_kept": f.rows, "cause": f.damage}
             for f in inputs.files
@@ -55,6 +61,10 @@ def summarize(shards: Shards) -> dict[str, Any]:
     }
 
 
+def _paths(inputs: Inputs) -> list[Path]:
+    return [Path(each.source + 1, each.ledger.rows_read, each.steps) for each in inputs.sources]
+
+
 def _sources(inputs: Inputs) -> list[dict[str, Any]]:
     paths: dict[int, dict[str, None]] = {record.source: {} for record in inputs.sources}
     for file in inputs.files:
@@ -62,6 +72,7 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
     return [
         {
             "source": record.source + 1,
+            "name": record.name or None,
             "hub": record.hub,
             "files": len(paths[record.source]),
             "first_file": next(iter(paths[record.source]), None),
@@ -73,11 +84,22 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
 
 def one_line(shards: Shards) -> str:
     ledger = shards.index.tokenmill.ledger if shards.index.tokenmill else Ledger()
-    notes = {"dropped": by_reason(ledger.dropped), "changes": by_reason(ledger.changes)}
-    return (
-        f"{shards.folder}: {counted(shards.documents, 'document')}, "
-        f"{counted(shards.tokens, 'token')} in {counted(len(shards.index.chunks), 'chunk')}"
-    ) + "".join(f"; {name}: {text}" for name, text in notes.items() if text)
+    notes = {
+        "dropped": by_reason(ledger.dropped),
+        "changes": by_reason(own_changes(ledger.changes)),
+    }
+    told = "".join(f"; {name}: {text}" for name, text in notes.items() if text)
+    documents = [counted(shards.documents, "document")] * (not shards.is_text)
+    return f"{shards.folder}: {', '.join([*documents, amounts_text(shards)])}{told}"
+
+
+def amounts_text(shards: Shards) -> str:
+    chunks, content = shards.index.chunks, shards.index.content
+    if not (shards.is_text and content):
+        return f"{counted(shards.tokens, 'token')} in {counted(len(chunks), 'chunk')}"
+    files = counted(len(chunks), f"{FORMAT_NAMES[content.kind]} file")
+    size = bytes_text(sum(chunk.chunk_bytes for chunk in chunks))
+    return f"{counted(shards.documents, 'document')} in {files} ({size})"
 
 
 def by_reason(counts: dict[str, int]) -> str:

@@ -203,6 +203,16 @@ def _plain(message: Message) -> Message:
     return {"role": message["role"], "content": message["content"]}
 
 
+def stored_rows(batch: Batch) -> pa.RecordBatch:
+    """Give the rows of what `as_text` returned, as they lie in a file."""
+    names = [name for name in batch.rows.schema.names if name not in BOOKKEEPING]
+    return batch.rows.select(names).rename_columns([name.removeprefix(METADATA) for name in names])
+
+
+def text_bytes(batch: Batch) -> int:
+    return int(sizes_of(stored_rows(batch)).sum()) - len(batch)
+
+
 def sizes_of(rows: pa.RecordBatch) -> NDArray[np.int64]:
     """Tell about how many bytes each row holds, in a way that no change of Arrow's can move."""
     return sum(map(_cell_sizes, rows.columns), np.ones(rows.num_rows, np.int64))

@@ -1,0 +1,144 @@
+"""Treat a job's samples as a small corpus of their own, in a scratch folder."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tokenmill.batch import SPLIT, Batch
+from tokenmill.curation.passes import CorpusPass
+from tokenmill.pipelines.job import Job, plan_jobs
+from tokenmill.pipelines.recipe import Recipe, Source, output_name
+from tokenmill.pipelines.sampling import Sample, sample_source
+from tokenmill.shards import funnel
+from tokenmill.storage import open_folder
+from tokenmill.work.exchange import deliver
+from tokenmill.work.receipts import in_order
+from tokenmill.work.workspace import BuildRecord, Workspace
+from tokenmill.writer.chunks import ChunkSink
+from tokenmill.writer.dropped import write_part
+from tokenmill.writer.receipts import Written
+from tokenmill.writer.rows import as_chunk
+
+
+class Miniature:
+    """Plans a recipe's jobs. One that is made from another reads that one's sample, stored here."""
+
+    def __init__(self, recipe: Recipe, scratch: Path) -> None:
+        self._recipe, self._scratch = recipe, scratch
+        self._samples: dict[str, list[Sample]] = {}
+        self._scales: dict[str, list[float]] = {}  # of the stand-ins' chunks, by their outputs
+
+    def jobs(self) -> Iterator[tuple[str, Job | str]]:
+        """Yield each dataset's job, or why it has none. Sample each before asking for the next."""
+        recipe, root = self._recipe, open_folder(self._scratch / "output")
+        waiting, lacking = list(recipe.datasets), set[str]()
+        while ready := [name for name in waiting if not {*recipe.parents(name)} & {*waiting}]:
+            waiting = [name for name in waiting if name not in ready]
+            for name in ready[:]:
+                if missing := lacking.intersection(recipe.parents(name)):
+                    ready.remove(name)
+                    lacking.add(name)
+                    yield name, f"the sample of {min(missing)} holds no documents"
+            for job in plan_jobs(recipe, root, False, self._scratch, ready) if ready else ():
+                yield job.name, (job := job.indexed())
+                if not self._stand_in_for(job):
+                    lacking.add(job.name)
+
+    def is_stand_in(self, source: Source) -> bool:
+        return source.from_ in self._scales
+
+    def sample(self, job: Job, number: int) -> Sample:
+        stand_in = self._scales.get(job.settings.sources[number].from_ or "", ())
+        self._samples.setdefault(job.name, []).append(sample_source(job, number, stand_in))
+        return self._samples[job.name][-1]
+
+    def _stand_in_for(self, job: Job) -> bool:
+        samples = [each for each in self._samples.pop(job.name) if any(map(len, each.batches))]
+        is_parent = any(job.name in self._recipe.parents(name) for name in self._recipe.datasets)
+        for split in job.splits if samples and is_parent else ():
+            self._scales[output_name(job.name, split)] = _write_stand_in(job, samples, split)
+        return bool(samples)
+
+
+def paths_of(job: Job, samples: Sequence[Sample]) -> Iterator[funnel.Path]:
+    for sample in samples:
+        for batch, scale in zip(sample.batches, sample.scales, strict=True):
+            steps, _ = write_part(job.workspace.scratch, batch.trail)
+            yield funnel.Path(sample.source + 1, batch.ledger.rows_read, steps, scale)
+
+
+class Copies(NamedTuple):
+    """What a step of dedup finds when it sees only the samples."""
+
+    step: str
+    found: int
+    rows: int
+
+
+def copies_within(job: Job, samples: Sequence[Sample]) -> Iterator[Copies]:
+    batches = _as_whole([batch for sample in samples for batch in sample.compared])
+    passes = (step for step in job.steps.values() if isinstance(step, CorpusPass))
+    for whole in passes if batches else ():
+        if whole.step.key in ("dedup", "near_dedup") and whole.step.compares_own_rows:
+            own = CorpusPass(whole.step, job.workspace, spools=False)
+            _exchanged(own, batches)
+            rows, batches = sum(map(len, batches)), list(map(own.apply, batches))
+            yield Copies(own.step.key, rows - sum(map(len, batches)), rows)
+
+
+@dataclass(frozen=True)
+class _ChunkForEachBatch(ChunkSink):
+    """All rows of a chunk then stand for equally many."""
+
+    def _write_rows(self, rows: pa.RecordBatch, split: str, key: str) -> Iterator[Written]:
+        if rows.num_rows:
+            yield Written.write(self.workspace.output / split, as_chunk(key, rows))
+
+
+def _write_stand_in(job: Job, samples: Sequence[Sample], split: str) -> list[float]:
+    """Store the samples where the split would lie. Tell how many rows each chunk's stand for.
+
+    A small split would get none of a sample, so it gets them all, and they stand for fewer.
+    """
+    share = job.settings.split_into[split] if job.settings.split_into else 1
+    batches = _as_whole([_unsplit(batch) for sample in samples for batch in sample.batches])
+    scales = (scale * each.kept_share * share for each in samples for scale in each.scales)
+    sampled = {sample.source for sample in samples}
+    inputs = [
+        each._replace(records=[own for own in each.records if own.source in sampled])
+        for each in job.sink.inputs
+    ]
+    sink = _ChunkForEachBatch(Workspace(job.workspace.output / split), 1, True, inputs=inputs)
+    sink.commit(*_exchanged(sink, batches), BuildRecord())
+    ordered = sorted(zip(batches, scales, strict=True), key=lambda pair: pair[0].key)
+    return [scale for batch, scale in ordered if len(batch)]
+
+
+def _unsplit(batch: Batch) -> Batch:
+    names = [name for name in batch.rows.schema.names if name != SPLIT]
+    return replace(batch, rows=batch.rows.select(names), splits=("",), lengths=None)
+
+
+def _as_whole(batches: Sequence[Batch]) -> list[Batch]:
+    """Each batch is the first of its file. An exchange would refuse to start without the others."""
+    counts = Counter(batch.key.source for batch in batches)
+    return [
+        replace(b, origin=replace(b.origin, following=None, units_in_source=counts[b.key.source]))
+        for b in batches
+    ]
+
+
+def _exchanged(exchange: Any, batches: Iterable[Batch]) -> tuple[list[Any], list[Any]]:
+    """Write the batches and run all rounds here. Give the receipts and the results."""
+    receipts = in_order(map(exchange.write, batches))
+    messages = list(exchange.start(receipts))
+    for name, round_ in exchange.rounds.items():
+        groups: dict[Any, list[Any]] = {}
+        for address, content in messages:
+            groups.setdefault(address, []).append(content)
+        messages = [each for group in groups.items() for each in deliver(name, round_, *group)]
+    return receipts, [content for _, content in messages]
