@@ -2,43 +2,36 @@
 
 import logging
 import os
-import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tokenmill.curation.passes import CorpusPass
 from tokenmill.dataset import Dataset
 from tokenmill.errors import TokenmillError, UsageError, WorkGoneError
 from tokenmill.pipelines import WORKER_MODULES
+from tokenmill.pipelines.execution import PartWorkers, finish
 from tokenmill.pipelines.exports import check_export, run_export
 from tokenmill.pipelines.function_record import record_functions
 from tokenmill.pipelines.job import Job
-from tokenmill.pipelines.parts import Assignment, Part, PartResult, do_part
+from tokenmill.pipelines.parts import Part, PartResult, do_part
 from tokenmill.pipelines.recipe import Recipe, output_name
 from tokenmill.pipelines.result import Result, result_of
-from tokenmill.pipelines.resume import is_committed, is_up_to_date, resumed, warn_of_corrected_masks
+from tokenmill.pipelines.resume import is_up_to_date, resumed, warn_of_corrected_masks
 from tokenmill.pipelines.waves import Waves
-from tokenmill.runners.engine import Engine, Graph, Needs, Request, WorkerLostError
+from tokenmill.runners.engine import Engine, Needs, Request
 from tokenmill.runners.launch import start_engine
-from tokenmill.runners.progress import Meter, show_progress, tell
+from tokenmill.runners.progress import tell
 from tokenmill.settings import located
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import DamageError
 from tokenmill.storage import open_folder
-from tokenmill.tokenizing.backend import IS_FAST, SLOW_NOTICE
-from tokenmill.tokenizing.tokenizer import text_backend
 from tokenmill.wording import bytes_text, count_text, duration_text, printable
-from tokenmill.work.receipts import BatchReceipt, Receipts
 
 _LOG = logging.getLogger("tokenmill")
-_TRIES_WITHOUT_PROGRESS = 3
-_ACTIVITIES = {"Clean": "cleaning", "Tokenize": "tokenizing"}
 _AFTER_A_PART = "Once all parts have ended, the same command without --part finishes the rest."
 
 
@@ -122,9 +115,8 @@ def build(engine: Engine, recipe: Recipe, order: Order) -> Result:
                 shares = _do_part(engine, waves, pending, order.part, order.quiet)
                 break
             pending = [resumed(job, engine.workers) for job in pending]
-            with _shown(_meters(pending), order.quiet):
-                if not _finish(engine, pending, order.quiet):
-                    return result_of(waves, shares)
+            if not finish(engine, pending, order.quiet):
+                return result_of(waves, shares)
             waves.finished.update(job.name for job in pending)
             done += pending
         result = result_of(waves, shares)
@@ -161,7 +153,7 @@ def _do_part(
     shares = {}
     for job in jobs:
         try:
-            shares[job.name] = do_part(job, part, _PartWorkers(engine, jobs, quiet))
+            shares[job.name] = do_part(job, part, PartWorkers(engine, jobs, quiet))
         except WorkGoneError:
             if not is_up_to_date(job):
                 raise
@@ -172,39 +164,6 @@ def _do_part(
             error.add_note("Run the command without --part, which redoes damaged work.")
             raise
     return shares
-
-
-@dataclass(frozen=True)
-class _PartWorkers:
-    engine: Engine
-    jobs: Sequence[Job]
-    quiet: bool
-
-    @property
-    def count(self) -> int:
-        return self.engine.workers
-
-    def do(self, job: Job, assignment: Assignment) -> None:
-        def add(pipeline: Any) -> None:
-            from tokenmill.pipelines.part_graph import add_assignment
-
-            add_assignment(assignment, pipeline)
-
-        meter = _meter(job, assignment.receipts, assignment.total_bytes, assignment.done_bytes)
-        with _shown([replace(meter, sequel="ending")], self.quiet):
-            self.engine.run(Graph([add], _warm_ups(self.jobs), tell))
-
-    def exchange(self, job: Job, step: CorpusPass, receipts: Sequence[BatchReceipt]) -> None:
-        def add(pipeline: Any) -> None:
-            from tokenmill.pipelines.part_graph import add_exchange
-
-            add_exchange(step, receipts, pipeline)
-
-        self.engine.run(Graph([add], _warm_ups(self.jobs), tell))
-
-
-def _shown(meters: Sequence[Meter], quiet: bool) -> AbstractContextManager[None]:
-    return nullcontext() if quiet or not sys.stderr else show_progress(meters)
 
 
 def _needs(waves: Waves, jobs: Sequence[Job], overwrite: bool) -> Needs:
@@ -246,82 +205,6 @@ def _tidy(job: Job) -> None:
                 job.workspace.clear_scratch()
     with suppress(TokenmillError):  # A finished output may be read-only by now.
         record_functions(job.workspace, job.sources)
-
-
-def _meters(jobs: Sequence[Job]) -> list[Meter]:
-    return [
-        _meter(job, left.receipts, left.total_bytes, left.earlier_bytes)
-        for job in jobs
-        for left in job.passes
-    ]
-
-
-def _meter(job: Job, receipts: Receipts[Any], total_bytes: int, done_bytes: int) -> Meter:
-    """Name a pass by the costliest thing that it does."""
-    activity, sequel = "writing", job.sink.finishing
-    for name, step in job.steps.items():
-        activity = _ACTIVITIES.get(name, activity)
-        if isinstance(step, CorpusPass):
-            if step.receipts.folder == receipts.folder:
-                activity, sequel = "hashing" if activity == "writing" else activity, "comparing"
-                break
-            activity = "writing" if step.spools else activity
-    return Meter(job.name, activity, sequel, receipts, total_bytes, done_bytes)
-
-
-def _finish(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
-    """After a lost worker or a damaged file, submit what is missing for as long as that helps."""
-    tries, before = 0, _progress(jobs)
-    while True:
-        try:
-            return _execute(engine, jobs, quiet)
-        except WorkGoneError:
-            # Another run's dataset may be the very one that `overwrite` was meant to replace.
-            if any(job.sink.overwrite or not is_up_to_date(job) for job in jobs):
-                raise
-            _LOG.warning("Another job finished the same work first.")
-            for job in jobs:
-                job.workspace.clear_scratch()
-            return True
-        except (WorkerLostError, DamageError) as error:
-            is_damage = isinstance(error, DamageError)
-            jobs = [
-                resumed(job, engine.workers, is_damage) for job in jobs if not is_committed(job)
-            ]
-            if not jobs:
-                return True
-            now = _progress(jobs)
-            tries, before = 0 if now > before else tries + 1, max(now, before)
-            if tries == _TRIES_WITHOUT_PROGRESS:
-                raise
-            cause = getattr(error, "cause", "Some unfinished work was damaged.")
-            _LOG.warning("%s Submitting what is still missing.", cause)
-
-
-def _progress(jobs: Sequence[Job]) -> tuple[int, int]:
-    """Measure the work in a way that grows with any that is finished."""
-    files = (
-        path for job in jobs for path in job.workspace.scratch_files() if "/earlier-" not in path
-    )
-    return -len(jobs), sum(len(job.passes[-1].done) for job in jobs) + len(list(files))
-
-
-def _execute(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
-    def add(job: Job, pipeline: Any) -> None:
-        from tokenmill.pipelines.graph import add_job  # It imports Beam, as the workers now do.
-
-        add_job(job, not engine.is_local, pipeline)
-
-    warm_ups = _warm_ups([job for job in jobs if job.passes[-1].tasks])
-    parts = [partial(add, job) for job in jobs]
-    return engine.run(Graph(parts, warm_ups, _LOG.info if quiet else tell))
-
-
-def _warm_ups(jobs: Sequence[Job]) -> list[Callable[[], object]]:
-    tokenizers = {job.encoding.encoder.tokenizer for job in jobs} - {None}
-    if tokenizers and not IS_FAST:
-        _LOG.warning(SLOW_NOTICE)
-    return [partial(text_backend, each) for each in tokenizers]
 
 
 def _closing(jobs: Sequence[Job], built: dict[str, Shards], seconds: float) -> str:
