@@ -79,7 +79,7 @@ def _other_tokenizer(documents: list[list[int]], tokenizer: Tokenizer) -> str | 
     plain = [ids for ids in plain if len(ids) >= _SHORTEST_RUN]
     if (total := sum(map(len, plain))) < _FEWEST_IDS:
         return None
-    texts = list(map(tokenizer.decoder(), plain))
+    texts = list(map(backend.decode, plain))
     pairs = zip(plain, backend.encode(texts), strict=True)
     kept = sum((Counter(ids) & Counter(again.tolist())).total() for ids, again in pairs)
     if kept >= _LEAST_AGREEMENT * total:
