@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli.arguments import DATASET_OPTIONS, SOURCE_OPTIONS
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.wording import counted, printable
+from tokenmill.wording import printable
 
 if TYPE_CHECKING:
     from tokenmill.pipelines.recipe import Recipe
@@ -162,6 +162,7 @@ def _print_lines(lines: Iterable[str]) -> None:
 
 def verify(arguments: Namespace) -> None:
     from tokenmill.inspection.find import find_datasets
+    from tokenmill.shards.summary import amounts_text
     from tokenmill.shards.verify import find_damage
     from tokenmill.storage import open_folder
 
@@ -171,7 +172,7 @@ def verify(arguments: Namespace) -> None:
         if not own:
             index = shards.index
             checked = "checksums match" if index.tokenmill else "sizes match; it has no checksums"
-            amounts = f"{counted(shards.tokens, 'token')} in {counted(len(index.chunks), 'chunk')}"
+            amounts = amounts_text(shards)
             print(printable(f"{shards.folder} is whole: {amounts}, {checked}."), flush=True)
     if damage:
         raise TokenmillError("\nerror: ".join(damage))
