@@ -136,7 +136,8 @@ def _execute(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
 
 
 def _warm_ups(jobs: Sequence[Job]) -> list[Callable[[], object]]:
-    tokenizers = {job.encoding.encoder.tokenizer for job in jobs} - {None}
+    reading_text = (job for job in jobs if not all(each.raw for each in job.sources.values()))
+    tokenizers = {job.encoding.encoder.tokenizer for job in reading_text} - {None}
     if tokenizers and not IS_FAST:
         _LOG.warning(SLOW_NOTICE)
     return [partial(text_backend, each) for each in tokenizers]
