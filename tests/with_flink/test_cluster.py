@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.corpus.support import recipe_keys
+from tests.curation import whole_crawl
 from tests.runners.recipes import FILES, summary, write_recipe
 from tests.support.datasets import cli, command, contents, ledger
 from tests.support.s3 import SECRET
@@ -80,6 +81,21 @@ def test_every_stage_of_dedup_and_shuffle_gives_the_local_bytes_despite_a_dead_w
     assert contents(s3.download("out", tmp_path / "out")) == contents(tmp_path / "local")
     assert ledger(tmp_path / "out/train")["dropped"].keys() == {"duplicate", "excluded"}
     assert s3.keys("out/train/.tokenmill/scratch") == []
+
+
+@pytest.mark.timeout(480)  # a job of many stages
+def test_a_crawl_with_every_curating_step_gives_the_local_bytes(flink, s3, tmp_path):
+    whole_crawl.write_inputs(tmp_path / "in")
+    inputs = s3.upload(tmp_path / "in", "in")
+    recipe = whole_crawl.write_recipe(tmp_path / "recipe.yaml", inputs, storage=s3.options)
+    assert cli("run", recipe, "--output", tmp_path / "local").returncode == 0
+    done = cli("run", recipe, "--output", f"{s3.root}/out", "--only", "web", *flink.options)
+
+    assert done.returncode == 0, done.stderr
+    assert contents(s3.download("out", tmp_path / "out") / "web") == contents(
+        tmp_path / "local/web"
+    )
+    assert {"contaminated", "near_duplicate"} < ledger(tmp_path / "out/web")["dropped"].keys()
 
 
 def test_a_killed_task_manager_costs_no_finished_work(flink, s3, inputs, local, tmp_path):
