@@ -1,7 +1,7 @@
 """The export that a recipe asks for."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,7 +20,7 @@ def check_export(recipe: Recipe, jobs: Sequence[Job], root: Folder) -> None:
     if "://" in _folder(recipe.export, root):
         raise UsageError("An export goes to a local folder. Give export an absolute output.")
     by_name = {output_name(job.name, split): job for job in jobs for split in job.splits}
-    for name in _names(recipe, recipe.export, list(by_name)).values():
+    for name in _names(recipe, recipe.export, by_name).values():
         encoding, pack = by_name[name].encoding, by_name[name].settings.pack
         length = pack.length if pack else None
         content = msgspec.structs.replace(
@@ -35,7 +35,9 @@ def run_export(
     wanted: Export | None = recipe.export
     if wanted is None:
         return []
-    datasets = {file: built[name] for file, name in _names(recipe, wanted, list(built)).items()}
+    datasets = {file: built[name] for file, name in _names(recipe, wanted, built).items()}
+    if not datasets:
+        return []
     return export(datasets, wanted.format, _folder(wanted, root), wanted.unshifted_mask, overwrite)
 
 
@@ -44,14 +46,22 @@ def _folder(wanted: Export, root: Folder) -> str:
     return os.path.join(root.path, os.path.expanduser(wanted.output))
 
 
-def _names(recipe: Recipe, wanted: Export, built: list[str]) -> dict[str, str]:
-    """Give the datasets to export, by the names of their files. By default, text is left out."""
-    owners, given = outputs_of(recipe.datasets), wanted.datasets
-    of_tokens = [name for name in built if recipe.datasets[owners[name][0]].store == "tokens"]
-    chosen = list(given.values()) if isinstance(given, dict) else given or of_tokens or built
-    for name in (name for name in chosen if name in built and name not in of_tokens):
+def _names(recipe: Recipe, wanted: Export, built: Collection[str]) -> dict[str, str]:
+    """Give those of `built` that are to be exported, by the names of their files.
+
+    The names follow from the whole recipe, so they are the same if a command builds only a part.
+    """
+    stores = {
+        o: recipe.datasets[name].store for o, (name, _) in outputs_of(recipe.datasets).items()
+    }
+    of_tokens = [output for output, store in stores.items() if store == "tokens"]
+    given = wanted.datasets or of_tokens or list(stores)
+    files = given if isinstance(given, dict) else _by_file(given)
+    for name in (name for name in files.values() if name not in of_tokens):
         raise UsageError(f"export: {name} is stored as text, and only tokens can be exported.")
-    if isinstance(given, dict):
-        return given
-    short = {name.rpartition("/")[2].strip(".") or "dataset": name for name in chosen}
-    return short if len(short) == len(chosen) else {n.replace("/", "-"): n for n in chosen}
+    return {file: name for file, name in files.items() if name in built}
+
+
+def _by_file(names: list[str]) -> dict[str, str]:
+    short = {name.rpartition("/")[2].strip(".") or "dataset": name for name in names}
+    return short if len(short) == len(names) else {n.replace("/", "-"): n for n in names}
