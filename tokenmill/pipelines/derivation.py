@@ -16,7 +16,7 @@ from tokenmill.examples.kinds import KINDS
 from tokenmill.fields import Field
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.settings import listed, located
-from tokenmill.shards.index import Content, TokenType
+from tokenmill.shards.index import TokenType
 from tokenmill.sources.parent import Parent, batch_kind, open_parent
 from tokenmill.sources.source import PinnedSource
 from tokenmill.storage import Folder, open_folder
@@ -43,7 +43,7 @@ class Derivation:
         content, settings = self.parents[number].content, self.settings
         text = None if content.stored.has_tokens else False
         checked = Formatter.create(settings.keep, metadata=settings.metadata, text=text)
-        kind = KINDS[_kind_of(content)]
+        kind = KINDS[batch_kind(content.kind)]
         return StoredFormatter(kind, {}, {}, {}, checked.keep, metadata=checked.metadata)
 
     def for_pairs(self, encoder: Encoder) -> Encoder:
@@ -110,10 +110,6 @@ def plan_derivation(
     _tell_of_other_ends(every, settings, tokenizer)
     _tell_of_edits(every, settings)
     return Derivation(parents, msgspec.structs.replace(settings, **inherited), tokenizer)
-
-
-def _kind_of(content: Content) -> str:
-    return batch_kind(content.kind, content.stored.has_mask)
 
 
 def _folder_of(source: Source, recipe: Recipe, root: Folder) -> Folder:
@@ -280,11 +276,10 @@ def check_can_exclude(
             "this dataset without exclude, and derive one from it that has exclude."
         )
     check_can_compare(place, [source.raw for source in other.values() if source.raw])
-    contents = [
-        msgspec.structs.replace(each.encoder.content, kind=str(each.stored_as))
-        for each in encodings
-    ]
-    ours, theirs = (KINDS[_kind_of(content)].compared_as for content in contents)
+    if encodings[1].stored_as in ("parquet", "jsonl"):
+        raise UsageError(f"{place} stores text, which can never equal ids. Have it store tokens.")
+    contents = [each.encoder.content for each in encodings]
+    ours, theirs = (KINDS[batch_kind(str(each.stored_as))].compared_as for each in encodings)
     if ours != theirs:
         raise UsageError(
             f"{place} holds {theirs}, which can never equal this dataset's, {ours}. Name a dataset "

@@ -25,7 +25,14 @@ from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.raw import RawFiles
 from tokenmill.shards.samples import read_mask
 from tokenmill.sources.files import InputFile
-from tokenmill.sources.parent import Parent, ParentRules, as_damaged_input, batch_kind, chunk_number
+from tokenmill.sources.parent import (
+    Parent,
+    ParentRules,
+    as_damaged_input,
+    batch_kind,
+    chunk_number,
+    is_masked,
+)
 from tokenmill.sources.units import Task, Unit
 from tokenmill.sources.where import Where
 from tokenmill.trail import READ, ended
@@ -175,7 +182,7 @@ def _with_tokens(batch: Batch, parent: Parent, pieces: Sequence[_Piece]) -> Batc
     if parent.shards.index.tokenmill is None:
         ids = _as_stored_type(batch, ids, content.dtype)
     columns = {"input_ids": ids.to_column()}
-    if content.stored.has_mask:
+    if is_masked(content.kind):
         mask = _joined([_gathered(read_mask, *each) for each in chosen])
         # Plain text has no mask in a batch, which lets a limit on length split it.
         if not (content.stored.is_causal and mask.values.all()):

@@ -89,10 +89,15 @@ class ParentRules(ReadRules):
         return super().identity, {"from_sources": sorted(self.parent.chosen)}
 
 
-def batch_kind(stored_as: str, has_mask: bool) -> str:
+def is_masked(stored_as: str) -> bool:
+    """Tell whether its batches have a mask. An encoder's inputs do, though they store none."""
+    return STORED_KINDS[stored_as].has_mask or STORED_KINDS[stored_as].has_encoder
+
+
+def batch_kind(stored_as: str, has_mask: bool = True) -> str:
     """Name the kind of a batch of stored documents."""
-    is_usual = has_mask == STORED_KINDS[stored_as].has_mask
-    return f"stored_{stored_as}" if is_usual else f"stored_unmasked_{stored_as}"
+    lacks_mask = is_masked(stored_as) and not has_mask
+    return f"stored_unmasked_{stored_as}" if lacks_mask else f"stored_{stored_as}"
 
 
 def open_parent(folder: Folder, chosen: Sequence[str] = ()) -> Parent:

@@ -13,7 +13,7 @@ from tokenmill.examples.kinds.pairs import PAIR
 from tokenmill.examples.kinds.preferences import PREFERENCE
 from tokenmill.ragged import Ragged
 from tokenmill.shards.kinds import STORED_KINDS
-from tokenmill.sources.parent import batch_kind
+from tokenmill.sources.parent import batch_kind, is_masked
 from tokenmill.tokenizing.encoder import Encoder, delimited
 
 
@@ -90,10 +90,10 @@ def _kind(stored_as: str, has_mask: bool) -> Kind:
     )
     if stored.is_preference:
         return replace(kind, sides=PREFERENCE.sides)
-    return replace(kind, sides=PAIR.sides) if stored.has_encoder and has_mask else kind
+    return replace(kind, sides=PAIR.sides) if stored.has_encoder and stored.has_mask else kind
 
 
 STORED = (
-    *(_kind(name, stored.has_mask) for name, stored in STORED_KINDS.items()),
+    *(_kind(name, is_masked(name)) for name in STORED_KINDS),
     _kind("examples", has_mask=False),  # These are plain text, all of which is trained.
 )
