@@ -79,6 +79,24 @@ class _Words(NamedTuple):
         return span_hashes(self.hashes, self.bounds[texts], np.minimum(self.counts[texts], most))
 
 
+class _Growing:
+    """An array that is built piece by piece. Many small arrays would not give their memory back."""
+
+    def __init__(self, dtype: type[np.generic]) -> None:
+        self._dtype, self._data = np.dtype(dtype), bytearray()
+
+    def __len__(self) -> int:
+        return len(self._data) // self._dtype.itemsize
+
+    def append(self, values: NDArray[Any]) -> None:
+        self._data += values.astype(self._dtype, copy=False).tobytes()
+
+    def taken(self) -> NDArray[Any]:
+        """Hand the array over, and keep none of it."""
+        data, self._data = self._data, bytearray()
+        return np.frombuffer(data, self._dtype)
+
+
 @dataclass
 class _Builder:
     words: int
@@ -86,26 +104,26 @@ class _Builder:
     most_runs: int
     files: dict[tuple[int, str], int] = field(default_factory=dict)
     places: list[NDArray[Any]] = field(default_factory=lambda: [np.empty(0, PLACE)])
-    hashes: list[Hashes] = field(default_factory=list)
-    items: list[NDArray[np.uint32]] = field(default_factory=list)
+    hashes: _Growing = field(default_factory=lambda: _Growing(np.uint64))
+    items: _Growing = field(default_factory=lambda: _Growing(np.uint32))
     openings: list[Hashes] = field(default_factory=list)  # of the short items
     firsts: list[int] = field(default_factory=list)  # each test set's first item
     notices: list[str] = field(default_factory=list)
 
     def add(self, name: str, batches: Iterable[Items]) -> None:
         self.firsts.append(first := self._item_count)
-        parts, runs, size = [], [np.empty(0, np.uint64)], self._run_count
+        parts, runs, before = [], _Growing(np.uint64), len(self.hashes)
         for part in self._parts(name, batches):
             parts.append(part)
             runs.append(self._distinct_runs(part))
-            self._check_size(name, size := size + len(runs[-1]) + len(part.wholes))
+            self._check_size(name, before + max(len(runs), self._item_count - first))
         least = max(_TEMPLATE_ITEMS, int(_TEMPLATE_SHARE * (self._item_count - first)) + 1)
-        template = _frequent(runs, least)
-        before, too_short = self._run_count, list[str]()
+        template = _frequent(runs.taken(), least)
+        too_short = list[str]()
         for part in parts:
             too_short += self._add_part(part, template)
-            self._check_size(name, self._run_count)
-        if self._run_count == before:
+            self._check_size(name, len(self.hashes))
+        if len(self.hashes) == before:
             raise UsageError(
                 f"decontaminate: the test set {name} has no words to look for, so it would seem "
                 "to have no matches. Check its files, and what its sources make of each row."
@@ -129,8 +147,7 @@ class _Builder:
             )
 
     def index(self, names: list[str]) -> RunIndex:
-        hashes, items = np.concatenate(self.hashes), np.concatenate(self.items)
-        self.hashes, self.items = [], []
+        hashes, items = self.hashes.taken(), self.items.taken()
         items = items[np.argsort(hashes, kind="stable")]  # Of equal runs, the first item's is kept.
         hashes.sort()
         sets = np.repeat(
@@ -146,10 +163,6 @@ class _Builder:
     @property
     def _item_count(self) -> int:
         return sum(map(len, self.places))
-
-    @property
-    def _run_count(self) -> int:
-        return sum(map(len, self.hashes))
 
     def _check_size(self, name: str, runs: int) -> None:
         if runs > self.most_runs:
@@ -220,7 +233,7 @@ class _Builder:
         order = np.argsort(items, kind="stable")
         hashes, firsts = np.unique(hashes[order], return_index=True)
         self.hashes.append(hashes)
-        self.items.append((items[order[firsts]] + part.first).astype(np.uint32))
+        self.items.append(items[order[firsts]] + part.first)
         return list(part.wholes.take(alone).to_pylist())
 
     def _too_short(self, texts: pa.Array, words: _Words) -> Integers:
@@ -254,6 +267,7 @@ def build_index(
     builder = _Builder(words, min(words, min_words), most_runs)
     for name, batches in test_sets.items():
         builder.add(name, batches)
+    pa.default_memory_pool().release_unused()  # Sorting needs the memory that the texts took.
     return builder.index(list(test_sets)), builder.notices
 
 
@@ -277,10 +291,8 @@ def _unspaced_letters(text: str) -> int:
     return sum(unicode.is_a(each, unicode.UNSPACED) for each in text)
 
 
-def _frequent(runs: list[Hashes], least: int) -> Hashes:
-    """Give the hashes that occur at least so often. It empties the list, to save memory."""
-    ordered = np.concatenate(runs)
-    runs.clear()
+def _frequent(ordered: Hashes, least: int) -> Hashes:
+    """Give the hashes that occur at least so often. It sorts the array in place."""
     ordered.sort()
     later = ordered[least - 1 :]
     return np.unique(later[later == ordered[: len(later)]])
