@@ -30,7 +30,8 @@ class ExampleEncoder:
 
     def apply(self, batch: Batch) -> Batch:
         batch = self._encode(settled(batch))
-        return ended(batch, "tokenize", self._written(KINDS[batch.kind or "text"]))
+        kind = KINDS[batch.kind or "text"]
+        return batch if kind.is_stored else ended(batch, "tokenize", self._written(kind))
 
     def _written(self, kind: Kind) -> dict[str, object]:
         """The index names the tokenizer by its content, since a copy may lie anywhere."""
@@ -61,4 +62,4 @@ class ExampleEncoder:
         content = msgspec.structs.replace(encoder.content, kind=stored_as, decoder_start_id=start)
         tokenizer = encoder.tokenizer.definition if encoder.tokenizer else b""
         batch = replace(batch, kind=kind.name, content=content, tokenizer=tokenizer)
-        return without_untrainable(batch)
+        return batch if kind.is_stored else without_untrainable(batch)

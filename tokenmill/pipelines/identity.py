@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
 from tokenmill.curation.cleaning import Cleaner
+from tokenmill.curation.step import Identified
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.lengths import Limits
@@ -98,11 +99,11 @@ def whole_plan(
     """Fingerprint all that a finished dataset depends on."""
     bound = {settings.max_document_bytes} - {DEFAULT_DOCUMENT_BYTES}
     hubs, names = [source.hub for source in sources], [source.name for source in sources]
-    added = [*bound, *([names] if any(names) else [])]
+    added = [*bound, *([names] if any(names) else []), *(s.raw for s in sources if s.raw)]
     return fingerprint([unit.fingerprint for unit in units], settings.max_bad_rows, hubs, *added)
 
 
-def reference_unit(unit: str, ordinal: int, split: str, then: Cleaner | None) -> str:
+def reference_unit(unit: str, ordinal: int, split: str, then: Identified | None) -> str:
     """Fingerprint a unit of another dataset, as the reference source with this ordinal reads it."""
     return fingerprint(unit, -1 - ordinal, split, *([then.identity] if then else []))
 

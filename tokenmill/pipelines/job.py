@@ -18,6 +18,7 @@ from tokenmill.curation.near import MinHashDedup
 from tokenmill.curation.passes import CorpusPass, CorpusStep
 from tokenmill.curation.texts import has_text
 from tokenmill.errors import UsageError
+from tokenmill.examples.derived import AsStored, splitter_for
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds.kind import Kind
@@ -34,6 +35,7 @@ from tokenmill.pipelines.contamination import (
     match_report,
     with_index,
 )
+from tokenmill.pipelines.derivation import Derivation, check_can_exclude, plan_derivation
 from tokenmill.pipelines.function_record import as_known_in
 from tokenmill.pipelines.imports import tokenizer_rules, warn_of_doubtful_ids
 from tokenmill.pipelines.making import making_of
@@ -42,12 +44,13 @@ from tokenmill.pipelines.references import References, Selection, check_comparab
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import listed, located
 from tokenmill.shards.kinds import STORED_KINDS
-from tokenmill.sources.source import PinnedSource, pin_source
+from tokenmill.sources.parent import Parent
+from tokenmill.sources.source import PinnedSource, pin_parent, pin_source
 from tokenmill.sources.units import Task, Unit, plan_units
 from tokenmill.storage import Folder, Place
 from tokenmill.tokenizing.encoder import Encoder
 from tokenmill.tokenizing.special import chosen_tokens
-from tokenmill.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.tokenizing.tokenizer import load_tokenizer
 from tokenmill.work.receipts import Receipts
 from tokenmill.work.workspace import REVISION, BuildRecord, Workspace
 from tokenmill.writer.chunks import ChunkSink, batch_bytes_for
@@ -125,7 +128,8 @@ def plan_jobs(
     jobs = {}
     for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
         workspace = Workspace(root if name == "." else root / name)
-        jobs[name] = _plan_job(recipe, name, tokenizer, workspace, overwrite, scratch)
+        derivation = plan_derivation(recipe, name, tokenizer, root, workspace)
+        jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
     screened = (_with_test_sets(jobs[name], jobs, recipe) for name in names)
     compared = (_with_corpus_steps(job, jobs, recipe) for job in screened)
     return [_with_old_chats_guarded(_with_budget(job, recipe.seed)) for job in compared]
@@ -134,12 +138,12 @@ def plan_jobs(
 def _plan_job(
     recipe: Recipe,
     name: str,
-    tokenizer: Tokenizer | None,
+    derivation: Derivation,
     workspace: Workspace,
     overwrite: bool,
     scratch: Path,
 ) -> Job:
-    settings: DatasetSettings = recipe.datasets[name]
+    settings, tokenizer, parents = derivation.settings, derivation.tokenizer, derivation.parents
     enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
     cleaners = {
         n: Cleaner.create(s.clean + settings.clean, recipe.folder, recipe.storage)
@@ -148,6 +152,8 @@ def _plan_job(
     as_text = settings.store != "tokens"
     formatters = {
         n: s.formatter(settings.keep, as_text or bool(tokenizer), _metadata(settings, cleaners[n]))
+        if n not in parents
+        else derivation.formatter(n)
         for n, s in enabled.items()
     }
     for number, formatter in formatters.items():
@@ -155,8 +161,10 @@ def _plan_job(
     if as_text:
         encoding = text_encoding(name, settings, formatters.values())
     else:
-        encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], tokenizer)
+        encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], derivation)
     splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
+    tables = [parent.raw for parent in parents.values()]
+    splitter = splitter and splitter_for(splitter, tables, f"datasets.{name}: split_into")
     length = settings.max_length or (settings.pack.length if settings.pack else None)
     limits = Limits(length, settings.max_decoder_length, settings.overlong)
     shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
@@ -165,7 +173,9 @@ def _plan_job(
         formatter = formatters[number]
         if tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
             chosen_tokens(tokenizer, formatter.special_tokens)
-        pinned = _pin(recipe, settings, source, formatter, encoding.encoder, scratch)
+        pinned = _pin(
+            recipe, settings, source, formatter, encoding.encoder, scratch, parents.get(number)
+        )
         warn_of_doubtful_ids(pinned, formatter, encoding.encoder)
         if function := pinned.rules.function:
             function = as_known_in(workspace, number, function)
@@ -177,7 +187,7 @@ def _plan_job(
         recorded |= own | identity.source_extent(number, source, recipe.seed)
     record = BuildRecord(
         settings=recorded,
-        files=[(number, file.name) for number, source in sources.items() for file in source.files],
+        files=[(number, file) for number, source in sources.items() for file in source.raw_names],
         plan=identity.whole_plan(units, settings, sources.values()),
         revision=REVISION,
         making=making_of(recipe, name, not as_text),
@@ -246,6 +256,7 @@ def _pin(
     formatter: Formatter,
     encoder: Encoder,
     scratch: Path,
+    parent: Parent | None,
 ) -> PinnedSource:
     shared = replace(
         settings.rules(batch_bytes_for(settings.chunk_tokens), recipe.seed),
@@ -256,6 +267,8 @@ def _pin(
         imports=tokenizer_rules(encoder),
         is_revised=formatter.is_revised if formatter.kind.uses_chat_template else None,
     )
+    if parent:
+        return pin_parent(source, shared, parent)
     return pin_source(source, shared, recipe.storage, recipe.folder, scratch)
 
 
@@ -272,10 +285,14 @@ def _with_test_sets(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
     return replace(job, steps=steps, units=units, test_sets=test_sets, record=record)
 
 
+def _job_of(output: str, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
+    return jobs[output if output in jobs else outputs_of(recipe.datasets)[output][0]]
+
+
 def _readings(output: str, jobs: Mapping[str, Job], recipe: Recipe) -> list[Reading]:
     """Say how to read each source of another dataset, or of one of its splits."""
-    name, split = (output, "") if output in jobs else outputs_of(recipe.datasets)[output]
-    other = jobs[name]
+    other = _job_of(output, jobs, recipe)
+    split = "" if output in jobs else outputs_of(recipe.datasets)[output][1]
     splitter = other.splitter if split else None
     return [
         Reading(
@@ -341,9 +358,14 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
     references = References(first=len(job.settings.sources))
     for output in sorted(set(listed(job.settings.exclude))):
         readings, place = _readings(output, jobs, recipe), f"datasets.{job.name}.exclude: {output}"
-        check_comparable(job.formatters.values(), (r.selection.formatter for r in readings), place)
+        other, first = _job_of(output, jobs, recipe), None
+        if any(each.parent for own in (job, other) for each in own.sources.values()):
+            check_can_exclude(job.sources, other.sources, (job.encoding, other.encoding), place)
+            first = AsStored(other.encoding)
+        else:
+            check_comparable(job.formatters.values(), other.formatters.values(), place)
         for source, units, selection in readings:
-            for then in (None, *_other_cleaners(job, selection)):
+            for then in (first, *_other_cleaners(job, selection)):
                 references.add(source, units, replace(selection, then=then))
             for added in references.sources.keys() - references.datasets.keys():
                 references.datasets[added] = output, units[0].source
@@ -362,9 +384,9 @@ def _other_cleaners(job: Job, selection: Selection) -> list[Cleaner]:
 
 
 def _encoding(
-    recipe: Recipe, name: str, kinds: Collection[Kind], tokenizer: Tokenizer | None
+    recipe: Recipe, name: str, kinds: Collection[Kind], derivation: Derivation
 ) -> ExampleEncoder:
-    settings: DatasetSettings = recipe.datasets[name]
+    settings, tokenizer = derivation.settings, derivation.tokenizer
     try:
         stored_as = _stored_as(kinds, settings)
     except UsageError as error:
@@ -376,7 +398,7 @@ def _encoding(
     # A missing EOS is reported here, before any file is listed.
     encoder.delimiters(by_default=any(kind.templates for kind in kinds))
     has_encoder = STORED_KINDS[stored_as].has_encoder
-    return ExampleEncoder(encoder.for_pairs() if has_encoder else encoder, stored_as)
+    return ExampleEncoder(derivation.for_pairs(encoder) if has_encoder else encoder, stored_as)
 
 
 def _stored_as(kinds: Collection[Kind], settings: DatasetSettings) -> str:
@@ -393,7 +415,8 @@ def _stored_as(kinds: Collection[Kind], settings: DatasetSettings) -> str:
     }
     for setting in (each for each in settings.given(*applies) if not applies[each]):
         raise UsageError(f"{setting} does not apply to a dataset of {name}.")
-    if settings.overlong == "split" and not is_plain:
+    may_be_plain = (k.stored_as == "text" or (k.is_stored and stored.is_causal) for k in kinds)
+    if settings.overlong == "split" and not all(may_be_plain):
         raise UsageError(SPLIT_NEEDS_TEXT)
     if not stored.has_tokens and not settings.keep:
         raise UsageError("with text: false, only kept columns are stored, so it needs keep.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenmill.batch import SPLIT, Batch, Step
 from tokenmill.curation.cleaning import Cleaner
+from tokenmill.curation.step import Identified
 from tokenmill.errors import UsageError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.splits import Splitter
@@ -23,7 +24,7 @@ class Selection:
     cleaner: Cleaner
     splitter: Splitter | None
     split: str
-    then: Cleaner | None = None  # These steps are those of the dataset that excludes it.
+    then: Identified | None = None  # These steps are those of the dataset that excludes it.
 
     @property
     def shown(self) -> dict[str, Any]:

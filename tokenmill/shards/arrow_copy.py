@@ -13,8 +13,9 @@ import pyarrow as pa
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import fingerprint
 from tokenmill.labels import IGNORE
+from tokenmill.shards.arrow_columns import arrow_column, arrow_type
 from tokenmill.shards.chunk import Chunk
-from tokenmill.shards.columns import read_column, stored_leaf
+from tokenmill.shards.columns import METADATA, read_column, stored_leaf
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import ColumnType, Content
 from tokenmill.shards.layout import Array
@@ -24,6 +25,7 @@ from tokenmill.shards.samples import read_bounds, read_mask
 _COPY_VERSION = 1  # It is part of a copy's name, so raise it when the rows change.
 _TOKENS_A_BATCH, _ROWS_A_BATCH = 2**20, 4096
 _PREFERENCE_COLUMNS = ("chosen_ids", "rejected_ids", "chosen_labels", "rejected_labels")
+_METADATA = "metadata"
 _LEAVES = {"bool": pa.bool_(), "int": pa.int64(), "text": pa.large_string()}
 
 
@@ -74,7 +76,11 @@ def _schema(shards: Shards) -> pa.Schema:
                 f"{shards.folder} keeps a column named {name}, as its tokens would be. Build it "
                 "with another name for that column."
             )
-    return pa.schema(fields | {name: _arrow_type(kept) for name, kept in shards.columns.items()})
+    fields |= {name: _arrow_type(kept) for name, kept in shards.columns.items()}
+    if shards.metadata and _METADATA not in fields:  # A kept column of that name comes first.
+        described = {name: arrow_type(own) for name, own in shards.metadata.items()}
+        fields[_METADATA] = pa.struct(described)
+    return pa.schema(fields)
 
 
 def _arrow_type(column: ColumnType) -> pa.DataType:
@@ -97,6 +103,12 @@ def _batch(shards: Shards, chunk: Chunk, first: int, end: int, schema: pa.Schema
     arrays = _token_arrays(_content(shards), chunk, read_bounds(chunk, first, end))
     for name, column in shards.columns.items():
         arrays[name] = pa.array(read_column(chunk, name, column, first, end), _arrow_type(column))
+    if shards.metadata and _METADATA not in arrays:
+        cells = [
+            arrow_column(chunk, METADATA + name, column, first, end)
+            for name, column in shards.metadata.items()
+        ]
+        arrays[_METADATA] = pa.StructArray.from_arrays(cells, list(shards.metadata))
     return pa.record_batch([arrays[field.name].cast(field.type) for field in schema], schema=schema)
 
 

@@ -46,11 +46,13 @@ class Transform(beam.PTransform):
 
     input: Input | None = None  # It is set where batches begin.
     passes_batches_on = False  # It is set where Beam cannot see that the output is the input.
+    _is_planned = False  # A recipe's plan has made the checks that `expand` would.
     _set_up: Callable[..., None]
 
     @classmethod
     def _of(cls, *arguments: Any, **more: Any) -> Self:
         transform = cls.__new__(cls)
+        transform._is_planned = True
         transform._set_up(*arguments, **more)
         return transform
 
@@ -66,7 +68,7 @@ class Transform(beam.PTransform):
         return dict(self._shown)
 
 
-def inputs_of(batches: beam.PCollection, consumer: str) -> list[Input]:
+def inputs_by_label(batches: beam.PCollection) -> dict[str, Input]:
     """Find each `Read` and `BatchRows` whose batches flow into this collection."""
     found, seen, waiting = {}, set(), [batches]
     while waiting:
@@ -84,7 +86,12 @@ def inputs_of(batches: beam.PCollection, consumer: str) -> list[Input]:
             found[label] = transform.input
         else:
             waiting += inputs
-    labels: dict[int, str] = {}
+    return found
+
+
+def inputs_of(batches: beam.PCollection, consumer: str) -> list[Input]:
+    """Do the same, and refuse inputs that share a source's number."""
+    found, labels = inputs_by_label(batches), dict[int, str]()
     for label, source in sorted((label, n) for label, each in found.items() for n in each.sources):
         if labels.setdefault(source, label) != label:
             raise UsageError(

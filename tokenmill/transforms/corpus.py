@@ -12,9 +12,11 @@ from apache_beam.pvalue import AsIter
 from tokenmill.batch import Batch
 from tokenmill.curation.exact import ExactDedup
 from tokenmill.curation.passes import CorpusPass, CorpusStep
+from tokenmill.examples.derived import check_can_compare
 from tokenmill.settings import Location
 from tokenmill.storage import Folder, Options, open_folder
 from tokenmill.transforms.base import Transform, earlier_receipts, inputs_of, run_exchange
+from tokenmill.transforms.derived import check_has_text, tables_of
 from tokenmill.work.workspace import Workspace, remove_empty_folders
 
 
@@ -48,6 +50,10 @@ class CorpusTransform(Transform):
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         own, start, done = self._pass, batches.pipeline, self._done
         inputs_of(batches, self.label)
+        if not self._is_planned and isinstance(own.step, ExactDedup):
+            check_can_compare("Dedup", tables_of(batches))
+        elif not self._is_planned:
+            check_has_text(batches, own.step.name)
         if self._owns_scratch:
             own = replace(own, workspace=Workspace(new_folder(own.workspace.output)))
         signed = {"Sign": batches}

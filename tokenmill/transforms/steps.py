@@ -10,6 +10,7 @@ import apache_beam as beam
 from tokenmill.batch import Batch, Step
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.errors import UsageError
+from tokenmill.examples.derived import splitter_for
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.lengths import Limits, Overlong
@@ -21,6 +22,7 @@ from tokenmill.storage import Options
 from tokenmill.tokenizing.encoder import Delimiter, Encoder
 from tokenmill.tokenizing.tokenizer import load_tokenizer
 from tokenmill.transforms.base import Transform
+from tokenmill.transforms.derived import check_has_text, tables_of
 
 
 class StepTransform(Transform):
@@ -29,8 +31,17 @@ class StepTransform(Transform):
         self._show(step.shown)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        applying = beam.ParDo(_Apply(self._step)).with_output_types(Batch)
+        step = self._step if self._is_planned else self._fitted_to(batches)
+        applying = beam.ParDo(_Apply(step)).with_output_types(Batch)
         return batches | type(self).__name__ >> applying
+
+    def _fitted_to(self, batches: beam.PCollection) -> Step:
+        """Allow for inputs that are tokenized already."""
+        if isinstance(self._step, Splitter):
+            return splitter_for(self._step, tables_of(batches), "Split")
+        if not isinstance(self._step, ExampleEncoder | Limits | Packer):
+            check_has_text(batches, type(self).__name__)
+        return self._step
 
 
 class _Apply(beam.DoFn):
