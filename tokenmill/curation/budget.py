@@ -105,15 +105,19 @@ class Budget:
     raw_files: Mapping[int, NumberedFiles]  # for each source that is a dataset
 
     name = "Budget"
-    key = folder = "budget"
+    key = "max_tokens"
+    folder = "budget"
     width = 2
-    bytes_a_task = None
     reasons = ("over_budget",)
     compares_own_rows = True
 
-    @property
-    def written(self) -> dict[str, object]:
-        return {}
+    def written(self, source: int) -> dict[str, object]:
+        own = [(repeat, quota) for (n, repeat), quota in self.quotas.items() if n == source]
+        if not own:
+            return {}
+        last, quota = max(own)
+        repeat = None if quota.share == 1 else round(last + quota.share, 12)
+        return {"max_tokens": quota.max_tokens, "repeat": repeat, "seed": self.seed}
 
     def rounds(self, scratch: Folder) -> dict[str, Round | Revisit]:
         return {
