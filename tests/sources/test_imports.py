@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.corpora import MEGATRON_TYPES, read_all, write_megatron
-from tests.support.datasets import GPT2, build, documents, ledger, write_jsonl
+from tests.support.datasets import GPT2, build, documents, ledger, notices, write_jsonl
 from tests.support.proxy import Proxy
 from tests.support.texts import PROSE, own_ids, sentences, stored
 from tests.support.web import files_of
@@ -251,6 +251,24 @@ def test_a_flat_array_gives_the_same_rows_in_any_batches(
 def test_a_wrong_type_or_tokenizer_or_file_is_refused(tmp_path, make, keys, message):
     with pytest.raises(TokenmillError, match=message):
         build(tmp_path / "out", flat(make(tmp_path / "a.npy"), **keys), max_bad_rows=9)
+
+
+def test_a_file_that_lacks_the_eos_of_the_others_gets_a_notice(tmp_path, monkeypatch):
+    write_flat(tmp_path / "in/a.bin", [5, 0])
+    write_flat(tmp_path / "in/b.bin", [6] * 10)
+    source = flat(tmp_path / "in", dtype="uint16")
+    assert imported(tmp_path, source) == [[5, 0], [6] * 10]
+    assert "b.bin: Documents are cut at the id 0. It does not" in notices(tmp_path / "out")[0]
+    monkeypatch.setattr(flat_ids, "PIECE_IDS", 4)
+    assert documents(build(tmp_path / "cut", source)) == [[5, 0], [6] * 4, [6] * 6]
+    assert ledger(tmp_path / "cut")["changes"] == {"cuts_in_long_documents": 1}
+    assert "Over 4 ids in a row lack it" in notices(tmp_path / "cut")[0]
+
+
+def test_a_pair_without_documents_may_lie_among_others(tmp_path):
+    write_megatron(tmp_path / "in/a", [])
+    write_megatron(tmp_path / "in/b", AS_SEQUENCES)
+    assert imported(tmp_path, tmp_path / "in/*.idx") == DOCUMENTS
 
 
 def test_an_error_far_into_an_array_gives_the_number_of_its_document(tmp_path):

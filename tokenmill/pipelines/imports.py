@@ -55,7 +55,7 @@ def warn_of_doubtful_ids(source: PinnedSource, formatter: Formatter, encoder: En
 
 
 def _first_documents(file: InputFile, rules: ReadRules) -> list[list[int]]:
-    """Long ones lose their middle. Damage is left for the job to report."""
+    """A long one gives only its start and its last id. Damage is left for the job to report."""
     plain = ReadRules(
         _SAMPLE_BYTES, format=rules.format, imports=rules.imports, max_bad_rows=sys.maxsize
     )
@@ -65,7 +65,7 @@ def _first_documents(file: InputFile, rules: ReadRules) -> list[list[int]]:
             rows = next(batches).rows
     except DamagedFileError:
         return []
-    cells = (cell.values for cell in rows["input_ids"] if len(cell))
+    cells = [cell.values for cell in rows["input_ids"] if len(cell)] if len(rows) else []
     return [
         ids[: len(ids) - 1][:_IDS_A_DOCUMENT].to_pylist() + ids[-1:].to_pylist() for ids in cells
     ]

@@ -49,13 +49,12 @@ def _segments(array: StoredArray, reading: Reading) -> Iterator[Segment]:
         start, stop = int(bounds[0]), int(bounds[-1])
         if start < stop and number in share:
             segment = Segment(reading, number, first_row, partial(_locate, reading, start))
-            add_documents(segment, Ragged(window.ids(start, stop), bounds - start))
+            ids = window.ids(start, stop)
+            add_documents(segment, Ragged(ids, bounds - start))
             segment.following = stop // step if stop < array.length else None
             segment.stored_bytes = (stop - start) * array.dtype.itemsize
             segment.stored_bytes += 0 if number else array.offset
-            if cuts and reading.rules.imports.boundary is not None:
-                segment.changes["cuts_in_long_documents"] += cuts
-                segment.notices.add(_cut_notice(reading.rules.imports))
+            _note_missing_boundaries(segment, cuts, ids if len(ids) == array.length else None)
             yield segment
         following, first_row = stop // step, first_row + len(bounds) - 1
         if reading.file.stop_row is not None and first_row >= reading.file.stop_row:
@@ -113,10 +112,19 @@ class _Window:
         return np.concatenate([*found, [furthest]])
 
 
-def _cut_notice(rules: ImportRules) -> str:
-    return (
-        f"Over {PIECE_IDS:,} ids in a row lack the id {rules.boundary}, which marks documents, so "
-        "they are stored as several. Check that the file has the same tokenizer as the others."
+def _note_missing_boundaries(segment: Segment, cuts: int, whole_file: NDArray[Any] | None) -> None:
+    if (boundary := segment.rules.imports.boundary) is None:
+        return
+    if cuts:
+        segment.changes["cuts_in_long_documents"] += cuts
+        found = f"Over {PIECE_IDS:,} ids in a row lack it, and are stored as several documents"
+    elif whole_file is not None and boundary not in whole_file:
+        found = "It does not occur in this file, which is stored as one document"
+    else:
+        return
+    segment.notices.add(
+        f"Documents are cut at the id {boundary}. {found}. Check that the file has the same "
+        "tokenizer as the others."
     )
 
 
