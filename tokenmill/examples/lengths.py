@@ -71,6 +71,8 @@ class Limits:
         if not is_long.any():
             return batch
         is_plain = "mask" not in batch.rows.schema.names and not is_prompt
+        if batch.kind == "stored_examples" and self.overlong in (None, "split"):
+            return _split_if_plain(batch, is_long, int(limits[0]), self.overlong)
         match self.overlong or ("split" if is_plain else "drop"):
             case "drop":
                 return batch.filter(~is_long, "too_long")
@@ -141,13 +143,27 @@ def _truncated(batch: Batch, sides: NDArray[np.int64], limits: NDArray[np.int64]
     return without_untrainable(with_counts(batch, changes))
 
 
+def _split_if_plain(
+    batch: Batch, is_long: NDArray[np.bool_], limit: int, overlong: Overlong | None
+) -> Batch:
+    """A stored dataset may mix plain text, all of which is trained, with other examples."""
+    mask = Ragged.of_column(batch.rows["mask"])
+    is_lost = is_long & (mask.sums() < mask.lengths)
+    if overlong == "split" and is_lost.any():
+        raise TokenmillError(SPLIT_NEEDS_TEXT)
+    return _split(batch.filter(~is_lost, "too_long"), limit)
+
+
 def _split(batch: Batch, limit: int) -> Batch:
     ids = Ragged.of_column(batch.rows["input_ids"])
     counts = -(-ids.lengths // limit)
     rows = np.repeat(np.arange(len(batch)), counts)
     ordinals = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
     bounds = np.append(ids.bounds[rows] + ordinals * limit, ids.bounds[-1])
-    pieces = replace(batch, rows=batch.rows.drop_columns("input_ids").take(rows))
-    pieces = pieces.with_column("input_ids", Ragged(ids.values, bounds).to_column())
+    cut = [name for name in ("input_ids", "mask") if name in batch.rows.schema.names]
+    pieces = replace(batch, rows=batch.rows.drop_columns(cut).take(rows))
+    for name in cut:
+        values = Ragged.of_column(batch.rows[name]).values
+        pieces = pieces.with_column(name, Ragged(values, bounds).to_column())
     changes = {"split_documents": int(np.count_nonzero(counts > 1))}
     return with_counts(pieces, changes, rows_added=len(rows) - len(batch))

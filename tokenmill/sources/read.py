@@ -25,7 +25,9 @@ from tokenmill.batch import (
 )
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.sources.arena import join_pieces
+from tokenmill.sources.derived import read_documents
 from tokenmill.sources.formats.choose import read_file
+from tokenmill.sources.parent import ParentRules
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment
 from tokenmill.sources.units import Task, Unit
@@ -36,6 +38,9 @@ _START_BYTES = 1 << 16
 
 def read_task(task: Task) -> Generator[Batch]:
     unit = task.unit
+    if isinstance(unit.rules, ParentRules):
+        yield from read_documents(task, unit.rules)
+        return
     if len(unit.files) > 1:
         yield from _read_group(task)
         return
