@@ -6,12 +6,13 @@ from itertools import pairwise
 
 import pyarrow as pa
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.corpus.support import stored, tiny  # noqa: F401
+from tests.corpus.support import inputs_of, stored, tiny  # noqa: F401
 from tests.support.datasets import SMALL_TOKENIZER, run_without_beam, write_jsonl
-from tests.support.manual import format_reader
+from tests.support.manual import example, format_reader
 from tokenmill import Recipe, TokenLoader, TokenmillError
 from tokenmill.cells import plain_column, to_column
 from tokenmill.shards.columns import column_type, encode_column
@@ -130,3 +131,12 @@ def test_text_that_keep_made_into_examples_is_refused_with_the_remedy(tmp_path):
     ):
         with pytest.raises(TokenmillError, match="list 'score' under metadata instead of keep"):
             refused()
+
+
+def test_the_manuals_example_selects_rows_and_stores_their_metadata(tmp_path):
+    rows = [{**row, "lang": ["en", "fr"][n % 2]} for n, row in enumerate(ROWS[:7])]
+    write_jsonl(tmp_path / "pages.jsonl", rows)
+    keys = yaml.safe_load(example("docs/recipes.md", "name: pages"))
+    run_without_beam(Recipe(**keys | {"tokenizer": SMALL_TOKENIZER}, folder=tmp_path))
+    assert cells(tmp_path / "data/edu", "url") == ["é/4", "é/6"]
+    assert inputs_of(tmp_path / "data/edu")["sources"][0]["name"] == "pages"
