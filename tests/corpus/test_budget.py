@@ -100,6 +100,20 @@ def test_budgets_are_nested_close_and_even_even_among_copies(tmp_path):
     assert all(100 < count < 150 for count in strata.values())
 
 
+def test_a_raw_source_and_its_dataset_give_the_same_documents(tiny, tmp_path):
+    source = write_ids(tmp_path / "in", some_lengths())
+    expected = ids_in(built(tmp_path / "raw", source | {"max_tokens": 100}))
+    built(tmp_path / "whole", source, shuffle=True)
+    build(tmp_path / "larger", {"from": tmp_path / "whole", "max_tokens": 200}, tokenizer=None)
+    for parent in ("whole", "larger"):
+        build(
+            tmp_path / f"of {parent}",
+            {"from": tmp_path / parent, "max_tokens": 100},
+            tokenizer=None,
+        )
+        assert sorted(documents(tmp_path / f"of {parent}")) == expected
+
+
 def test_a_repeat_below_one_is_that_share_of_the_tokens(tmp_path):
     source = write_ids(tmp_path / "in", some_lengths())
     whole = built(tmp_path / "whole", source)

@@ -216,6 +216,5 @@ def _closing(jobs: Sequence[Job], built: dict[str, Shards], seconds: float) -> s
     tokens = sum(built[output_name(job.name, split)].tokens for job in jobs for split in job.splits)
     tokens -= sum(left.earlier_tokens for left in last)
     earlier = f" Kept earlier work on {bytes_text(kept)}." if kept else ""
-    has_tokens = any("Tokenize" in job.steps for job in jobs)
-    rate = f", at {count_text(max(tokens, 0) / seconds)} tokens/s" if has_tokens else ""
+    rate = f", at {count_text(tokens / seconds)} tokens/s" if tokens > 0 else ""
     return f"Read {bytes_text(read)} in {duration_text(seconds)}{rate}.{earlier}"
