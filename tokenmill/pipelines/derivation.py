@@ -14,6 +14,7 @@ from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import KINDS
 from tokenmill.fields import Field
+from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.settings import listed, located
 from tokenmill.shards.index import TokenType
@@ -45,6 +46,23 @@ class Derivation:
         checked = Formatter.create(settings.keep, metadata=settings.metadata, text=text)
         kind = KINDS[batch_kind(content.kind)]
         return StoredFormatter(kind, {}, {}, {}, checked.keep, metadata=checked.metadata)
+
+    @property
+    def making(self) -> dict[str, str]:
+        """Fingerprint what tells a parent from others that are made of the same raw files.
+
+        A parent may grow and may move, but to put another in its place takes permission.
+        """
+        found = {}
+        for number, parent in self.parents.items():
+            for record in parent.lineage.records:
+                place = f"source {record.source + 1} of the parent of source {number + 1}"
+                if steps := [(step.name, step.settings) for step in record.steps]:
+                    found[f"the steps of {place}"] = fingerprint(steps)
+                if "other_split" in record.ledger.dropped:
+                    split = _real_path(parent.folder).split("/")[-2]
+                    found[f"the split that source {number + 1} takes"] = split
+        return found
 
     def for_pairs(self, encoder: Encoder) -> Encoder:
         """A dataset stores the decoder's first token, but not the settings that named it."""
@@ -96,7 +114,8 @@ def plan_derivation(
             parents[number] = open_parent(folder, listed(source.from_sources))
         every = list(parents.values())
         tokenizer = _shared_tokenizer(every, tokenizer, has_raw)
-        _check_delimiters(every, settings, has_raw)
+        if not has_raw:
+            _check_delimiters(every, settings, tokenizer)
         inherited = {
             "keep": _kept(every, settings, has_raw),
             "metadata": _metadata(every, settings, has_raw),
@@ -167,15 +186,25 @@ def _shared_tokenizer(
     return named if has_raw else stored_tokenizer(known[0][1], first_known.tokenizer, known[0][0])
 
 
-def _check_delimiters(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> None:
-    """With raw sources, bos and eos are theirs. Without, they must be able to take effect."""
+def _check_delimiters(
+    parents: list[Parent], settings: DatasetSettings, tokenizer: Tokenizer | None
+) -> None:
+    """Without raw sources to apply to, bos and eos must be able to take effect on these."""
     is_text = all(parent.content.stored.is_stream for parent in parents)
-    for name in () if has_raw else settings.given("bos", "eos"):
+    for name in settings.given("bos", "eos"):
         if not (is_text and getattr(settings, name)):
             raise UsageError(
                 f"with from, {name} can only add its token to plain text that lacks it. Documents "
                 f"otherwise keep the tokens that they were stored with, so leave {name} out."
             )
+        token, infos = getattr(settings, name), (each.content.tokenizer for each in parents)
+        wanted = tokenizer.token_id(token, name) if tokenizer and isinstance(token, str) else None
+        for theirs in (getattr(info, f"{name}_id") for info in infos if info):
+            if None not in (wanted, theirs) and wanted != theirs:
+                raise UsageError(
+                    f"{name} is {token!r}, but the documents that from names have the id {theirs} "
+                    f"for that, which they keep. Leave {name} out, or build from the raw files."
+                )
 
 
 def _kept(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> list[str]:

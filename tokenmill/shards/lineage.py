@@ -31,6 +31,7 @@ class Lineage(NamedTuple):
     raw: RawFiles
     first_rows: list[int]  # for each chunk, the number that its `rows` count from
     stretches: list[Stretch]
+    records: list[SourceRecord]  # of the dataset's own sources
 
     def raw_rows(self, number: int, chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:
         """Give these documents of a chunk their numbers in `raw`."""
@@ -55,7 +56,9 @@ def lineage_of(shards: Shards) -> Lineage:
     """litdata records no origins, so its chunks stand for the raw files."""
     if (metadata := shards.index.tokenmill) is None:
         chunks = [RawFile(0, chunk.filename, chunk.chunk_size) for chunk in shards.index.chunks]
-        return Lineage(RawFiles([RawSource()], chunks), shards.document_bounds[:-1].tolist(), [])
+        return Lineage(
+            RawFiles([RawSource()], chunks), shards.document_bounds[:-1].tolist(), [], []
+        )
     inputs = read_inputs(shards.folder, metadata)
     if len(inputs.first_rows) != len(shards.index.chunks):
         path = shards.folder.file(metadata.inputs)
@@ -71,17 +74,18 @@ def lineage_of(shards: Shards) -> Lineage:
         rows, raw_rows = sum(file.rows for file in own), int(raw.bounds[-1])
         stretches.append(Stretch(first_row, rows, first_raw_row, raw_rows, bool(record.raw)))
         first_row, first_raw_row = first_row + rows, first_raw_row + raw_rows
-    return Lineage(RawFiles(sources, files), inputs.first_rows, stretches)
+    return Lineage(RawFiles(sources, files), inputs.first_rows, stretches, inputs.sources)
 
 
 def _after(source: RawSource, record: SourceRecord) -> RawSource:
     """Add what one more dataset has done to a source."""
     dropped, changes = record.ledger.dropped, record.ledger.changes
+    has_function = any(step.name == "function" for step in record.steps)  # It counts no edits.
     return replace(
         source,
         names=(record.name, *source.names) if record.name else source.names,
         samples=source.samples + ("not_sampled" in dropped),
         splits=source.splits + ("other_split" in dropped),
         is_cut=source.is_cut or not _CUTS.isdisjoint(changes),
-        is_edited=source.is_edited or not _NO_EDITS.issuperset(changes),
+        is_edited=source.is_edited or has_function or not _NO_EDITS.issuperset(changes),
     )

@@ -123,7 +123,7 @@ def as_damaged_input(error: DamageError) -> TokenmillError:
 def chunk_files(rules: ParentRules, limit: int | None) -> list[InputFile]:
     """Give the chunks that hold the first `limit` documents, under names that sort in order."""
     parent = rules.parent
-    shards, (raw, first_rows, stretches) = parent.shards, parent.lineage
+    shards, (raw, first_rows, stretches, _) = parent.shards, parent.lineage
     # The chunks of a parent that only grew keep their pins, and so their finished work.
     moved = [each for each in stretches if each.is_derived or each.first_row != each.first_raw_row]
     shared = fingerprint(

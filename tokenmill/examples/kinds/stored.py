@@ -36,7 +36,13 @@ def _encode(encoder: Encoder, batch: Batch) -> Batch:
         batch = batch.with_column("input_ids", ids.to_column())
     if not own.stored.is_stream:
         return batch
-    return delimited(batch, *encoder.delimiters(by_default=False), trains_eos=None)
+    bos, eos = encoder.delimiters(by_default=False)
+    if info := own.tokenizer:  # Text that was made with another token must not get both.
+        bos, eos = (
+            bos if info.bos_id in (bos, None) else None,
+            eos if info.eos_id in (eos, None) else None,
+        )
+    return delimited(batch, bos, eos, trains_eos=None)
 
 
 def _check_range(encoder: Encoder, batch: Batch, ids: Ragged) -> None:
