@@ -54,6 +54,7 @@ def test_an_append_keeps_the_work_and_the_files_and_no_second_copy(tmp_path, sto
 CELLS = st.sampled_from([None, True, 3, 0.5, -(2**53)])
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.sampled_from(["parquet", "jsonl"]),
@@ -71,6 +72,7 @@ def test_any_history_gives_the_bytes_of_one_run(tmp_path_factory, store, edits, 
     assert contents(folder / "out") == contents(build_text(folder / "fresh", *sources, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -181,6 +183,7 @@ def test_a_lost_file_is_written_again(tmp_path, lost):
     assert contents(build_text(output, source, chunk_tokens=8)) == expected
 
 
+@pytest.mark.slow
 def test_s3_gets_the_same_bytes_after_an_append(tmp_path, s3):
     sources = [write_texts(tmp_path / f"{n}.jsonl", n, x=n / 2 or 0) for n in range(2)]
     options = {"keep": ["x"], "split_into": SHARES, "storage": s3.options}

@@ -114,6 +114,7 @@ def test_a_message_that_would_lose_something_is_a_bad_row(tmp_path, more):
         ({}, {"bos": True}, "bos does not apply"),
         ({}, {"shuffle": True}, "shuffle does not apply"),
         ({}, {"dtype": "int32"}, "dtype does not apply"),
+        ({"max_tokens": 5}, {}, "max_tokens does not apply"),
         ({"special_tokens": "all"}, {}, "special_tokens does not apply"),
         ({"messages": "m", "train_on": "last"}, {}, "train_on: last does not apply"),
         ({"messages": "m", "tools": "t"}, {}, "tools does not apply"),
@@ -161,3 +162,28 @@ def test_a_job_does_not_read_its_own_output(tmp_path, store):
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": "a"}])
     for _ in range(2):
         assert texts_in(build_text(tmp_path / "in/out", tmp_path / "in", store=store)) == ["a"]
+
+
+def test_other_data_among_its_files_is_refused_and_a_glob_reads_either(tmp_path):
+    output = build_text(tmp_path / "out", write_jsonl(tmp_path / "a.jsonl", [{"text": "ours"}]))
+    write_jsonl(output / "more.jsonl", [{"text": "theirs"}])
+    with pytest.raises(
+        TokenmillError, match=r"more.jsonl lies among the text that tokenmill wrote"
+    ):
+        build_text(tmp_path / "both", output)
+    assert texts_in(build_text(tmp_path / "first", output / "text-*")) == ["ours"]
+    assert texts_in(build_text(tmp_path / "second", output / "more*")) == ["theirs"]
+
+
+@both_formats
+def test_metadata_comes_last_and_what_may_surprise_gets_a_notice(tmp_path, store):
+    first = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "z": 1}])
+    second = write_jsonl(tmp_path / "b.jsonl", [{"text": "b", "z": 2, "day": "2024-01-02"}])
+    output = build_text(tmp_path / "out", first, second, store=store, keep=["z"], metadata=["day"])
+    assert [list(row.items()) for row in rows_in(output)] == [
+        [("text", "a"), ("z", 1), ("day", None)],
+        [("text", "b"), ("z", 2), ("day", "2024-01-02")],
+    ]
+    said = " ".join(notices(output))
+    assert "has no value for the metadata 'day'" in said
+    assert ("'day' holds dates as text" in said) == (store == "jsonl")

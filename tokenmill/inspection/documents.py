@@ -11,10 +11,10 @@ from typing import Any
 from tokenmill.inspection.display import Decode, ids_as_text
 from tokenmill.reader.samples import Extent
 from tokenmill.reader.sources import tokenizer_of
-from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.columns import METADATA, read_column
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.index import ColumnType, read_named_by_digest
+from tokenmill.shards.index import read_named_by_digest
+from tokenmill.shards.nulls import read_cells
 from tokenmill.shards.provenance import NO_ORIGIN, Provenance, SourceRow
 from tokenmill.shards.samples import check_ids, read_bounds, read_mask
 
@@ -57,8 +57,14 @@ class Documents:
         ids = tokens.tolist()
         mask = read_mask(chunk, base, bounds[-1]).tolist() if "mask" in chunk.head.arrays else None
         origins = self.provenance and self.provenance.origins(number, chunk, first, end)
-        cells = _cells(chunk, "", self._columns, first, end)
-        described = _cells(chunk, METADATA, self._metadata, first, end)
+        cells = {
+            name: _plain(read_column(chunk, name, column, first, end))
+            for name, column in self._columns.items()
+        }
+        described = {
+            name: _plain(read_cells(chunk, METADATA + name, column, first, end))
+            for name, column in self._metadata.items()
+        }
         for at, (low, high) in enumerate(pairwise(bounds)):
             yield Piece(
                 document=int(self.shards.document_bounds[number]) + first + at,
@@ -86,15 +92,6 @@ class Documents:
             _DECODERS[tokenizer.file] = decode
             return decode
         return _DECODERS[tokenizer.file]
-
-
-def _cells(
-    chunk: Chunk, prefix: str, columns: dict[str, ColumnType], first: int, end: int
-) -> dict[str, Any]:
-    return {
-        name: _plain(read_column(chunk, prefix + name, column, first, end))
-        for name, column in columns.items()
-    }
 
 
 # The latest one, by its content's name: datasets seen together mostly share a tokenizer.

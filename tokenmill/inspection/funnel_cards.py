@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from tokenmill.inspection.cards import card, changes_note, note
 from tokenmill.inspection.charts import bar, colour, share, table
 from tokenmill.inspection.families import Family
-from tokenmill.inspection.funnel_text import Step, lost, notable, rule_name, scope_text
+from tokenmill.inspection.funnel_text import (
+    Names,
+    Step,
+    lost,
+    names_in,
+    notable,
+    rule_name,
+    scope_text,
+)
 from tokenmill.inspection.making import settings_text
 from tokenmill.inspection.markup import Content, Html, tag
 
@@ -18,7 +26,7 @@ def funnel_card(family: Family) -> Content:
     rows: list[list[Content]] = [_total_row("Rows read", left, full, "plain")]
     for step in steps:
         left += step["added"] - lost(step)
-        rows += _step_rows(step, left, full, len(summary["sources"]))
+        rows += _step_rows(step, left, full, names_in(summary))
     rest = sum(summary["unrecorded"].values())
     for name, count in {
         "Not recorded": rest,
@@ -35,7 +43,7 @@ def _total_row(name: str, count: int, full: int, kind: str) -> list[Content]:
     return [tag("strong", name), bar([(count, kind)], full), "", "", tag("strong", f"{count:,}")]
 
 
-def _step_rows(step: Step, left: int, full: int, sources: int) -> Iterator[list[Content]]:
+def _step_rows(step: Step, left: int, full: int, sources: Names) -> Iterator[list[Content]]:
     added = f"adds {step['added']:,} rows" if step["added"] else ""
     only = f"as {rule_name(step, *step['dropped'])}" if len(step["dropped"]) == 1 else ""
     notes = [only, scope_text(step, sources), added]
@@ -49,13 +57,13 @@ def _step_rows(step: Step, left: int, full: int, sources: int) -> Iterator[list[
     for reason, count in () if only else step["dropped"].items():
         name = tag("bdi", rule_name(step, reason), class_="rule")
         amounts = tag("small", f"{count:,}"), share(count, step["rows_in"])
-        yield [name, "", *amounts, ""]
+        yield [name, bar([(count, "dropped")], full), *amounts, ""]
 
 
 def dropped_card(family: Family) -> Content:
     summary = family.members[0].summary
     rules = [
-        _rule(step, why)
+        _rule(step, why, names_in(summary))
         for step in summary["steps"]
         for why in step["dropped"]
         if why in step["samples"]
@@ -68,7 +76,7 @@ def dropped_card(family: Family) -> Content:
     return card("What each rule dropped", note(about), rules, wide=True)
 
 
-def _rule(step: Step, reason: str) -> Html:
+def _rule(step: Step, reason: str, sources: Names) -> Html:
     samples = step["samples"][reason]
     heading = tag(
         "summary",
@@ -79,7 +87,7 @@ def _rule(step: Step, reason: str) -> Html:
     figures = (
         tag(
             "figure",
-            tag("figcaption", f"source {each['source']}"),
+            tag("figcaption", tag("bdi", sources[each["source"]])),
             tag("pre", tag("span", each["text"])),
         )
         for each in samples
@@ -106,13 +114,13 @@ def matches_card(family: Family) -> Content:
 def making_card(family: Family) -> Content:
     summary = family.members[0].summary
     rows = [
-        [tag("bdi", step["name"]), tag("bdi", _about(step, len(summary["sources"])))]
+        [tag("bdi", step["name"]), tag("bdi", _about(step, names_in(summary)))]
         for step in summary["steps"]
     ]
     return card("How it was made", table([], rows, "making"), wide=True) if rows else ""
 
 
-def _about(step: Step, sources: int) -> str:
+def _about(step: Step, sources: Names) -> str:
     settings = "by each source's own settings" if step["settings"] is None else ""
     parts = [scope_text(step, sources), settings or settings_text(step["settings"])]
     return " · ".join(filter(None, parts))

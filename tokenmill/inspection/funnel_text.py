@@ -1,11 +1,13 @@
 """The funnel of steps and the matches of test sets, for a terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.inspection.charts import share_text
+from tokenmill.wording import counted
 
 Step = Mapping[str, Any]  # as `shards.funnel` gives it
+Names = Mapping[int, str]  # of all the sources, by their numbers from 1
 
 # These select no rows by design, so they are worth a line only if they change the number of rows.
 _ROUTINE = {"read", "format", "split", "tokenize", "max_length", "pack", "write"}
@@ -26,13 +28,22 @@ def rule_name(step: Step, reason: str) -> str:
     return reason.removeprefix(f"{step['name']}.")
 
 
-def scope_text(step: Step, sources: int) -> str:
+def source_names(sources: Iterable[tuple[int, str | None]]) -> Names:
+    return {number: name or f"source {number}" for number, name in sources}
+
+
+def names_in(summary: Mapping[str, Any]) -> Names:
+    return source_names((each["source"], each["name"]) for each in summary["sources"])
+
+
+def scope_text(step: Step, sources: Names) -> str:
     """Name the sources that take the step, unless all do."""
-    own = step["sources"]
-    return "" if len(own) == sources else f"source{'s' * (len(own) > 1)} {', '.join(map(str, own))}"
+    if len(own := step["sources"]) == len(sources):
+        return ""
+    return counted(len(own), "source") if len(own) > 3 else ", ".join(sources[n] for n in own)
 
 
-def step_text(step: Step, sources: int, about: str = "") -> str:
+def step_text(step: Step, sources: Names, about: str = "") -> str:
     scope = scope_text(step, sources)
     rows = f"{about}{step['rows_in']:,} row{'s' * (step['rows_in'] != 1)}{scope and ' of '}{scope}"
     added = f", adds {about}{step['added']:,}" if step["added"] else ""

@@ -1,6 +1,7 @@
 """How a dataset was made, from the record in its workspace. A copy of the dataset may lack that."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -33,17 +34,16 @@ def making_of(shards: Shards) -> dict[str, Any] | None:
 def source_labels(sources: Sequence[Mapping[str, Any]], making: Any) -> list[str]:
     """Name each source of a summary, so that no two are named alike."""
     given = dict(enumerate(making["sources"], 1)) if making else {}
-    places = [_place(given.get(source["source"], {})) for source in sources]
-    labels = [source["name"] or _by_files(source) for source in sources]
-    for at, label in enumerate(labels[:]):
-        alike = [
-            n for n, other in enumerate(sources) if not other["name"] and _by_files(other) == label
-        ]
-        if at not in alike or len(alike) == 1:
-            continue
-        tail = _own_tail(places[at], [places[n] for n in alike if n != at])
-        labels[at] = f"{label} of {tail}" if tail else f"{label} of source {sources[at]['source']}"
-    return labels
+    alike: dict[str, dict[int, tuple[str, ...]]] = {}
+    for source in (each for each in sources if not each["name"]):
+        place = _place(given.get(source["source"], {}))
+        alike.setdefault(_by_files(source), {})[source["source"]] = place
+    labels = {
+        number: f"{label} of {tail or f'source {number}'}" if len(places) > 1 else label
+        for label, places in alike.items()
+        for number, tail in _own_tails(places)
+    }
+    return [source["name"] or labels[source["source"]] for source in sources]
 
 
 def _by_files(source: Mapping[str, Any]) -> str:
@@ -52,16 +52,17 @@ def _by_files(source: Mapping[str, Any]) -> str:
     return f"{hub}{source['first_file']}{more}"
 
 
-def _place(source: Mapping[str, Any]) -> list[str]:
+def _place(source: Mapping[str, Any]) -> tuple[str, ...]:
     paths = [path for key in _LOCATIONS for path in listed(source.get(key))]
-    return paths[0].rstrip("/").split("/") if paths else []
+    return tuple(paths[0].rstrip("/").split("/")) if paths else ()
 
 
-def _own_tail(place: list[str], others: Sequence[list[str]]) -> str | None:
-    """Take no more of a path than tells it from the others, since reports get passed around."""
-    tails = (place[-size:] for size in range(1, len(place) + 1))
-    own = (tail for tail in tails if all(other[-len(tail) :] != tail for other in others))
-    return "/".join(next(own, ())) or None
+def _own_tails(places: Mapping[int, tuple[str, ...]]) -> Iterator[tuple[int, str]]:
+    """Take no more of each path than tells it from the others, since reports get passed around."""
+    tails = {n: [place[-size:] for size in range(1, len(place) + 1)] for n, place in places.items()}
+    counts = Counter(tail for own in tails.values() for tail in own)
+    for number, own in tails.items():
+        yield number, "/".join(next((tail for tail in own if counts[tail] == 1), ()))
 
 
 def tokenizer_name(making: Mapping[str, Any]) -> str | None:

@@ -106,11 +106,11 @@ def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
             cards.sources_card(family),
             cards.trained_card(family, found),
             funnel_cards.funnel_card(family),
+            funnel_cards.dropped_card(family),
             tag("div", side_by_side, class_="stack") if any(side_by_side) else "",
             cards.lengths_card(family, found),
             cards.percentiles_card(family, found),
             cards.problems_card(family),
-            funnel_cards.dropped_card(family),
             cards.text_samples_card(family, samples)
             if holds_text
             else cards.samples_card(family, splits, found, samples),

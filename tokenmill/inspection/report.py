@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tokenmill.inspection.charts import share_text
 from tokenmill.inspection.display import printable_line
 from tokenmill.inspection.families import Summary
-from tokenmill.inspection.funnel_text import matches_texts, notable, step_text
+from tokenmill.inspection.funnel_text import matches_texts, names_in, notable, step_text
 from tokenmill.inspection.lengths import NOT_RECORDED, lengths_rows
 from tokenmill.inspection.making import settings_text, tokenizer_name
 from tokenmill.shards.funnel import own_changes
@@ -131,7 +131,7 @@ def _ledger(summary: Summary) -> Iterator[Row]:
 
 def _funnel(summary: Summary) -> Iterator[Row]:
     for step in notable(summary["steps"]):
-        yield "funnel", step_text(step, len(summary["sources"]))
+        yield "funnel", step_text(step, names_in(summary))
     if summary["unrecorded"]:
         yield "funnel", f"an earlier release dropped {by_reason(summary['unrecorded'])}"
     yield from (("test set", text) for text in matches_texts(summary["test_sets"]))

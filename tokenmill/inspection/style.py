@@ -58,6 +58,7 @@ td b { display: inline-block; min-width: 1.6em; color: var(--soft); font-weight:
 .funnel td:nth-child(2) { width: 40%; }
 .funnel tr:not(:has(.rule)) td, .making tr + tr td { border-top: 1px solid var(--line); }
 .funnel tr:has(.rule) td { padding-block: 0 2px; font-size: 12.5px; }
+.funnel tr:has(.rule) .bar { height: 5px; }
 .funnel strong { font-weight: 600; }
 .funnel strong + small { margin-left: 8px; font-size: 12.5px; }
 .rule { display: block; padding-left: 16px; color: var(--soft); }

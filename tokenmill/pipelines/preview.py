@@ -22,7 +22,7 @@ from tokenmill.inspection.display import (
     printable_line,
     sides_of,
 )
-from tokenmill.inspection.funnel_text import matches_texts, notable, step_text
+from tokenmill.inspection.funnel_text import matches_texts, notable, source_names, step_text
 from tokenmill.inspection.lengths import length_figures, lengths_rows
 from tokenmill.inspection.text import row_line
 from tokenmill.inspection.tokens import (
@@ -103,6 +103,7 @@ def _heading(job: Job) -> str:
     notes += [f"packed to {settings.pack.length:,}"] if settings.pack else []
     notes += [f"{share:.4g} to {name}" for name, share in (settings.split_into or {}).items()]
     notes += ["without duplicates"] if settings.dedup else []
+    notes += ["without near-duplicates"] if settings.near else []
     notes += [f"without what is in {name}" for name in listed(settings.exclude)]
     notes += ["shuffled"] if settings.shuffle else []
     return f"{job.name}: {', '.join(notes)}"
@@ -158,7 +159,8 @@ def _details(job: Job, sample: Sample) -> Iterator[str]:
 def _steps(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
     is_whole = all(sample.is_whole for sample in samples)
     about, steps = "" if is_whole else "about ", funnel(paths_of(job, samples))
-    yield from (step_text(step, len(samples), about) for step in notable(steps))
+    names = source_names((each.source + 1, job.sources[each.source].name) for each in samples)
+    yield from (step_text(step, names, about) for step in notable(steps))
     seen = total(sample.ledger for sample in samples)
     for text in matches_texts(matches_of(steps, seen.changes)):
         yield f"test set {text}{'' if is_whole else ' in the sample'}"
@@ -174,9 +176,9 @@ def _steps(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
 
 
 def _totals(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
-    left_out = ["dedup and exclude"] * ("Dedup" in job.steps)
-    left_out += ["near_dedup"] * ("NearDedup" in job.steps)
-    before = f", before {', and '.join(left_out)}" if left_out else ""
+    left_out = ["near_dedup"] * ("NearDedup" in job.steps)
+    left_out += ["dedup and exclude"] * ("Dedup" in job.steps)
+    before = f", before {', '.join(left_out)}" if left_out else ""
     yield f"in all: {_amounts(job, samples)}{before}"
     if _has_mask(job) and len(samples) > 1:
         trained = {s.source + 1: s.stored(trained_tokens_of) for s in samples if s.batches}

@@ -1,5 +1,6 @@
 """What a dataset holds, as plain data."""
 
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -103,4 +104,11 @@ def amounts_text(shards: Shards) -> str:
 
 
 def by_reason(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+    """Join the rules of one step, of which there may be dozens."""
+    parts = []
+    for step, group in groupby(counts, lambda reason: reason.partition(".")[0]):
+        own = {reason: counts[reason] for reason in group}
+        most = max(own, key=own.__getitem__)
+        name = most if len(own) == 1 else f"{step} (most often {most})"
+        parts.append(f"{sum(own.values()):,} {name}")
+    return ", ".join(parts)
