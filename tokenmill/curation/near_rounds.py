@@ -107,7 +107,7 @@ class Rounds:
         candidates = np.setdiff1d(similar, [_NONE])
         stays = np.isin(similar, candidates[standing.read(candidates)[:, _IS_DISTINCT] == 1])
         goes, originals = stays.any(axis=0), similar[stays.argmax(axis=0), np.arange(len(rows))]
-        yield from drop(positions[goes], 0, originals[goes])
+        yield from _drop(positions[goes], originals[goes])
         families = _roots_above(similar[0, ~goes], standing)
         sketches = self._sketches(block.corpus).read(positions[~goes])
         places = [sources[~goes], repeats[~goes], families, positions[~goes]]
@@ -136,7 +136,7 @@ class Rounds:
                     kept, positions[own], similar[own], sketches[own]
                 )
             goes = originals != positions
-            yield from drop(positions[goes], 0, originals[goes])
+            yield from _drop(positions[goes], originals[goes])
 
     def _scatter_block(self, corpus: str, partitions: int, *rows: Integers) -> Iterator[Message]:
         """Only a key's leader, the first row here that has it, sends it: copies flood nothing."""
@@ -189,6 +189,10 @@ class Rounds:
     def _standing(self, corpus: str) -> SharedRows:
         """Whether each document is distinct, and an ancestor of it. A root is its own."""
         return SharedRows(self.scratch, f"standing-{corpus}-{self.least_matches}", 2)
+
+
+def _drop(positions: Integers, originals: Integers) -> Iterator[Message]:
+    return drop(positions.view(np.uint64), 0, originals.view(np.uint64))
 
 
 def _first_equal(keys: Integers) -> Integers:

@@ -22,7 +22,8 @@ from tokenmill.work.exchange import Message, message
 from tokenmill.work.files import NamedFile, read_work
 
 Integers = NDArray[np.int64]
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 # A block is the rows whose positions give one quotient by this. That is a whole group as a rule,
 # but a group is at least a batch, which may have a million short rows.
@@ -68,7 +69,7 @@ def send(
 ) -> Iterator[Message]:
     """Send each entry of a table to its partition of a round, keeping their order."""
     order = np.argsort(partitions, kind="stable")
-    runs = list(equal_runs(partitions[order]))
+    runs = list(equal_runs(partitions[order].view(np.uint64)))
     parcels = pack(scratch, sender, (table[:, order[start:stop]] for _, start, stop in runs))
     for (partition, _, _), parcel in zip(runs, parcels, strict=True):
         yield message(round_, partition, parcel)

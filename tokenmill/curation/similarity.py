@@ -38,5 +38,5 @@ def bands(threshold: float) -> list[tuple[int, int]]:
 
 def least_matches(threshold: float) -> int:
     """Count the places in which two sketches agree, on average, for texts that are this similar."""
-    by_chance = (1 - threshold) / 2**SKETCH_BITS
+    by_chance = (1 - threshold) / (1 << SKETCH_BITS)
     return ceil(MINIMA * (threshold + by_chance))

@@ -29,7 +29,7 @@ def _matches(ours: Integers, row: int, theirs: Integers, other: int) -> int:
         bits = (bits | bits >> np.uint64(1)) & _LOW_BITS
         counts += (bits + (bits >> np.uint64(4))) & _LOW_HALVES
     counts = (counts + (counts >> np.uint64(8))) & _LOW_BYTES
-    return MINIMA - np.int64(counts * np.uint64(0x0001000100010001) >> np.uint64(48))
+    return int(MINIMA - np.int64(counts * np.uint64(0x0001000100010001) >> np.uint64(48)))
 
 
 @kernel

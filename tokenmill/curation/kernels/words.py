@@ -64,7 +64,7 @@ def hash_words(data: Bytes, at: int, stop: int, hashes: Keys, first: int) -> int
             # The end of a word cannot be predicted, so this path finds it without a branch.
             letter = _ASCII[byte]
             hashes[np.uint64(count)] = word
-            count += (letter == _ZERO) & (word != _ZERO)
+            count += int((letter == _ZERO) & (word != _ZERO))
             word = (word ^ letter) * _MULTIPLIER * np.uint64(letter != _ZERO)
             at += 1
             continue
@@ -81,7 +81,7 @@ def hash_words(data: Bytes, at: int, stop: int, hashes: Keys, first: int) -> int
             if classes & WORD and (word != _ZERO or not classes & MARK):
                 word = (word ^ np.uint64(code)) * _MULTIPLIER
     hashes[np.uint64(count)] = word
-    count += word != _ZERO
+    count += int(word != _ZERO)
     for each in range(first, count):
         hashes[np.uint64(each)] = mix(hashes[np.uint64(each)])
     return count
