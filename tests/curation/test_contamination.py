@@ -1,5 +1,6 @@
 """`decontaminate` in recipes, and the transform `Decontaminate`."""
 
+import json
 import logging
 import unicodedata
 from pathlib import Path
@@ -25,7 +26,7 @@ from tests.support.manual import example, replaced, run_python
 from tests.support.texts import decoded
 from tokenmill import Recipe, TokenmillError
 from tokenmill.batch import MATCH
-from tokenmill.curation import contamination, run_index
+from tokenmill.curation import contamination, matches, run_index
 from tokenmill.errors import UsageError
 from tokenmill.pipelines.job import plan_jobs
 from tokenmill.sources.read import read_task
@@ -242,7 +243,7 @@ def test_each_test_set_is_counted_and_a_match_is_named(tiny):
 
 def test_the_report_names_each_test_set_and_doubts_a_large_share():
     changes = {"matches_in_a": 1, "matches_in_c": 60}
-    none, one, many = contamination.report(["b", "a", "c"], changes, 900)
+    none, one, many = matches.report(["b", "a", "c"], changes, 900)
     assert none == "No example shares a run of words with the test set b."
     assert one == "Dropped 1 example for sharing words with the test set a."
     assert many.startswith(
@@ -340,8 +341,26 @@ def test_the_manuals_recipe_and_pipeline_agree():
     for _ in ("built", "up to date"):
         done = cli("run", "recipe.yaml", "--workers", 2)
         assert done.returncode == 0, done.stderr
+        assert "web: Dropped 1 example for sharing words with the test set evals." in done.stderr
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/web")] == ["One", "Two"]
+    assert "contaminated" in cli("preview", "recipe.yaml").stdout
 
     code = example("docs/decontamination.md", "import Decontaminate")
     run_python(replaced(code, {"data/web": "own", '"gsm8k":': '"evals":'}))
     assert contents("own") == contents("data/web")
+
+
+@pytest.mark.slow
+def test_parts_and_a_text_store_drop_the_same_examples():
+    write_files(Path("crawl"), [[{"text": "One"}, {"text": inside(LONG)}], [{"text": SHORT}]])
+    web = {"sources": [{"path": "crawl"}], "decontaminate": {"against": "evals"}, "store": "jsonl"}
+    datasets = {"web": web, "evals": dataset("evals", [LONG, SHORT])}
+    keys = {"tokenizer": str(SMALL_TOKENIZER), "output": "out", "datasets": datasets}
+    Path("recipe.yaml").write_text(json.dumps(keys))
+    for options in (["--part", "1/2"], ["--part", "2/2"], []):
+        done = cli("run", "recipe.yaml", "--workers", 1, "--only", "web", *options)
+        assert done.returncode == 0, done.stderr
+    assert "web: Dropped 2 examples for sharing words with the test set evals." in done.stderr
+    lines = map(json.loads, cli("dropped", "out/web", "--json").stdout.splitlines())
+    found = [(line["file"], line["row"], line["match"]["row"]) for line in lines]
+    assert found == [("000.jsonl", 2, 1), ("001.jsonl", 1, 2)]

@@ -3,25 +3,21 @@
 This module holds the settings and the step, and imports numba only when the step is applied.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-import msgspec
 from msgspec import Meta
 
-from tokenmill.batch import Batch, row_numbers, with_notice
-from tokenmill.curation.texts import formatted_kind, item_texts
+from tokenmill.batch import Batch, with_notice
+from tokenmill.curation.texts import Items
 from tokenmill.settings import Settings, Texts, listed
 from tokenmill.storage import Folder
 from tokenmill.trail import in_step
-from tokenmill.wording import counted
 from tokenmill.work.files import NamedFile
 
-REASON = "contaminated"
 MOST_RUNS = 8_000_000
 _VERSION = 1  # Raise this when the same test sets come to drop other rows.
-_SUSPICIOUS_SHARE, _SUSPICIOUS_ROWS = 0.05, 10
 
 _Words = Annotated[int, Meta(ge=1, le=200)]
 
@@ -41,24 +37,6 @@ class DecontaminateSettings(Matching, frozen=True, kw_only=True):
     @property
     def identity(self) -> object:
         return ["decontaminate", _VERSION, self.names, self.words, self.min_words]
-
-
-class Items(msgspec.Struct):
-    """The examples of one batch of a test set, and where they come from."""
-
-    key: tuple[int, int, str, int]
-    spans: list[tuple[str, int]]  # a file's name, and its rows in the batch
-    rows: list[int]  # among those of the spans
-    wholes: list[str]
-    questions: list[str]
-    has_system: bool
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Items":
-        spans = [(span.name, span.rows) for span in batch.origin.spans]
-        texts = item_texts(batch, formatted_kind(batch, "A test set for decontamination"))
-        key = batch.key.source, batch.key.repeat, batch.key.path, batch.key.number
-        return cls(key, spans, row_numbers(batch).tolist(), *texts)
 
 
 class IndexFile(NamedTuple):
@@ -102,23 +80,3 @@ class Decontaminator:
         for notice in self.index.notices:
             batch = with_notice(batch, notice, "decontaminate")
         return load_index(self.folder, self.index.file).screen(batch)
-
-
-def matches_key(test_set: str) -> str:
-    """Name the count of a test set's matches among the ledger's changes."""
-    return f"matches_in_{test_set}"
-
-
-def report(names: Iterable[str], changes: Mapping[str, int], kept: int) -> Iterator[str]:
-    """Tell what each test set matched. `kept` counts the examples that matched none."""
-    for name in names:
-        if not (count := changes.get(matches_key(name), 0)):
-            yield f"No example shares a run of words with the test set {name}."
-        elif count < max(_SUSPICIOUS_ROWS, _SUSPICIOUS_SHARE * (count + kept)):
-            yield f"Dropped {counted(count, 'example')} for sharing words with the test set {name}."
-        else:
-            yield (
-                f"Dropped {count:,} examples for sharing words with the test set {name}, and kept "
-                f"{kept:,}. That is many, so look at the quotes with tokenmill dropped --reason "
-                f"{REASON}. If they are common phrases, raise words and min_words."
-            )

@@ -17,7 +17,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cells import TEXT
-from tokenmill.curation.contamination import Items
 from tokenmill.curation.kernels import unicode
 from tokenmill.curation.kernels.characters import Integers
 from tokenmill.curation.kernels.overlap import (
@@ -30,6 +29,7 @@ from tokenmill.curation.kernels.overlap import (
 )
 from tokenmill.curation.kernels.words import word_hashes
 from tokenmill.curation.run_index import PLACE, RunIndex
+from tokenmill.curation.texts import Items
 from tokenmill.errors import UsageError
 from tokenmill.wording import counted, excerpt
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.batch import Batch, drop_matches, with_counts
-from tokenmill.curation.contamination import REASON, matches_key
 from tokenmill.curation.kernels.overlap import Table, find_overlaps, quoted
 from tokenmill.curation.kernels.words import word_hashes
+from tokenmill.curation.matches import REASON, matches_key
 from tokenmill.curation.texts import formatted_kind, whole_texts
 from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile

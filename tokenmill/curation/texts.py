@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.batch import Batch
+from tokenmill.batch import Batch, row_numbers
 from tokenmill.cells import TEXT
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds import KINDS, kind_of
@@ -20,10 +21,22 @@ _CHAT_COLUMNS = ("messages", "chosen", "rejected")
 _NOT_SAID = ("role", "content", "tool_call_id")
 
 
-class ItemTexts(NamedTuple):
+class Items(msgspec.Struct):
+    """The examples of one batch of a test set, and where they come from."""
+
+    key: tuple[int, int, str, int]
+    spans: list[tuple[str, int]]  # a file's name, and its rows in the batch
+    rows: list[int]  # among those of the spans
     wholes: list[str]  # without system messages
     questions: list[str]  # the prompt or the first user's message, or else nothing
     has_system: bool
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Items":
+        spans = [(span.name, span.rows) for span in batch.origin.spans]
+        texts = _item_texts(batch, formatted_kind(batch, "A test set for decontamination"))
+        key = batch.key.source, batch.key.repeat, batch.key.path, batch.key.number
+        return cls(key, spans, row_numbers(batch).tolist(), *texts)
 
 
 def has_text(kind: Kind) -> bool:
@@ -53,18 +66,18 @@ def whole_texts(batch: Batch, kind: Kind) -> pa.Array:
     )
 
 
-def item_texts(batch: Batch, kind: Kind) -> ItemTexts:
+def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str], bool]:
     """System messages and tools are left out, since training data often has the same ones."""
     if not len(batch):
-        return ItemTexts([], [], False)
+        return [], [], False
     if not kind.uses_chat_template:
         asked = [name for name in kind.templates[:-1] if name in _QUESTIONS]
         questions = [text or "" for text in batch.values(asked[0])] if asked else [""] * len(batch)
-        return ItemTexts(whole_texts(batch, kind).to_pylist(), questions, False)
+        return whole_texts(batch, kind).to_pylist(), questions, False
     chats = list(_chats(batch))
     own = [[each for each in chat if each["role"] not in SYSTEM_ROLES] for chat in chats]
     questions = [_spoken([each for each in chat if each["role"] == "user"][:1]) for chat in own]
-    return ItemTexts(list(map(_spoken, own)), questions, own != chats)
+    return list(map(_spoken, own)), questions, own != chats
 
 
 def _chats(batch: Batch) -> Iterator[list[Message]]:

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenmill.curation.contamination import Decontaminator, Items, report, write_index
+from tokenmill.curation.contamination import Decontaminator, write_index
 from tokenmill.curation.kernels import require_numba
-from tokenmill.curation.texts import has_text
+from tokenmill.curation.matches import report
+from tokenmill.curation.texts import Items, has_text
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.hashing import fingerprint

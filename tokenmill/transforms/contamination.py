@@ -10,15 +10,10 @@ import msgspec
 from apache_beam.pvalue import AsIter, AsSingleton
 
 from tokenmill.batch import Batch
-from tokenmill.curation.contamination import (
-    Decontaminator,
-    IndexFile,
-    Items,
-    Matching,
-    report,
-    write_index,
-)
+from tokenmill.curation.contamination import Decontaminator, IndexFile, Matching, write_index
 from tokenmill.curation.kernels import require_numba
+from tokenmill.curation.matches import report
+from tokenmill.curation.texts import Items
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, convert
 from tokenmill.shards.ledger import Ledger, total

@@ -1,0 +1,28 @@
+"""How the matches of each test set are counted, and told to the user."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from tokenmill.wording import counted
+
+REASON = "contaminated"
+_SUSPICIOUS_SHARE, _SUSPICIOUS_ROWS = 0.05, 10
+
+
+def matches_key(test_set: str) -> str:
+    """Name the count of a test set's matches among the ledger's changes."""
+    return f"matches_in_{test_set}"
+
+
+def report(names: Iterable[str], changes: Mapping[str, int], kept: int) -> Iterator[str]:
+    """Tell what each test set matched. `kept` counts the examples that matched none."""
+    for name in names:
+        if not (count := changes.get(matches_key(name), 0)):
+            yield f"No example shares a run of words with the test set {name}."
+        elif count < max(_SUSPICIOUS_ROWS, _SUSPICIOUS_SHARE * (count + kept)):
+            yield f"Dropped {counted(count, 'example')} for sharing words with the test set {name}."
+        else:
+            yield (
+                f"Dropped {count:,} examples for sharing words with the test set {name}, and kept "
+                f"{kept:,}. That is many, so look at the quotes with tokenmill dropped --reason "
+                f"{REASON}. If they are common phrases, raise words and min_words."
+            )
