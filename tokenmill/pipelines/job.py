@@ -168,7 +168,7 @@ def _plan_job(
     length = settings.max_length or (settings.pack.length if settings.pack else None)
     limits = Limits(length, settings.max_decoder_length, settings.overlong)
     shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
-    recorded, sources, units = dict(shared), {}, []
+    recorded, sources, units = shared | derivation.making, {}, []
     for number, source in enabled.items():
         formatter = formatters[number]
         if tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
