@@ -11,6 +11,7 @@ from msgspec import NODEFAULT, inspect
 from tests.support.manual import PAGES, ROOT
 from tokenmill.curation.cleaning import STEPS
 from tokenmill.curation.contamination import DecontaminateSettings
+from tokenmill.curation.near import NearDedupSettings
 from tokenmill.examples.conversation import WrittenMessage
 from tokenmill.examples.kinds import KINDS
 from tokenmill.pipelines.recipe import DatasetSettings, Export, Packing, Source, _TopLevel
@@ -31,6 +32,7 @@ _SIMPLE = {inspect.BoolType: "boolean", inspect.NoneType: "null"}
 def documented():
     """The default and the meaning of each key, from tables that start like `| Source key |`."""
     rows = {(Packing, "length"): ("", "The tokens in a pack")}
+    rows[NearDedupSettings, "threshold"] = "0.8", "The similarity from which a text is removed"
     text = "\n".join((ROOT / page).read_text() for page in PAGES)
     table = r"^\| (\w+) key \| Default \| Meaning \|\n.*\n((?:\|.*\n)+)"
     for model, body in re.findall(table, text, re.M):
@@ -104,7 +106,7 @@ def _source_rules():
     alone = {"required": ["prompt", "train_on"], "properties": {"train_on": {"const": "none"}}}
     for key, others in {"train_on": ["messages"], "prompt": ["completion", "chosen"]}.items():
         rules.append({"if": _given(key), "then": {"anyOf": [alone, *map(_given, others)]}})
-    return {"oneOf": [_given("path"), _given("hub")], "allOf": rules}
+    return {"oneOf": [_given("path"), _given("hub"), _given("from")], "allOf": rules}
 
 
 def _described(shape, rows):
@@ -113,7 +115,9 @@ def _described(shape, rows):
             fields = [f for f in shape.fields if (shape.cls, f.name) not in ONLY_IN_PYTHON]
             found = {
                 "type": "object",
-                "properties": {f.name: _key(f, *rows[shape.cls, f.name], rows) for f in fields},
+                "properties": {
+                    f.encode_name: _key(f, *rows[shape.cls, f.encode_name], rows) for f in fields
+                },
                 "required": [f.name for f in fields if f.required] or None,
                 "additionalProperties": False,
             }

@@ -33,7 +33,7 @@ def test_it_is_valid_and_current():
 def test_the_manual_has_a_row_for_each_key_with_its_true_default(model):
     rows = {key: row[0] for (owner, key), row in schema.documented().items() if owner is model}
     fields = [f for f in structs.fields(model) if (model, f.name) not in schema.ONLY_IN_PYTHON]
-    assert set(rows) == {field.name for field in fields}
+    assert set(rows) == {field.encode_name for field in fields}
     defaults = {f.name: f.default for f in fields if f.default not in (None, NODEFAULT)}
     assert {key: yaml.safe_load(re.sub("[`,]", "", rows[key])) for key in defaults} == defaults
 

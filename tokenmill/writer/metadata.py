@@ -31,7 +31,8 @@ def checked_metadata(batch: Batch) -> dict[str, pa.Array]:
     columns = {}
     for name, column in metadata_of(batch.rows).items():
         try:
-            metadata_type(columns.setdefault(name, plain_column(column)))
+            columns[name] = plain_column(column)
+            metadata_type(columns[name])
         except (ValueError, TypeError) as error:
             raise TokenmillError(
                 f"{batch.origin.locate(0)} or a later row: the metadata "
