@@ -27,8 +27,21 @@ def assert_counts_are_the_ledgers(folder):
     expected = {why: n for why, n in ledger(folder)["dropped"].items() if why != "other_split"}
     rows = listed(folder)
     assert Counter(row["reason"] for row in rows) == expected
-    by_manual = Counter(each[:3] for each in manual_reader.read_dropped(folder))
-    assert by_manual == Counter((row["file"], row["row"], row["reason"]) for row in rows)
+    by_manual = (
+        (*place, own.get("cause"), own.get("match.file"), own.get("match.row"))
+        for *place, own in manual_reader.read_dropped(folder)
+    )
+    by_command = (
+        (
+            r["file"],
+            r["row"],
+            r["reason"],
+            r.get("cause"),
+            *map(r.get("match", {}).get, ("file", "row")),
+        )
+        for r in rows
+    )
+    assert Counter(by_manual) == Counter(by_command)
 
 
 def texts(*values):

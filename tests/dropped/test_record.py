@@ -19,7 +19,7 @@ from tests.support.datasets import SMALL_TOKENIZER, build, contents, run_without
 from tests.support.s3 import s3  # noqa: F401
 from tokenmill import Recipe
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.dropped import Group
+from tokenmill.shards.dropped import Detail, Group
 from tokenmill.shards.verify import find_damage
 from tokenmill.sources import segment
 from tokenmill.storage import Folder, open_folder
@@ -80,6 +80,14 @@ def test_any_rows_come_back_as_they_were_stored(monkeypatch, rows, is_distinct):
     group = msgspec.json.decode(data, type=Group)
     assert list(group.rows()) == manual_reader.rows_of(json.loads(data)).tolist() == rows
     assert (group.is_within(rows[-1] + 1), group.is_within(rows[-1])) == (True, False)
+
+
+@given(st.lists(st.sampled_from([0, 1, 1, 1, 2, 2**40]), min_size=1))
+def test_any_rising_numbers_come_back_as_they_were_stored(differences):
+    detail, numbers = Detail.of_differences(np.array(differences)), np.cumsum(differences).tolist()
+    by_manual = manual_reader.column_of(msgspec.to_builtins(detail), len(numbers))
+    assert list(detail) == by_manual == numbers
+    assert (detail.fits(len(numbers)), detail.fits(len(numbers) + 1)) == (True, False)
 
 
 @pytest.mark.parametrize(("share", "most_bytes"), [(0.5, 17_000), (0.001, 1500)])

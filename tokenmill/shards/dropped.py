@@ -6,7 +6,7 @@ compressed, since a compressor's bytes change with its version.
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import accumulate, chain, repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -28,15 +28,30 @@ _PIECE = 1 << 18
 class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     """A value for each row. Without `codes`, there is one for all rows, or one for each in turn."""
 
-    values: list[Value]
+    values: list[Value] = []
     codes: list[Count] = []  # for each row, an index into `values`
+    # Rising numbers have only these, from 0. Among them, -n stands for n differences of 1.
+    differences: list[int] = []
+
+    @classmethod
+    def of_differences(cls, differences: NDArray[np.int64]) -> "Detail":
+        is_one = differences == 1
+        starts = np.flatnonzero(~(is_one & np.append(False, is_one[:-1])))
+        lengths = np.diff(starts, append=len(differences))
+        return cls(differences=np.where(lengths > 1, -lengths, differences[starts]).tolist())
 
     def __iter__(self) -> Iterator[Value]:
+        if self.differences:
+            return accumulate(
+                chain.from_iterable(repeat(1, -n) if n < 0 else [n] for n in self.differences)
+            )
         if self.codes:
             return map(self.values.__getitem__, self.codes)
         return repeat(self.values[0]) if len(self.values) == 1 else iter(self.values)
 
     def fits(self, count: int) -> bool:
+        if self.differences:
+            return sum(max(-n, 1) for n in self.differences) == count
         if self.codes:
             return len(self.codes) == count and max(self.codes) < len(self.values)
         return len(self.values) in (1, count)

@@ -11,6 +11,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.batch import CAUSE, MOST_SAMPLES, RAW_ROW, ROW, Drops, Trail, TrailStep
@@ -107,6 +108,10 @@ def _group(step: str, drops: Sequence[Drops]) -> Group:
 
 
 def _detail(column: pa.Array) -> Detail:
+    if pa.types.is_integer(column.type) and not column.null_count:
+        differences = np.diff(column.to_numpy().astype(np.int64), prepend=0)
+        if differences.min() >= 0 and differences[1:].any():
+            return Detail.of_differences(differences)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     coded = column.dictionary_encode(null_encoding="encode")
