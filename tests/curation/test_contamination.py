@@ -112,6 +112,16 @@ def test_planted_passages_are_found_in_any_disguise():
     assert notices("out/web") == []
 
 
+def test_a_copy_without_punctuation_may_keep_its_underscores_or_not():
+    item = "What does os.path_join(a-b) return?"
+    rows = [
+        "What does ospath_joinab return",
+        "What does ospathjoinab return",
+        "What does it return",
+    ]
+    assert dropped(list(map(inside, rows)), [item]) == [0, 1]
+
+
 def test_words_sets_the_run_and_figures_must_be_equal():
     rows = [inside("sold 1,250 crêpes on"), inside("sold 1,251 crêpes on"), "on Monday, and"]
     assert dropped(rows, [LONG], words=5) == [0]

@@ -37,7 +37,11 @@ _TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this man
 _UNSPACED_WORDS = 20
 _SAMPLED_ITEMS, _SAMPLED_CHARACTERS = 100, 200
 _CHARACTERS_AT_ONCE = 1 << 20
-_PUNCTUATION = r"[[:punct:]\x{2010}-\x{201f}]+"
+# The usual ways to strip punctuation differ on the underscore, so that goes in a second round.
+_PUNCTUATION = (
+    r"[!-/:-@\[-^`{-~\xa1-\xa9\xab-\xb1\xb4\xb7\xbb\xbf\xd7\xf7\x{2010}-\x{2027}\x{2190}-\x{22ff}]+",
+    "_+",
+)
 
 
 class _Part(NamedTuple):
@@ -276,10 +280,13 @@ def _spellings(texts: pa.Array) -> tuple[_Words, Integers]:
 
     A copy may have lost the punctuation within words, as in "dont" and "3000".
     """
-    joined = pc.replace_substring_regex(texts, _PUNCTUATION, "")
-    others = np.flatnonzero(_Words.of(texts).counts != _Words.of(joined).counts)
-    both = pa.concat_arrays([texts, joined.take(others)])
-    return _Words.of(both), np.concatenate([np.arange(len(texts)), others])
+    spellings, rows, counts = [texts], [np.arange(len(texts))], _Words.of(texts).counts
+    for pattern in _PUNCTUATION:
+        texts, before = pc.replace_substring_regex(texts, pattern, ""), counts
+        counts = _Words.of(texts).counts
+        rows.append(np.flatnonzero(counts != before))
+        spellings.append(texts.take(rows[-1]))
+    return _Words.of(pa.concat_arrays(spellings)), np.concatenate(rows)
 
 
 def _is_mostly_unspaced(texts: pa.Array) -> bool:
