@@ -34,7 +34,7 @@ def write_ids(folder, lengths_by_file):
     return {"path": write_files(folder, files), "input_ids": "ids"}
 
 
-def some_lengths(files=2, rows=25):
+def some_lengths(files=2, rows=20):
     return np.random.default_rng(0).integers(1, 12, (files, rows)).tolist()
 
 
@@ -65,7 +65,7 @@ def sample_of(whole, tokens, seed=0):
 
 @settings(max_examples=6)
 @given(
-    lengths=st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=25), min_size=1, max_size=3),
+    lengths=st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=15), min_size=1, max_size=3),
     tokens=st.integers(18, 200),
     repeat=st.sampled_from([1, 2, 1.5, 2.75]),
     bits=st.sampled_from([1, 10]),

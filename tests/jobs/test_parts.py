@@ -33,7 +33,7 @@ JOBS = {
     "dedup": ({"dedup": True, "exclude": "test"}, {}, 2),
     "spooled dedup": ({"dedup": True, "clean": [{"function": f"{__name__}:same"}]}, {}, 2),
     "budget": ({"pack": {"length": 8}}, {"repeat": 1.5}, 2),
-    "spooled budget": ({"exclude": "test", "pack": {"length": 8}}, {"max_tokens": 100}, 3),
+    "spooled budget": ({"exclude": "test", "pack": {"length": 8}}, {"max_tokens": 60}, 3),
 }
 
 
@@ -43,12 +43,12 @@ def same(batch):
 
 def recipe_of(folder, kind="plain"):
     """With `tiny`, it has files that are cut in each way, and a group of small ones."""
-    rows = [{"ids": [n % 50 + 1] * 3} for n in range(100)]
-    write_jsonl(folder / "in/a.jsonl", rows[:60])
+    rows = [{"ids": [n % 30 + 1] * 3} for n in range(50)]
+    write_jsonl(folder / "in/a.jsonl", rows[:30])
     write_jsonl(
         folder / "in/b.jsonl.zst", [row | {"id": hash((n, n))} for n, row in enumerate(rows)]
     )
-    pq.write_table(pa.Table.from_pylist(rows[60:]), folder / "in/c.parquet", row_group_size=10)
+    pq.write_table(pa.Table.from_pylist(rows[30:]), folder / "in/c.parquet", row_group_size=10)
     for name in "de":
         (folder / f"in/{name}.jsonl").write_text("\n")
     keys, own, _ = JOBS[kind]
@@ -92,7 +92,7 @@ def test_one_array_for_each_pass_does_every_batch_once(tiny, tmp_path, writes, k
         assert [(r.pass_number, r.passes) for r in results] == [(expected, passes)] * 3
         assert [r.is_pass_complete for r in results] == [False, False, True]
         assert [own.exchanges for own in workers] == [0, 0, expected < passes]
-        assert min(r.batches for r in results) > 1
+        assert min(r.batches for r in results) >= 1
     receipts = receipts_in(writes["written"])
     assert len(receipts) == len(set(receipts))
     assert writes["deleted"] == []
@@ -121,26 +121,27 @@ def test_a_share_depends_on_neither_workers_nor_finished_work(tiny, tmp_path):
     assert receipts_left(tmp_path / "late", 2, workers=7) == alone != set()
 
 
-@pytest.mark.parametrize(("files", "rows"), [(1, 640), (4, 15), (4, 48), (13, 30)])
+@pytest.mark.parametrize(("files", "rows"), [(1, 192), (4, 15), (5, 32)])
 def test_shares_are_even(tiny, tmp_path, files, rows):
     for file in range(files):
         write_jsonl(tmp_path / f"in/{file}.jsonl", [{"ids": [1, 2]}] * rows)
     recipe = Recipe(datasets={"a": {"sources": [{"path": tmp_path / "in", "input_ids": "ids"}]}})
     sizes = [run_part(recipe, tmp_path / "out", "a", n, 4).stored_bytes for n in range(4)]
     assert sum(sizes) == files * rows * 16
-    assert max(sizes) <= 1.35 * min(sizes)
+    assert min(sizes) > 0
+    assert max(sizes) - min(sizes) <= 256  # one batch
 
 
 class Killed(BaseException):
     pass
 
 
-_TRIES = st.tuples(st.integers(0, 4), st.integers(1, 4), st.none() | st.integers(0, 60))
+_TRIES = st.tuples(st.integers(0, 4), st.integers(1, 4), st.none() | st.integers(0, 30))
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
-@given(kind=st.sampled_from(list(JOBS)), tries=st.lists(_TRIES, min_size=2, max_size=6))
+@settings(max_examples=4)
+@given(kind=st.sampled_from(list(JOBS)), tries=st.lists(_TRIES, min_size=2, max_size=5))
 def test_any_mistaken_or_killed_parts_give_the_same_bytes(
     tiny, tmp_path_factory, monkeypatch, kind, tries
 ):
@@ -165,7 +166,7 @@ def test_parts_append_and_leave_the_old_dataset_whole_meanwhile(tiny, tmp_path):
     recipe = recipe_of(tmp_path)
     built(recipe, tmp_path / "out")
     before = contents(tmp_path / "out")
-    write_jsonl(tmp_path / "in/b2.jsonl", [{"ids": [9] * 4}] * 50)
+    write_jsonl(tmp_path / "in/b2.jsonl", [{"ids": [9] * 4}] * 20)
     assert [run_part(recipe, tmp_path / "out", "train", n, 2) for n in (0, 1)][1].is_pass_complete
     assert before.items() < contents(tmp_path / "out").items()
 

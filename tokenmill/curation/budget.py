@@ -191,7 +191,7 @@ class Budget:
 
 
 def _bins(table: Numbers) -> NDArray[np.int64]:
-    return (table[_DRAW] >> np.uint64(64 - _BIN_BITS)).astype(np.int64)
+    return np.asarray(table[_DRAW] >> np.uint64(64 - _BIN_BITS), np.int64)
 
 
 def _find_first_left_out(contents: Iterable[Any]) -> Iterator[Message]:

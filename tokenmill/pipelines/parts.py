@@ -90,8 +90,8 @@ class Workers(Protocol):
 def do_part(job: Job, part: Part, workers: Workers) -> PartResult:
     """Whichever part finds a pass complete runs its exchange, unless another has done so."""
     prepare(job)
-    ends = [*(step for step in job.steps.values() if isinstance(step, CorpusPass)), job.sink]
-    passes = [_Pass(job, end) for end in ends]
+    passes = [_Pass(job, step) for step in job.steps.values() if isinstance(step, CorpusPass)]
+    passes.append(_Pass(job, job.sink))
     number = len(passes) - 1
     if not passes[number].is_complete:
         while number and not passes[number - 1].is_complete:
@@ -133,7 +133,7 @@ class _Pass:
         return units_of(self.job, self.end)
 
     @cached_property
-    def receipts(self) -> list[BatchReceipt]:
+    def receipts(self) -> list[Any]:
         """Sizes are checked. Reading every file as well is left to the command that commits."""
         store = self.end.receipts
         return list(receipts_that_hold(self.job, self.units, store, store.names(), None).values())
