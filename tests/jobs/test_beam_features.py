@@ -13,6 +13,7 @@ from apache_beam.testing.util import assert_that, equal_to
 from apache_beam.transforms.display import DisplayData
 
 from tests.corpus.support import stored as with_places
+from tests.golden.as_released import contents_as_released
 from tests.support.datasets import (
     SMALL_TOKENIZER,
     build,
@@ -83,7 +84,9 @@ def test_dedup_after_a_step_of_ones_own_gives_a_recipes_bytes(pipeline, tmp_path
 
     sources = [{"path": path, "map": lambda row: row["text"].lower()} for path in paths]
     settings = {"dedup": True, "shuffle": True, "split_into": {"x": 0.5, "y": 0.5}}
-    assert contents(tmp_path / "out") == contents(build(tmp_path / "recipe", *sources, **settings))
+    recipe = build(tmp_path / "recipe", *sources, **settings)
+    # Only the trails differ, since the recipe's has a map function.
+    assert contents_as_released(tmp_path / "out") == contents_as_released(recipe)
     found = documents(tmp_path / "out/x") + documents(tmp_path / "out/y")
     assert sorted(found) == sorted(stored(text.lower() for text in TEXTS))
     assert list((tmp_path / "scratch").iterdir()) == []
