@@ -85,7 +85,7 @@ def _described(
     unit: Unit, parent: Parent, pieces: Sequence[_Piece], number: int, following: int | None
 ) -> Batch:
     """Make a batch with all that is known of these documents, apart from their tokens."""
-    raw_rows = [parent.lineage.raw_rows(chunk_number(file), *rest) for file, *rest in pieces]
+    raw_rows = [parent.lineage.raw_rows(chunk_number(piece.file), *piece[1:]) for piece in pieces]
     count = sum(map(len, raw_rows))
     columns = {ROW: np.arange(count, dtype=np.uint32), RAW_ROW: np.concatenate(raw_rows)}
     # Each column has a name in the batch, and another in the chunk.

@@ -1,0 +1,80 @@
+"""Deriving through the public transforms, whole commands, remote storage and the manual."""
+
+import apache_beam as beam
+import pytest
+
+from tests.derived.support import derive, everything, web, web_rows
+from tests.golden.make import FOLDER
+from tests.support.datasets import GPT2, SMALL_TOKENIZER, cli, contents, write_jsonl
+from tests.support.manual import example, replaced, run_python
+from tests.support.s3 import s3  # noqa: F401
+from tokenmill import TokenmillError
+from tokenmill.transforms import Clean, Dedup, Format, Read, Split, Tokenize, WriteChunks
+
+HALVES = {"a": 0.5, "b": 0.5}
+
+
+def run(output, batches, *steps):
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        batches = pipeline | batches
+        for step in steps:
+            batches |= step
+        _ = batches | WriteChunks(output)
+    return output
+
+
+@pytest.mark.slow
+def test_read_gives_a_recipes_bytes(tmp_path):
+    parent = derive(tmp_path / "first", web(tmp_path), split_into=HALVES) / "a"
+    keys = {"from_sources": "web", "where": {"lang": ["en", "de"]}, "name": "some"}
+    steps = Dedup(tmp_path / "scratch"), Split(HALVES)
+    found = run(tmp_path / "out", Read(from_=parent, **keys), *steps)
+    expected = derive(tmp_path / "recipe", {"from": parent, **keys}, dedup=True, split_into=HALVES)
+    for split in HALVES:
+        assert everything(found / split) == everything(expected / split)
+    found = run(tmp_path / "packs", Read(from_=FOLDER / "packs"), Tokenize(SMALL_TOKENIZER))
+    assert everything(found) == everything(FOLDER / "packs")
+
+
+def test_transforms_that_would_spoil_stored_documents_refuse(tmp_path):
+    parent = web(tmp_path)
+    for step in (Format(input_ids="input_ids"), Clean([len])):
+        with pytest.raises(TokenmillError, match="tokenized already"):
+            _ = beam.Pipeline() | Read(from_=parent) | step
+    with pytest.raises(Exception, match="Leave Tokenize out"):
+        run(tmp_path / "out", Read(from_=parent), Tokenize())
+    for step in (Dedup(tmp_path / "scratch"), Split(HALVES)):
+        pipeline = beam.Pipeline()
+        raw = pipeline | "Raw" >> Read(tmp_path / "web.jsonl", source=1) | Format()
+        with pytest.raises(TokenmillError, match="compares the text of raw sources"):
+            _ = (pipeline | Read(from_=parent), raw) | beam.Flatten() | step
+
+
+@pytest.mark.slow
+def test_a_parent_in_an_object_store_gives_the_local_bytes(s3, tmp_path):
+    parent, where = web(tmp_path, chunk_tokens=200), {"where": {"score": [0, 1]}}
+    remote = {"from": s3.upload(parent, "web"), "storage": s3.options}
+    found = derive(tmp_path / "remote", remote | where)
+    assert contents(found) == contents(derive(tmp_path / "local", {"from": parent} | where))
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "crawl.jsonl", web_rows(10))
+    write_jsonl(tmp_path / "books.jsonl", web_rows(2, seed=1))
+    recipe = replaced(example("docs/derived.md", "from_sources"), {GPT2: SMALL_TOKENIZER})
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    done = cli("run", "recipe.yaml", "--workers", 1)
+    assert done.returncode == 0, done.stderr
+    assert [each[:2] for each in everything("data/best")] == [
+        *[("crawl.jsonl", 5), ("crawl.jsonl", 10)],
+        *[("books.jsonl", 1), ("books.jsonl", 2)] * 2,
+    ]
+    assert "Up to date" in cli("run", "recipe.yaml", "--workers", 1).stderr
+
+    run_python(code := example("docs/derived.md", "best.metadata"))
+    comments = [line.partition("  # ")[2] for line in code.splitlines() if "  # " in line]
+    assert capsys.readouterr().out.splitlines() == comments
+    run_python(example("docs/derived.md", "Read(from_="))
+    assert [each[1] for each in everything("data/short")] == [5, 10]
