@@ -14,6 +14,7 @@ from tokenmill.fields import Field
 from tokenmill.pipelines.derivation import check_ahead
 from tokenmill.pipelines.job import Job, plan_jobs
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
+from tokenmill.pipelines.text_sources import text_behind
 from tokenmill.settings import listed
 from tokenmill.shards.export import check_exportable
 from tokenmill.shards.index import Content
@@ -30,6 +31,7 @@ def rehearsed(recipe: Recipe, name: str, root: Folder, scratch: Path) -> list[Jo
     for number, source in enumerate(sources):
         if parent := _parent_of(recipe, source):
             _check_selection(recipe, parent, source, f"datasets.{name}.sources[{number}]")
+        if parent or text_behind(recipe, name, source, root):
             sources[number] = structs.replace(source, enabled=False)
     if not any(source.enabled for source in sources):
         return []
@@ -83,7 +85,7 @@ def _check_kind(recipe: Recipe, name: str) -> None:
     if len(apart := {"examples" if kind == "text" else kind for kind in kinds}) > 1:
         mixed = " and ".join(sorted(apart))
         raise UsageError(f"datasets.{name}: its sources give {mixed}, which cannot be mixed.")
-    if recipe.export and _is_exported(recipe, name):
+    if recipe.export and settings.store == "tokens" and _is_exported(recipe, name):
         is_stream = kinds <= {"text"} and not settings.given("pack", "max_length")
         length = settings.pack.length if settings.pack else None
         kind = "text" if is_stream else min(apart, default="examples")

@@ -9,6 +9,7 @@ from tokenmill.pipelines.job import Job, plan_jobs
 from tokenmill.pipelines.recipe import Recipe, outputs_of
 from tokenmill.pipelines.rehearsal import rehearsed
 from tokenmill.pipelines.resume import is_up_to_date
+from tokenmill.pipelines.text_sources import text_read_by
 from tokenmill.storage import Folder
 from tokenmill.wording import listing, suggestion
 
@@ -25,7 +26,7 @@ class Waves:
         self.recipe, self.root, self._scratch = recipe, root, scratch
         named = {_dataset_of(recipe, name) for name in only} or set(recipe.datasets)
         self._overwritten = named if overwrite else set()
-        self._needs = _needs_of(recipe)
+        self._needs = needs_of(recipe, root)
         self.names = _with_ancestors(self._needs, named)
         self.jobs: dict[str, Job] = {}
         self.up_to_date: set[str] = set()  # They were finished before this command.
@@ -74,10 +75,14 @@ def _dataset_of(recipe: Recipe, name: str) -> str:
     return known[name]
 
 
-def _needs_of(recipe: Recipe) -> dict[str, set[str]]:
-    """A dataset waits for its parents, and for those of the datasets that it is compared with."""
+def needs_of(recipe: Recipe, root: Folder) -> dict[str, set[str]]:
+    """A dataset waits for what it reads, and for what those that it is compared with read."""
     needs = {
-        name: {p for own in (name, *recipe.compared_with(name)) for p in recipe.parents(own)}
+        name: {
+            p
+            for own in (name, *recipe.compared_with(name))
+            for p in (*recipe.parents(own), *text_read_by(recipe, own, root))
+        }
         for name in recipe.datasets
     }
     try:
