@@ -248,7 +248,7 @@ def _without(
     for name, column in details.items():
         numbers = numbers.append_column(name, column)
     ledger, drops, own_codes = batch.ledger, batch.trail.drops, codes[gone].astype(np.int64)
-    for code in np.flatnonzero(np.bincount(own_codes)):
+    for code in np.flatnonzero(np.bincount(own_codes)).tolist():
         reason, own = reasons[code - 1], np.flatnonzero(own_codes == code)
         ledger += Ledger(dropped={reason: len(own)})
         drops += (Drops(reason, numbers.take(own), _samples(batch, gone[own[:MOST_SAMPLES]])),)

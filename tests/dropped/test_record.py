@@ -18,6 +18,7 @@ from tests.golden import work
 from tests.support.datasets import SMALL_TOKENIZER, build, contents, run_without_beam, write_jsonl
 from tests.support.s3 import s3  # noqa: F401
 from tokenmill import Recipe
+from tokenmill.batch import reject
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.dropped import Detail, Group
 from tokenmill.shards.verify import find_damage
@@ -125,7 +126,7 @@ def test_every_bad_row_has_its_cause(tmp_path, monkeypatch):
     assert list(causes) == list(range(2, 155))
     assert {causes[row] for row in range(2, 152)} == {"it is not a JSON object: '5'"}
     assert causes[152] == "it is not a JSON object: '6'"
-    assert "was not kept" in causes[153]
+    assert causes[153] == "it is not a JSON object"
     assert "-1" in causes[154]
 
 
@@ -219,3 +220,13 @@ def test_what_the_first_release_dropped_is_counted_but_never_guessed(tmp_path, c
     assert all(any(row.items() <= other.items() for other in every) for row in known)
     missing = len(every) - len(known)
     assert (f"dropped {missing} row" in caplog.text) == (missing > 0)
+
+
+def rejecting_twice(batch):
+    return reject(reject(batch, {2: "late"}), {0: "early"})
+
+
+def test_the_bad_rows_that_one_step_finds_in_turn_come_in_order(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", texts("a", "b", "c"))
+    out = build(tmp_path / "out", path, clean=[rejecting_twice], max_bad_rows=2)
+    assert [(row["row"], row["cause"]) for row in listed(out)] == [(1, "early"), (3, "late")]

@@ -72,7 +72,7 @@ class Limits:
             return batch
         is_plain = "mask" not in batch.rows.schema.names and not is_prompt
         if batch.kind == "stored_examples" and self.overlong in (None, "split"):
-            return _split_if_plain(batch, is_long, int(limits[0]), self.overlong)
+            return _split_if_plain(batch, np.asarray(is_long), int(limits[0]), self.overlong)
         match self.overlong or ("split" if is_plain else "drop"):
             case "drop":
                 return batch.filter(~is_long, "too_long")

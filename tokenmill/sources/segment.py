@@ -26,7 +26,7 @@ from tokenmill.wording import excerpt
 Row = Mapping[str, Any]
 _UNSTORABLE = (TypeError, ValueError, RecursionError)  # a lone surrogate is a ValueError too
 _ALL = Share()
-_MOST_CAUSES = 50_000  # different ones in a segment, which bounds the memory that they take
+_MOST_CAUSES = 10_000  # A segment keeps this many different ones in full, which bounds its memory.
 
 
 @dataclass(frozen=True)
@@ -241,6 +241,8 @@ class Segment:
         self.dropped_rows[BAD_ROW].append(number)
         cause = cause.encode(errors="backslashreplace").decode()
         if len(self.causes) >= _MOST_CAUSES and cause not in self.causes:
+            cause = cause.partition(": ")[0]  # What follows is mostly a quote of the row.
+        if len(self.causes) >= 2 * _MOST_CAUSES and cause not in self.causes:
             cause = "its cause was not kept, since many rows near it are bad too"
         self.cause_numbers.append(self.causes.setdefault(cause, len(self.causes)))
 

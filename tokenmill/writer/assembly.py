@@ -16,11 +16,11 @@ from tokenmill.shards.inputs import DroppedFile, InputRecord, Inputs, Problem, S
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.lengths import LengthsByLimit, merged
 from tokenmill.wording import listing
+from tokenmill.work.files import WorkFile
 from tokenmill.work.receipts import check_each_arrived_once
 from tokenmill.writer.advice import filter_advice
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written
 from tokenmill.writer.sink import Input
-from tokenmill.writer.spills import Spill
 
 _MOST_NOTICES = 20
 _MOST_PROBLEMS_LISTED = 10_000  # in the inputs file; the ledger counts them all
@@ -188,7 +188,7 @@ def chunks_of(
 
 def files_in_order(
     receipts: Sequence[ChunkReceipt], split: str
-) -> Iterator[tuple[int, str, Written | Part | Spill]]:
+) -> Iterator[tuple[int, str, WorkFile]]:
     """Yield each file with the number that its rows count from, and a name for its place."""
     first_row = 0
     for receipt in receipts:

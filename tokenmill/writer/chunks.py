@@ -174,10 +174,10 @@ class ChunkSink:
         """Write the stored rows of one split."""
         assert batch.content is not None
         ledger += Ledger(documents=rows.num_rows, tokens=len(rows["input_ids"].flatten()))
-        files = list(self._write_rows(rows, split, fingerprint(batch.key[:4], split)))
+        files = self._write_rows(rows, split, fingerprint(batch.key[:4], split))
         types = {name: column_type(values) for name, values in kept_values(rows).items()}
         types |= {name: metadata_type(column) for name, column in metadata_of(rows).items()}
-        return Output(ledger, files, types, _longest(rows, batch.content))
+        return Output(ledger, [*files], types, _longest(rows, batch.content))
 
     def _write_rows(
         self, rows: pa.RecordBatch, split: str, key: str
