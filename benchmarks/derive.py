@@ -18,6 +18,7 @@ from benchmarks.corpus import corpus
 from benchmarks.measure import WORK, cost_of, python, table, tokenizer_file
 
 FOLDER = WORK / "derive"
+HALVES = ("first", "second")
 BETTER_HALF = {"score": {"min": 2}}
 
 
@@ -32,12 +33,12 @@ def write_scored(files):
 
 def raw_halves(times):
     """Link the files `times` times over, and deal them into two folders."""
-    halves = [FOLDER / f"raw-{times}" / half for half in ("first", "second")]
+    halves = [FOLDER / f"raw-{times}" / half for half in HALVES]
     for half in halves:
         half.mkdir(parents=True)
     for number, path in enumerate(sorted((FOLDER / "scored").iterdir()) * times):
         os.link(path, halves[number % 2] / f"{number:04}-{path.name}")
-    return [{"path": str(half)} for half in halves]
+    return [{"name": half.name, "path": str(half)} for half in halves]
 
 
 def build(name, sources, is_kept=False):
@@ -68,14 +69,13 @@ def seconds_to_write(size):
 
 
 def measure(times):
-    """The parent of the selection is the result of the merge, so nothing is built only for it."""
     raw = raw_halves(times)
-    for name, source in zip(("first", "second"), raw, strict=True):
-        build(name, [source], is_kept=True)
-    tokenized = build("all", raw)
-    merged = build("merged", [{"from": "data/first"}, {"from": "data/second"}], is_kept=True)
+    tokenized = build("all", raw, is_kept=True)
     filtered = build("half", [source | {"where": BETTER_HALF} for source in raw])
-    selected = build("half", [{"from": "data/merged", "where": BETTER_HALF}])
+    selected = build("half", [{"from": "data/all", "where": BETTER_HALF}])
+    for name in HALVES:
+        build(name, [{"from": "data/all", "from_sources": name}], is_kept=True)
+    merged = build("merged", [{"from": f"data/{name}"} for name in HALVES])
     shutil.rmtree(FOLDER / "data")
     jobs = {"Select half by where": (filtered, selected), "Merge two": (tokenized, merged)}
     for name, ((slow, expected), (fast, tokens)) in jobs.items():

@@ -5,10 +5,11 @@ import pytest
 
 from tests.derived.support import derive, everything, web, web_rows
 from tests.golden.make import FOLDER
+from tests.jobs.schedulers import built
 from tests.support.datasets import GPT2, SMALL_TOKENIZER, cli, contents, write_jsonl
 from tests.support.manual import example, replaced, run_python
 from tests.support.s3 import s3  # noqa: F401
-from tokenmill import TokenmillError
+from tokenmill import Recipe, TokenmillError
 from tokenmill.transforms import Clean, Dedup, Format, Read, Split, Tokenize, WriteChunks
 
 HALVES = {"a": 0.5, "b": 0.5}
@@ -34,6 +35,26 @@ def test_read_gives_a_recipes_bytes(tmp_path):
         assert everything(found / split) == everything(expected / split)
     found = run(tmp_path / "packs", Read(from_=FOLDER / "packs"), Tokenize(SMALL_TOKENIZER))
     assert everything(found) == everything(FOLDER / "packs")
+
+
+def in_one_recipe(folder, **settings):
+    sources = [{"path": write_jsonl(folder / "web.jsonl", web_rows(20))}]
+    datasets = {
+        "small": {"sources": [{"from": "web/a", "limit": 3}], **settings},
+        "web": {"sources": sources, "split_into": HALVES},
+    }
+    built(Recipe(datasets=datasets, tokenizer=SMALL_TOKENIZER), folder / "data")
+
+
+def test_a_split_of_the_same_recipe_is_built_first(tmp_path):
+    in_one_recipe(tmp_path)
+    assert everything(tmp_path / "data/small") == everything(tmp_path / "data/web/a")[:3]
+
+
+def test_a_step_that_needs_text_is_refused_before_the_parent_is_built(tmp_path):
+    with pytest.raises(TokenmillError, match="decontaminate needs text"):
+        in_one_recipe(tmp_path, decontaminate={"against": ["web/b"]})
+    assert not (tmp_path / "data").exists()
 
 
 def test_transforms_that_would_spoil_stored_documents_refuse(tmp_path):

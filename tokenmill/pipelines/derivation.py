@@ -61,7 +61,7 @@ class Derivation:
                     found[f"the steps of {place}"] = fingerprint(steps)
                 if "other_split" in record.ledger.dropped:
                     split = _real_path(parent.folder).split("/")[-2]
-                    found[f"the split that source {number + 1} takes"] = split
+                    found[f"the split that source {number + 1} takes"] = fingerprint(split)
         return found
 
     def for_pairs(self, encoder: Encoder) -> Encoder:
@@ -79,14 +79,11 @@ def check_ahead(recipe: Recipe, name: str) -> None:
     if not any(wanted):
         return
     place, outputs = f"datasets.{name}", outputs_of(recipe.datasets)
-    needing = [key for key in _NEED_TEXT if key in off_default(settings)]
-    if needing:
-        other = ", or give it to the raw sources alone" * (
-            needing[0] == "clean" and not all(wanted)
-        )
+    for key in (key for key in _NEED_TEXT if key in off_default(settings)):
+        can_move = key == "clean" and not all(wanted)
         raise UsageError(
-            f"{place}: {needing[0]} needs text, but from gives token ids. Set it on a dataset that "
-            f"reads the raw files{other}."
+            f"{place}: {key} needs text, but from gives token ids. Set it on a dataset that reads "
+            f"the raw files{', or give it to the raw sources alone' if can_move else ''}."
         )
     for setting in (key for key in ("dedup", "exclude", "split_into") if getattr(settings, key)):
         if not all(wanted):
