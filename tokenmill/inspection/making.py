@@ -32,24 +32,18 @@ def making_of(shards: Shards) -> dict[str, Any] | None:
 
 
 def source_labels(sources: Sequence[Mapping[str, Any]], making: Any) -> list[str]:
-    """Name each source of a summary, so that no two are named alike."""
+    """Lengthen the labels that several sources of a summary share."""
     given = dict(enumerate(making["sources"], 1)) if making else {}
     alike: dict[str, dict[int, tuple[str, ...]]] = {}
     for source in (each for each in sources if not each["name"]):
         place = _place(given.get(source["source"], {}))
-        alike.setdefault(_by_files(source), {})[source["source"]] = place
+        alike.setdefault(source["label"], {})[source["source"]] = place
     labels = {
         number: f"{label} of {tail or f'source {number}'}" if len(places) > 1 else label
         for label, places in alike.items()
         for number, tail in _own_tails(places)
     }
     return [source["name"] or labels[source["source"]] for source in sources]
-
-
-def _by_files(source: Mapping[str, Any]) -> str:
-    more = f" and {source['files'] - 1:,} more" if source["files"] > 1 else ""
-    hub = f"{source['hub']}, " if source["hub"] else ""
-    return f"{hub}{source['first_file']}{more}"
 
 
 def _place(source: Mapping[str, Any]) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.settings import listed
 from tokenmill.shards.inputs import StepRecord
 
 # The settings of these differ from source to source, though they are one step of the job.
@@ -90,7 +89,8 @@ def _samples(visits: Sequence[_Visit], reason: str) -> list[Mapping[str, Any]]:
 def matches_of(steps: Iterable[Mapping[str, Any]], changes: Mapping[str, int]) -> dict[str, int]:
     """Count the documents that matched each test set. A ledger leaves out a count of none."""
     settings = (step["settings"] or {} for step in steps if step["name"] == "decontaminate")
-    found = {name: 0 for each in settings for name in listed(each.get("against"))}
+    lists = (each.get("against") for each in settings)
+    found = {str(name): 0 for names in lists if isinstance(names, list) for name in names}
     counts = ((name.removeprefix(_MATCHES), n) for name, n in changes.items() if _is_match(name))
     return found | dict(counts)
 

@@ -1,5 +1,6 @@
 """What a dataset holds, as plain data."""
 
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
@@ -46,6 +47,7 @@ def summarize(shards: Shards) -> dict[str, Any]:
         "steps": (steps := funnel(_paths(inputs))),
         "unrecorded": total(Ledger(dropped=each.unrecorded) for each in inputs.sources).dropped,
         "test_sets": matches_of(steps, (metadata.ledger if metadata else unaccounted).changes),
+        "made": None,  # Only the workspace knows this.
         "damaged_files": [
             {"source": f.source + 1, "path": f.path, "rows_kept": f.rows, "cause": f.damage}
             for f in inputs.files
@@ -74,6 +76,7 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
         {
             "source": record.source + 1,
             "name": record.name or None,
+            "label": record.name or _by_files(record.hub, paths[record.source]),
             "hub": record.hub,
             "files": len(paths[record.source]),
             "first_file": next(iter(paths[record.source]), None),
@@ -81,6 +84,11 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
         }
         for record in inputs.sources
     ]
+
+
+def _by_files(hub: str | None, paths: Collection[str]) -> str:
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return f"{f'{hub}, ' if hub else ''}{next(iter(paths), None)}{more}"
 
 
 def one_line(shards: Shards) -> str:
