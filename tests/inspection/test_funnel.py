@@ -198,3 +198,9 @@ def test_the_funnel_keeps_each_sources_order_and_every_drop(sources):
 def test_a_summary_joins_the_rules_of_a_step():
     counts = {"c4.lorem": 1, "c4.short": 5, "empty": 2, "fineweb.lines": 3}
     assert by_reason(counts) == "6 c4 (most often c4.short), 2 empty, 3 fineweb.lines"
+
+
+def test_a_split_finds_its_making_in_the_folder_above(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
+    output = build(tmp_path / "out", source, split_into={"train": 1}, seed=3)
+    assert printed_json(capsys, "inspect", output / "train")["made"]["seed"] == 3

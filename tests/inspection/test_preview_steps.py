@@ -133,3 +133,19 @@ def test_decontamination_near_dedup_and_the_filters(tmp_path, preview):
         "clean": ["gopher_quality"],
     }
     assert "They suit English web prose" in preview(code=1, d=code)[0]
+
+
+def test_datasets_wait_for_what_they_read_or_are_not_estimated(tmp_path, preview):
+    web = {"sources": [texts(tmp_path / "a.jsonl", "a", "b")]}
+    lines = preview(
+        rest={"sources": [{"from": "web"}], "exclude": "fewer"},
+        fewer={"sources": [{"from": "few", "limit": 1}]},
+        few={"sources": [{"from": "web"}]},
+        web=web,
+        clean=web | {"store": "parquet"},
+        tokens={"sources": [{"path": "out/clean"}]},
+    )
+    assert "rest: text, uint16, without what is in fewer" in lines
+    assert "tokens: not estimated, since the text of clean is not built yet" in lines
+    wrong = preview(code=2, clean=web | {"store": "jsonl"}, d={"sources": [{"from": "clean"}]})
+    assert "clean is stored as text, but from takes token ids" in wrong[0]

@@ -111,3 +111,17 @@ def test_an_export_of_text_is_refused(tmp_path, raw):
     datasets = {"d": {"sources": [{"path": raw}], "store": "parquet"}}
     with pytest.raises(TokenmillError, match="d is stored as text, and only tokens can be"):
         run(Recipe(datasets=datasets, export=export, output="out"), workers=1)
+
+
+@pytest.mark.slow
+def test_one_recipe_stores_text_and_then_tokenizes_it(tmp_path, raw):
+    datasets = {
+        "tokens": {"sources": [{"path": "out/clean"}]},
+        "clean": {"sources": [{"path": "raw"}], "dedup": True, "store": "parquet"},
+    }
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets, output="out")
+    assert len(run(recipe, workers=1, quiet=True)["tokens"]) == 40
+    write_jsonl(tmp_path / "raw/b.jsonl", [{"text": "more"}])
+    with pytest.raises(TokenmillError, match="files that are no longer among the inputs"):
+        run(recipe, workers=1, quiet=True)
+    assert len(run(recipe, workers=1, quiet=True, only="tokens", overwrite=True)["tokens"]) == 41

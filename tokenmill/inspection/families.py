@@ -84,7 +84,8 @@ def group_splits(datasets: Mapping[str, Shards]) -> list[Family]:
 
 
 def _summary(shards: Shards) -> Summary:
-    summary, making = summarize(shards), making_of(shards)
+    summary = summarize(shards)
+    making = making_of(shards, summary)
     labels = source_labels(summary["sources"], making)
     sources = [each | {"label": own} for each, own in zip(summary["sources"], labels, strict=True)]
     return summary | {"sources": sources, "made": making}

@@ -15,10 +15,11 @@ from tokenmill.work.workspace import BuildRecord, Workspace
 _LOCATIONS = ("path", "from", "hub")
 
 
-def record_of(shards: Shards) -> tuple[BuildRecord, str] | None:
+def record_of(shards: Shards, may_be_split: bool = True) -> tuple[BuildRecord, str] | None:
     """Give the record and the split's name. It counts only if it names this very index."""
     above, _, name = shards.folder.path.rpartition("/")
-    for output, split in ((shards.folder, ""), (Folder(shards.folder.place, above), name)):
+    places = [(shards.folder, ""), (Folder(shards.folder.place, above), name)]
+    for output, split in places if may_be_split else places[:1]:
         with suppress(TokenmillError):  # A reader may have access to the dataset's files alone.
             record = Workspace(output).read_record()
             if record and record.indexes.get(split) == shards.index.updated_at:
@@ -26,8 +27,10 @@ def record_of(shards: Shards) -> tuple[BuildRecord, str] | None:
     return None
 
 
-def making_of(shards: Shards) -> dict[str, Any] | None:
-    found = record_of(shards) if shards.index.tokenmill else None
+def making_of(shards: Shards, summary: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Only a split has its record in the folder above, so no other dataset looks there."""
+    is_split = any(step["name"] == "split" for step in summary["steps"])
+    found = record_of(shards, is_split) if shards.index.tokenmill else None
     return (found and found[0].making) or None
 
 

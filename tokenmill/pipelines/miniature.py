@@ -10,11 +10,16 @@ import pyarrow as pa
 
 from tokenmill.batch import SPLIT, Batch
 from tokenmill.curation.passes import CorpusPass
+from tokenmill.errors import UsageError
+from tokenmill.pipelines.forecast import failures
 from tokenmill.pipelines.job import Job, plan_jobs
 from tokenmill.pipelines.recipe import Recipe, Source, output_name
 from tokenmill.pipelines.sampling import Sample, sample_source
+from tokenmill.pipelines.waves import needs_of
+from tokenmill.settings import located
 from tokenmill.shards import funnel
-from tokenmill.storage import open_folder
+from tokenmill.shards.text_layout import has_index
+from tokenmill.storage import Folder, open_folder
 from tokenmill.work.exchange import deliver
 from tokenmill.work.receipts import in_order
 from tokenmill.work.workspace import BuildRecord, Workspace
@@ -35,18 +40,27 @@ class Miniature:
     def jobs(self) -> Iterator[tuple[str, Job | str]]:
         """Yield each dataset's job, or why it has none. Sample each before asking for the next."""
         recipe, root = self._recipe, open_folder(self._scratch / "output")
-        waiting, lacking = list(recipe.datasets), set[str]()
-        while ready := [name for name in waiting if not {*recipe.parents(name)} & {*waiting}]:
-            waiting = [name for name in waiting if name not in ready]
-            for name in ready[:]:
-                if missing := lacking.intersection(recipe.parents(name)):
-                    ready.remove(name)
-                    lacking.add(name)
-                    yield name, f"the sample of {min(missing)} holds no documents"
+        output = (
+            open_folder(located(recipe.folder, recipe.output), recipe.storage)
+            if recipe.output
+            else root
+        )
+        needs = needs_of(recipe, output)
+        waiting, lacking = list(recipe.datasets), dict[str, str]()
+        while wave := [name for name in waiting if needs[name].isdisjoint(waiting)]:
+            waiting = [name for name in waiting if name not in wave]
+            for name in wave:
+                self._check_parents(name)
+                if missing := needs[name] & lacking.keys():
+                    lacking[name] = lacking[min(missing)]
+                    yield name, lacking[name]
+            ready = [name for name in wave if name not in lacking]
             for job in plan_jobs(recipe, root, False, self._scratch, ready) if ready else ():
                 yield job.name, (job := job.indexed())
-                if not self._stand_in_for(job):
-                    lacking.add(job.name)
+                if not any(job.name in each for each in needs.values()):
+                    continue
+                if cause := self._provide(job, output):
+                    lacking[job.name] = cause
 
     def is_stand_in(self, source: Source) -> bool:
         return source.from_ in self._scales
@@ -56,12 +70,27 @@ class Miniature:
         self._samples.setdefault(job.name, []).append(sample_source(job, number, stand_in))
         return self._samples[job.name][-1]
 
-    def _stand_in_for(self, job: Job) -> bool:
-        samples = [each for each in self._samples.pop(job.name) if any(map(len, each.batches))]
-        is_parent = any(job.name in self._recipe.parents(name) for name in self._recipe.datasets)
-        for split in job.splits if samples and is_parent else ():
+    def _check_parents(self, name: str) -> None:
+        for parent in self._recipe.parents(name):
+            if self._recipe.datasets[parent].store != "tokens":
+                raise UsageError(
+                    f"datasets.{name}: {parent} is stored as text, but from takes token ids."
+                )
+
+    def _provide(self, job: Job, output: Folder) -> str | None:
+        """Let other datasets read this one, or tell why they cannot."""
+        if job.settings.store != "tokens":  # They read it by its path, so nothing can stand in.
+            folder = output if job.name == "." else output / job.name
+            is_built = all(has_index(folder / split) for split in job.splits)
+            return None if is_built else f"the text of {job.name} is not built yet"
+        samples = self._samples[job.name]
+        if any(each.is_certain for each in failures(job, samples)):
+            return f"the run of {job.name} would fail"
+        if not (samples := [each for each in samples if any(map(len, each.batches))]):
+            return f"the sample of {job.name} holds no documents"
+        for split in job.splits:
             self._scales[output_name(job.name, split)] = _write_stand_in(job, samples, split)
-        return bool(samples)
+        return None
 
 
 def paths_of(job: Job, samples: Sequence[Sample]) -> Iterator[funnel.Path]:
