@@ -60,7 +60,7 @@ bench: .venv/.dev .venv-transformers/.ready .venv-datatrove/.ready
 # datatrove fails on tokenizers 1.x.
 .venv-datatrove/.ready: .venv/.product
 	$(PYTHON) -m venv --clear $(@D)
-	$(INSTALL) --python $(@D) 'datatrove[io]' 'tokenizers<1' orjson regex
+	$(INSTALL) --python $(@D) 'datatrove[io]' 'tokenizers<1' 'xxhash<4' daft nltk orjson regex spacy
 	touch $@
 
 .venv/.product: pyproject.toml

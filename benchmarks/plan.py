@@ -17,7 +17,7 @@ from unittest import mock
 
 from benchmarks.measure import GPT2, WORK, python, table
 from tokenmill import Recipe, open_dataset
-from tokenmill.pipelines.job import plan_jobs
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.resume import resumed
 from tokenmill.runners.startup import import_beam
 from tokenmill.storage import FileInfo, open_folder

@@ -95,7 +95,7 @@ def test_a_finished_dataset_of_the_first_release_says_that_its_masks_may_be_wron
 ):
     monkeypatch.setattr("tokenmill.sources.units.Unit.is_local", is_local)
     with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.pipelines.job.REVISION", 1)
+        patch.setattr("tokenmill.pipelines.plan.REVISION", 1)
         patch.setattr("tokenmill.tokenizing.chat.messages.is_switched_off", lambda _: False)
         shown(tmp_path, with_first_reply(train=False) if is_flagged else with_first_reply(), CHAT)
     before, sources = contents(tmp_path / "out"), [{"path": tmp_path / "in.jsonl", **CHAT}]

@@ -28,7 +28,6 @@ from tests.support.texts import decoded
 from tokenmill import TokenmillError
 from tokenmill.curation import kernels, passes
 from tokenmill.inspection.dropped import dropped_rows
-from tokenmill.pipelines import job
 from tokenmill.storage import open_folder
 from tokenmill.storage.local import LocalPlace
 from tokenmill.transforms import Format, NearDedup, Read, Tokenize, WriteChunks
@@ -47,7 +46,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(job, "batch_bytes_for", lambda chunk_tokens: 2000)
+    monkeypatch.setattr("tokenmill.pipelines.plan.batch_bytes_for", lambda chunk_tokens: 2000)
     monkeypatch.setattr(passes, "_BYTES_A_TASK", 10 * 512)
 
 

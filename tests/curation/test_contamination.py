@@ -28,7 +28,7 @@ from tokenmill import Recipe, TokenmillError
 from tokenmill.batch import MATCH
 from tokenmill.curation import contamination, matches, run_index
 from tokenmill.errors import UsageError
-from tokenmill.pipelines.job import plan_jobs
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import Share
 from tokenmill.sources.units import Task
@@ -85,6 +85,16 @@ def chat(*texts, system=None):
     roles = ["user", "assistant"] * len(texts)
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
     return {"messages": [{"role": "system", "content": system}] * bool(system) + messages}
+
+
+def test_cleaning_does_not_hide_a_quote():
+    found = [
+        "Which port does anna@mill.org use to reach 8.8.4.4 from her office at night?",
+        "Given a[0] and b[1], what is the value of c[2] after the loop ends?",
+    ]
+    rows = [*found, "Ask 9.9.9.9 or else ask the baker."]
+    own = {"clean": [{"c4": {"min_sentences": 1}}, "mask_pii"]}
+    assert dropped(rows, [*found, "Ask 8.8.8.8"], own) == [0, 1]
 
 
 def test_planted_passages_are_found_in_any_disguise():

@@ -160,3 +160,11 @@ def test_exclude_tells_of_a_parent_that_cleaning_may_have_edited(tmp_path, paren
     assert "Cleaning may have edited" not in caplog.text
     excluding(tmp_path / "b", {"from": web(tmp_path, clean=[lambda batch: batch])}, test)
     assert "Cleaning may have edited" in caplog.text
+
+
+def test_parents_whose_metadata_cannot_share_a_column_are_refused_before_any_work(tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "a", "score": "3"}])
+    other = build(tmp_path / "other", rows, metadata=["score"])
+    with pytest.raises(TokenmillError, match="other differ in the metadata 'score'"):
+        derive(tmp_path / "both", web(tmp_path), other)
+    assert not (tmp_path / "both").exists()

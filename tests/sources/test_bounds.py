@@ -21,7 +21,7 @@ from tests.support.datasets import (
 from tests.support.texts import texts_of
 from tokenmill import Recipe, TokenmillError
 from tokenmill.batch import MOST_PROBLEMS, reject
-from tokenmill.pipelines.job import plan_jobs
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.sources import rules
 from tokenmill.sources.files import find_files
 from tokenmill.sources.formats.characters import Skipped, whole_lines

@@ -12,7 +12,7 @@ import zstandard
 
 from tokenmill import Recipe, open_dataset
 from tokenmill.curation.passes import CorpusPass
-from tokenmill.pipelines.job import plan_jobs
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.resume import resumed
 from tokenmill.settings import located
 from tokenmill.sources.read import read_task

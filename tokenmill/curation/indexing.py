@@ -17,6 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cells import TEXT
+from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES
 from tokenmill.curation.kernels import unicode
 from tokenmill.curation.kernels.characters import Integers
 from tokenmill.curation.kernels.overlap import (
@@ -28,6 +29,7 @@ from tokenmill.curation.kernels.overlap import (
     span_hashes,
 )
 from tokenmill.curation.kernels.words import word_hashes
+from tokenmill.curation.pii import rewritten_cells
 from tokenmill.curation.run_index import PLACE, RunIndex
 from tokenmill.curation.texts import Items
 from tokenmill.errors import UsageError
@@ -42,6 +44,9 @@ _PUNCTUATION = (
     r"[!-/:-@\[-^`{-~\xa1-\xa9\xab-\xb1\xb4\xb7\xbb\xbf\xd7\xf7\x{2010}-\x{2027}\x{2190}-\x{22ff}]+",
     "_+",
 )
+_CITATION = r"\[(?:\p{Nd}*|edit|citation needed)\]"
+_MASKS = (*EMAILS, *IP_ADDRESSES)
+_MOST_MASKED, _FEWEST_UNMASKED = 2, 6  # addresses, and other words, in an item
 
 
 class _Part(NamedTuple):
@@ -278,15 +283,39 @@ def build_index(
 def _spellings(texts: pa.Array) -> tuple[_Words, Integers]:
     """Give the words of the texts, then of their other spellings, and the text that each spells.
 
-    A copy may have lost the punctuation within words, as in "dont" and "3000".
+    A copy may have lost the punctuation within words, as in "dont" and "3000". Before it is
+    searched, `c4` may have taken its `a[0]` for a citation, and `mask_pii` changed its addresses.
     """
+    owners = np.arange(len(texts))
+    for rewrite in (_without_citations, _masked):
+        rewritten = rewrite(texts)
+        changed = np.flatnonzero(pc.not_equal(rewritten, texts))
+        texts = pa.concat_arrays([texts, rewritten.take(changed)])
+        owners = np.concatenate([owners, owners[changed]])
     spellings, rows, counts = [texts], [np.arange(len(texts))], _Words.of(texts).counts
     for pattern in _PUNCTUATION:
         texts, before = pc.replace_substring_regex(texts, pattern, ""), counts
         counts = _Words.of(texts).counts
         rows.append(np.flatnonzero(counts != before))
         spellings.append(texts.take(rows[-1]))
-    return _Words.of(pa.concat_arrays(spellings)), np.concatenate(rows)
+    return _Words.of(pa.concat_arrays(spellings)), owners[np.concatenate(rows)]
+
+
+def _without_citations(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(texts, _CITATION, "")
+
+
+def _masked(texts: pa.Array) -> pa.Array:
+    """An item that is mostly addresses stays as it is, or it would match any masked text."""
+
+    def masked(original: str) -> str:
+        text, counts = original, Counter[str]()
+        for mask in _MASKS:
+            text = mask.apply(text, counts)
+        others = len(text.split()) - counts.total()
+        return text if counts.total() <= _MOST_MASKED and others >= _FEWEST_UNMASKED else original
+
+    return rewritten_cells(texts, "|".join(mask.hint for mask in _MASKS), masked)
 
 
 def _is_mostly_unspaced(texts: pa.Array) -> bool:

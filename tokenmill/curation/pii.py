@@ -62,7 +62,7 @@ class MaskPii(CleaningStep, frozen=True):
 
 def _masked_texts(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]) -> pa.Array:
     for mask in masks:
-        column = _rewritten(column, mask.hint, partial(mask.apply, counts=counts))
+        column = rewritten_cells(column, mask.hint, partial(mask.apply, counts=counts))
     return column
 
 
@@ -80,11 +80,11 @@ def _masked_json(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]
         return string[0] if text == original else json.dumps(text, ensure_ascii=is_broken)
 
     hints = "|".join([_ESCAPED_ASCII, *(mask.hint for mask in masks)])
-    cells = _rewritten(getattr(column, "storage", column), hints, partial(_STRING.sub, masked))
+    cells = rewritten_cells(getattr(column, "storage", column), hints, partial(_STRING.sub, masked))
     return pa.ExtensionArray.from_storage(JSON, cells) if column.type == JSON else cells
 
 
-def _rewritten(column: pa.Array, hint: str, rewrite: Callable[[str], str]) -> pa.Array:
+def rewritten_cells(column: pa.Array, hint: str, rewrite: Callable[[str], str]) -> pa.Array:
     """Only the cells with a match for `hint` go through Python."""
     suspects = pc.match_substring_regex(column, hint).fill_null(False)
     if not suspects.true_count:

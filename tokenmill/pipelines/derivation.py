@@ -2,9 +2,10 @@
 
 import logging
 import os
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import msgspec
 
@@ -17,7 +18,9 @@ from tokenmill.fields import Field
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
 from tokenmill.settings import listed, located
+from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import TokenType
+from tokenmill.shards.text_layout import TEXT_FILE
 from tokenmill.sources.parent import Parent, batch_kind, open_parent
 from tokenmill.sources.source import PinnedSource
 from tokenmill.storage import Folder, open_folder
@@ -113,6 +116,7 @@ def plan_derivation(
         tokenizer = _shared_tokenizer(every, tokenizer, has_raw)
         if not has_raw:
             _check_delimiters(every, settings, tokenizer)
+        _check_metadata_types(every)
         inherited = {
             "keep": _kept(every, settings, has_raw),
             "metadata": _metadata(every, settings, has_raw),
@@ -137,21 +141,37 @@ def _folder_of(source: Source, recipe: Recipe, root: Folder) -> Folder:
 
 
 def _check_apart(parent: Folder, workspace: Workspace, settings: DatasetSettings) -> None:
-    """A commit deletes the old chunks in its folders, and the splits that it no longer has."""
-    earlier = workspace.read_record()
-    splits = [*(settings.split_into or ()), *(earlier.indexes if earlier else ())]
     theirs, ours = _real_path(parent), _real_path(workspace.output)
-    if ours.startswith(theirs) or theirs in {_real_path(workspace.output / s) for s in splits}:
+    if ours.startswith(theirs) or theirs in _cleared_folders(workspace, settings):
         raise UsageError(
             f"it would be written to {workspace.output}, in or over {parent}, which it is made "
             "from. Give it another name or another output."
         )
 
 
+def check_text_survives(
+    source: PinnedSource, workspace: Workspace, settings: DatasetSettings
+) -> None:
+    """Refuse to read stored text from a folder in which this very job would replace it."""
+    places = ((file.place, *posixpath.split(file.info.path)) for file in source.files)
+    for folder in {Folder(place, at) for place, at, name in places if TEXT_FILE.fullmatch(name)}:
+        if _real_path(folder) in _cleared_folders(workspace, settings):
+            raise UsageError(
+                f"Writing to {workspace.output} would delete the text in {folder}, which is its "
+                "own input. Give the dataset another name or another output."
+            )
+
+
+def _cleared_folders(workspace: Workspace, settings: DatasetSettings) -> set[str]:
+    """A commit deletes the old chunks in its folders, and the splits that it no longer has."""
+    earlier = workspace.read_record()
+    splits = [*(settings.split_into or [""]), *(earlier.indexes if earlier else ())]
+    return {_real_path(workspace.output / split) for split in splits}
+
+
 def _real_path(folder: Folder) -> str:
-    return (os.path.realpath(folder.path) if folder.place.is_local else folder.path).rstrip(
-        "/"
-    ) + "/"
+    path = os.path.realpath(folder.path) if folder.place.is_local else folder.path
+    return path.rstrip("/") + "/"
 
 
 def _shared_tokenizer(
@@ -230,6 +250,19 @@ def _metadata(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -
             "the recipe that reads the raw files. Metadata then comes along by itself."
         )
     return [*settings.metadata, *(f"{name}?" for name in sorted(theirs - listed_here))]
+
+
+def _check_metadata_types(parents: list[Parent]) -> None:
+    """The commit would find this too, but only after all of the tokens were copied."""
+    for one, other in combinations(parents, 2):
+        for name in sorted(one.metadata.keys() & other.metadata.keys()):
+            try:
+                common_type(one.metadata[name], other.metadata[name])
+            except ValueError as error:
+                raise UsageError(
+                    f"{one.folder} and {other.folder} differ in the metadata {excerpt(name)}: "
+                    f"{error}. Build one of them again, with a map function that converts it."
+                ) from None
 
 
 def _dtype(parents: list[Parent], tokenizer: Tokenizer | None, has_raw: bool) -> TokenType | None:

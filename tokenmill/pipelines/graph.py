@@ -42,9 +42,8 @@ class _Build(beam.PTransform):
                 earlier, (left, *later) = left.earlier_file, later
                 again = None if step.spools else partial(_again, partial(own, left), [*applied])
                 done = left.done if step.spools else ()
-                transform = getattr(
-                    transforms, name, CorpusTransform
-                )  # A budget has no public one.
+                # A budget has no public transform.
+                transform = getattr(transforms, name, CorpusTransform)
                 batches |= name >> transform._of(step, earlier, references, again, done)
         sink = getattr(transforms, job.sink.transform)
         return batches | sink._of(job.sink, job.record, left.earlier_file)
@@ -78,9 +77,8 @@ class _Examples(beam.PTransform):
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         batches = start | self._read
         if self._expected:
-            batches |= "CheckVersions" >> beam.Map(_checked, self._expected).with_output_types(
-                Batch
-            )
+            check = beam.Map(_checked, self._expected).with_output_types(Batch)
+            batches |= "CheckVersions" >> check
         return batches | transforms.Format._of(self._formatting)
 
 

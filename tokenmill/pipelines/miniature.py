@@ -12,7 +12,8 @@ from tokenmill.batch import SPLIT, Batch
 from tokenmill.curation.passes import CorpusPass
 from tokenmill.errors import UsageError
 from tokenmill.pipelines.forecast import failures
-from tokenmill.pipelines.job import Job, plan_jobs
+from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.recipe import Recipe, Source, output_name
 from tokenmill.pipelines.sampling import Sample, sample_source
 from tokenmill.pipelines.waves import needs_of

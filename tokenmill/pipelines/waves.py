@@ -5,7 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from tokenmill.errors import UsageError
-from tokenmill.pipelines.job import Job, plan_jobs
+from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.recipe import Recipe, outputs_of
 from tokenmill.pipelines.rehearsal import rehearsed
 from tokenmill.pipelines.resume import is_up_to_date

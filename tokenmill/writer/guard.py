@@ -1,10 +1,10 @@
 """Decide whether a job may write to an output."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import INDEX, DamageError, Index, read_index
-from tokenmill.shards.text_layout import RECORDS, has_index
+from tokenmill.shards.text_layout import CARD, RECORDS, TEXT_FILE, has_index
 from tokenmill.storage import Folder
 from tokenmill.wording import listing
 from tokenmill.work.workspace import BuildRecord, Workspace
@@ -37,12 +37,14 @@ def _own_index(workspace: Workspace, split: str, folder: Folder) -> Index | None
 
 
 def check_may_write(
-    workspace: Workspace, splits: Iterable[str], record: BuildRecord, overwrite: bool
+    workspace: Workspace, splits: Collection[str], record: BuildRecord, overwrite: bool
 ) -> None:
     """Adding to a finished dataset needs no permission. Replacing it does."""
     workspace.output.place.check_writable(workspace.output.path)
     earlier = workspace.read_record()
     found = [existing_index(workspace, split) for split in splits]
+    for split in splits:
+        _check_no_copied_text(workspace.output / split)
     old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]
     is_finished = any(found) or any(map(has_index, old_splits))
     if is_finished and not overwrite and (reason := _conflict(earlier, record)):
@@ -50,6 +52,16 @@ def check_may_write(
             f"{workspace.output} already holds a dataset{reason}. Choose another output, or pass "
             "--overwrite (overwrite=True in Python); the old dataset then stays whole until the "
             "new one is."
+        )
+
+
+def _check_no_copied_text(folder: Folder) -> None:
+    """A commit clears out files of this name. We write none before a card, so these are copies."""
+    copies = sorted(filter(TEXT_FILE.fullmatch, folder.sizes()))
+    if copies and all(folder.read(name, 0, 1) is None for name in (CARD, f"{RECORDS}/{INDEX}")):
+        raise TokenmillError(
+            f"{folder.file(copies[0])} belongs to no dataset in that folder, but has a name of "
+            "tokenmill's, so the job would delete it. Choose another output, or move such files."
         )
 
 

@@ -1,0 +1,244 @@
+"""Plan each dataset's job: pin its tokenizer and files, and find the mistakes that need no work."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tokenmill.batch import BySource, Step
+from tokenmill.curation.cleaning import Cleaner
+from tokenmill.curation.passes import CorpusPass
+from tokenmill.curation.texts import has_text
+from tokenmill.errors import UsageError
+from tokenmill.examples.derived import splitter_for
+from tokenmill.examples.encoding import ExampleEncoder
+from tokenmill.examples.formatting import Formatter
+from tokenmill.examples.kinds.kind import Kind
+from tokenmill.examples.lengths import SPLIT_NEEDS_TEXT, Limits
+from tokenmill.examples.packing import Packer
+from tokenmill.examples.splits import Splitter
+from tokenmill.pipelines import identity
+from tokenmill.pipelines.comparisons import with_comparisons
+from tokenmill.pipelines.derivation import (
+    Derivation,
+    check_text_survives,
+    plan_derivation,
+)
+from tokenmill.pipelines.function_record import as_known_in
+from tokenmill.pipelines.imports import tokenizer_rules, warn_of_doubtful_ids
+from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.making import making_of
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source
+from tokenmill.pipelines.text_store import text_encoding
+from tokenmill.settings import located
+from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.sources.parent import Parent
+from tokenmill.sources.source import PinnedSource, pin_parent, pin_source
+from tokenmill.sources.units import plan_units
+from tokenmill.storage import Folder
+from tokenmill.tokenizing.encoder import Encoder
+from tokenmill.tokenizing.special import chosen_tokens
+from tokenmill.tokenizing.tokenizer import load_tokenizer
+from tokenmill.work.workspace import REVISION, BuildRecord, Workspace
+from tokenmill.writer.chunks import ChunkSink, batch_bytes_for
+from tokenmill.writer.sink import Input
+from tokenmill.writer.text import TextSink
+
+
+def plan_jobs(
+    recipe: Recipe, root: Folder, overwrite: bool, scratch: Path, names: Sequence[str] | None = None
+) -> list[Job]:
+    """Plan these datasets, or all. It writes only listings and rows in memory, to `scratch`."""
+    location, tokenizer = os.fspath(recipe.tokenizer or ""), None
+    if location:
+        beside = located(recipe.folder, location)
+        tokenizer = load_tokenizer(beside if os.path.exists(beside) else location)
+    names = list(recipe.datasets if names is None else names)
+    jobs = {}
+    for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
+        workspace = Workspace(root if name == "." else root / name)
+        derivation = plan_derivation(recipe, name, tokenizer, root, workspace)
+        jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
+    return [_with_old_chats_guarded(with_comparisons(jobs[name], jobs, recipe)) for name in names]
+
+
+def _plan_job(
+    recipe: Recipe,
+    name: str,
+    derivation: Derivation,
+    workspace: Workspace,
+    overwrite: bool,
+    scratch: Path,
+) -> Job:
+    settings, tokenizer, parents = derivation.settings, derivation.tokenizer, derivation.parents
+    enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
+    cleaners = {
+        n: Cleaner.create(s.clean + settings.clean, recipe.folder, recipe.storage)
+        for n, s in enabled.items()
+    }
+    as_text = settings.store != "tokens"
+    formatters = {
+        n: s.formatter(settings.keep, as_text or bool(tokenizer), _metadata(settings, cleaners[n]))
+        if n not in parents
+        else derivation.formatter(n)
+        for n, s in enabled.items()
+    }
+    for number, formatter in formatters.items():
+        _check_text(name, settings, number, formatter, cleaners[number])
+    if as_text:
+        encoding = text_encoding(name, settings, formatters.values())
+    else:
+        encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], derivation)
+    splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
+    tables = [parent.raw for parent in parents.values()]
+    splitter = splitter and splitter_for(splitter, tables, f"datasets.{name}: split_into")
+    length = settings.max_length or (settings.pack.length if settings.pack else None)
+    limits = Limits(length, settings.max_decoder_length, settings.overlong)
+    shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
+    recorded, sources, units = shared | derivation.making, {}, []
+    for number, source in enabled.items():
+        formatter = formatters[number]
+        if tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
+            chosen_tokens(tokenizer, formatter.special_tokens)
+        pinned = _pin(
+            recipe, settings, source, formatter, encoding.encoder, scratch, parents.get(number)
+        )
+        check_text_survives(pinned, workspace, settings)
+        warn_of_doubtful_ids(pinned, formatter, encoding.encoder)
+        if function := pinned.rules.function:
+            function = as_known_in(workspace, number, function)
+            pinned = pinned._replace(rules=replace(pinned.rules, function=function))
+        sources[number] = pinned
+        own = identity.source_settings(number, formatter, cleaners[number], pinned.rules, encoding)
+        salt = identity.unit_salt(shared, own, encoding, settings)
+        units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
+        recorded |= own | identity.source_extent(number, source, recipe.seed)
+    record = BuildRecord(
+        settings=recorded,
+        files=[(number, file) for number, source in sources.items() for file in source.raw_names],
+        plan=identity.whole_plan(units, settings, sources.values()),
+        revision=REVISION,
+        making=making_of(recipe, name, not as_text),
+    )
+    steps: dict[str, Step | CorpusPass | None] = {
+        "Clean": BySource(cleaners) if any(each.steps for each in cleaners.values()) else None,
+        "Split": splitter,
+        "Tokenize": None if as_text else encoding,
+        "LimitLength": limits if (length or limits.decoder_length) and not settings.pack else None,
+        "Pack": Packer(settings.pack.length, limits) if settings.pack else None,
+    }
+    seed = recipe.seed if settings.shuffle else None
+    inputs = [Input([own.record(n) for n, own in sources.items()], settings.max_bad_rows)]
+    sink = ChunkSink(workspace, settings.chunk_tokens, overwrite, seed, inputs)
+    if settings.store != "tokens":
+        sink = TextSink(workspace, settings.chunk_tokens, overwrite, None, inputs, settings.store)
+    used = {name: step for name, step in steps.items() if step}
+    return Job(
+        name, settings, sources, units, formatters, cleaners, splitter, encoding, used, sink, record
+    )
+
+
+def _metadata(settings: DatasetSettings, cleaner: Cleaner) -> list[str]:
+    """A source may lack a column that a step or another source can give. The commit tells of it."""
+    has_others = sum(source.enabled for source in settings.sources) > 1
+    return [
+        name.removesuffix("?") + "?" if has_others or cleaner.may_provide(name) else name
+        for name in settings.metadata
+    ]
+
+
+def _check_text(
+    name: str, settings: DatasetSettings, number: int, formatter: Formatter, cleaner: Cleaner
+) -> None:
+    needing = [each.name for each in cleaner.steps if each.settings.needs_text]
+    needing += ["near_dedup"] if settings.near else []
+    if needing and formatter.kind.name != "text":
+        raise UsageError(
+            f"datasets.{name}: {needing[0]} works on plain text, but source {number + 1} gives "
+            f"examples of the kind {formatter.kind.name!r}. Put it in a dataset of its own."
+        )
+    for each in cleaner.steps if not has_text(formatter.kind) else ():
+        if each.settings.needs_words:
+            raise UsageError(
+                f"datasets.{name}: {each.name} needs text, but source {number + 1} has none. List "
+                "the step under the sources that have."
+            )
+
+
+def _with_old_chats_guarded(job: Job) -> Job:
+    """Resuming does not read again the remote chats that the first release finished."""
+    remote = {unit.fingerprint for unit in job.units if unit.rules.is_revised and not unit.is_local}
+    if not remote or job.sink.overwrite:
+        return job
+    receipts = job.sink.receipts.read(job.sink.receipts.names())
+    if not any(receipt.revision == 1 and receipt.unit in remote for receipt in receipts):
+        return job
+    guarded = {n: replace(each, joins_old_work=True) for n, each in job.formatters.items()}
+    return replace(job, formatters=guarded)
+
+
+def _pin(
+    recipe: Recipe,
+    settings: DatasetSettings,
+    source: Source,
+    formatter: Formatter,
+    encoder: Encoder,
+    scratch: Path,
+    parent: Parent | None,
+) -> PinnedSource:
+    shared = replace(
+        settings.rules(batch_bytes_for(settings.chunk_tokens), recipe.seed),
+        columns=formatter.columns,
+        required=formatter.required,
+        drops_blank_lines=formatter.is_text,
+        watched=formatter.watched,
+        imports=tokenizer_rules(encoder),
+        is_revised=formatter.is_revised if formatter.kind.uses_chat_template else None,
+    )
+    if parent:
+        return pin_parent(source, shared, parent)
+    return pin_source(source, shared, recipe.storage, recipe.folder, scratch)
+
+
+def _encoding(
+    recipe: Recipe, name: str, kinds: Collection[Kind], derivation: Derivation
+) -> ExampleEncoder:
+    settings, tokenizer = derivation.settings, derivation.tokenizer
+    try:
+        stored_as = _stored_as(kinds, settings)
+    except UsageError as error:
+        raise UsageError(f"datasets.{name}: {error}") from None
+    encoder = Encoder.create(tokenizer, settings.bos, settings.eos, settings.dtype)
+    if any(kind.uses_chat_template for kind in kinds):
+        template = settings.chat_template and located(recipe.folder, settings.chat_template)
+        encoder = encoder.for_chats(template, settings.template_variables)
+    # A missing EOS is reported here, before any file is listed.
+    encoder.delimiters(by_default=any(kind.templates for kind in kinds))
+    has_encoder = STORED_KINDS[stored_as].has_encoder
+    return ExampleEncoder(derivation.for_pairs(encoder) if has_encoder else encoder, stored_as)
+
+
+def _stored_as(kinds: Collection[Kind], settings: DatasetSettings) -> str:
+    """Choose the one kind of dataset that holds all of these. Plain text fits among examples."""
+    is_plain = all(kind.stored_as == "text" for kind in kinds)
+    names = {"examples" if kind.stored_as == "text" else kind.stored_as for kind in kinds}
+    if len(names) > 1:
+        raise UsageError(f"its sources give {' and '.join(sorted(names))}, which cannot be mixed.")
+    stored = STORED_KINDS[name := names.pop()]
+    applies = {
+        "pack": stored.is_causal,
+        "max_decoder_length": stored.has_encoder and stored.has_mask,
+        "max_length": stored.has_tokens,
+    }
+    for setting in (each for each in settings.given(*applies) if not applies[each]):
+        raise UsageError(f"{setting} does not apply to a dataset of {name}.")
+    may_be_plain = (k.stored_as == "text" or (k.is_stored and stored.is_causal) for k in kinds)
+    if settings.overlong == "split" and not all(may_be_plain):
+        raise UsageError(SPLIT_NEEDS_TEXT)
+    if not stored.has_tokens and not settings.keep:
+        raise UsageError("with text: false, only kept columns are stored, so it needs keep.")
+    for_chats = settings.given("chat_template", "template_variables")
+    if for_chats and not any(kind.uses_chat_template for kind in kinds):
+        raise UsageError(f"{for_chats[0]} goes with a source that has messages.")
+    is_stream = is_plain and not (settings.keep or settings.given("pack", "max_length"))
+    return "text" if is_stream else name
