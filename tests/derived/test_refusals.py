@@ -7,7 +7,7 @@ import pytest
 
 from tests.derived.support import derive, rows_of, web, web_rows
 from tests.golden.make import FOLDER
-from tests.support.datasets import SMALL_TOKENIZER, documents, run_without_beam, write_jsonl
+from tests.support.datasets import SMALL_TOKENIZER, build, documents, run_without_beam, write_jsonl
 from tests.support.texts import own_ids
 from tokenmill import Recipe, TokenmillError
 

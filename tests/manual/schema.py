@@ -138,7 +138,7 @@ def _described(shape, rows):
         case inspect.IntType() | inspect.FloatType():
             found = {"type": "integer" if isinstance(shape, inspect.IntType) else "number"}
             found |= {"minimum": shape.ge, "exclusiveMinimum": shape.gt, "maximum": shape.le}
-        case inspect.ListType():
+        case inspect.ListType() | inspect.VarTupleType():
             items = _described(shape.item_type, rows)
             found = {"type": "array", "items": items, "minItems": shape.min_length}
         case inspect.DictType():
