@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import yaml
 
 from tests.support.datasets import GPT2, build, documents, ledger, run_without_beam, write_jsonl
 from tests.support.hub import as_jsonl, as_parquet, card, hub  # noqa: F401
-from tests.support.manual import ROOT, example, format_reader, run_python, run_shell
+from tests.support.manual import example, format_reader, run_python, run_shell
 from tests.support.texts import decoded, own_ids, sentences, texts_of
 from tokenmill import Recipe
 
@@ -40,28 +39,6 @@ def targets(folder):
     (arrays,) = format_reader.read_chunks(folder)
     mask = np.unpackbits(arrays["mask"], count=len(arrays["tokens"]), bitorder="little")
     return arrays["tokens"], mask.astype(bool)
-
-
-def test_ci_runs_the_readmes_first_commands():
-    commands = example("README.md", "make demo").splitlines()
-    steps = (ROOT / ".ci/run").read_text().splitlines()
-    assert [line for line in commands if line.partition("#")[0].strip() not in steps] == []
-
-
-def test_the_readme():
-    assert "1,200" in run_shell(example("README.md", "tokenmill inspect")).stdout
-    assert documents("data/web") == with_gpt2(TEXTS)
-    ran = run_python(
-        example("README.md", "TokenLoader("),
-        model=lambda input_ids, labels, use_cache: SimpleNamespace(loss=labels.shape),
-    )
-    assert (ran.loss, ran.state["step"]) == ((8, 2048), 1)
-
-
-def test_the_readmes_chats():
-    run_shell(example("README.md", "--messages"))
-    tokens, mask = targets("data/sft")
-    assert decoded(tokens[mask].tolist(), SMOL) == "Yes.<|im_end|>"
 
 
 def test_a_recipe_file():

@@ -11,9 +11,9 @@ import pytest
 
 from tests.runners.recipes import built_locally, write_inputs, write_recipe
 from tests.support.datasets import SMALL_TOKENIZER, contents, documents, write_jsonl
-from tests.support.manual import ROOT
+from tests.support.manual import ROOT, example
 from tests.support.texts import stored
-from tests.with_installs.environments import Environment
+from tests.with_installs.environments import Environment, installed_in, shell
 from tokenmill import __version__
 
 PYTHON_313 = ROOT / "build/python3.13"
@@ -70,8 +70,7 @@ def test_the_wheel_and_the_sdist_hold_the_package_and_nothing_else(source, wheel
     assert {file for file in files if ".egg-info/" not in file} == package | beside
 
 
-def test_the_wheel(source, wheel, tokenmill, check_job, tmp_path):
-    shutil.rmtree(source)
+def test_the_wheel(wheel, tokenmill, check_job, tmp_path):
     (environment := Environment(tmp_path / "an environment")).install(wheel)
 
     (note,) = (line for line in check_job(environment).splitlines() if "note:" in line)
@@ -82,7 +81,12 @@ def test_the_wheel(source, wheel, tokenmill, check_job, tmp_path):
     tokenmill(environment, "tokenize", "in.jsonl.zst", *options)
     assert documents(tmp_path / "out") == stored(["Zoë"])
     tokenmill(environment, "inspect", "out")
-    assert "pip install boto3" in tokenmill(environment, "inspect", "s3://bucket/data", code=2)
+
+    refusal = tokenmill(environment, "inspect", "s3://bucket/data", code=2)
+    install = refusal.partition("the s3 extra: ")[2]
+    assert install.startswith(f"uv pip install --python '{environment.python}' 'boto3")
+    shell(install, tmp_path)
+    assert "boto3" in environment.versions()
 
 
 def test_a_git_url_on_python_313(source, tokenmill, check_job, tmp_path):
@@ -100,14 +104,30 @@ def test_a_git_url_on_python_313(source, tokenmill, check_job, tmp_path):
     assert "step 2: input_ids" in tokenmill(environment, "demo")
 
 
-def test_beside_transformers(wheel, check_job, tmp_path):
+def test_beside_transformers_the_notice_leads_to_the_fast_command(wheel, check_job, tmp_path):
     (environment := Environment(tmp_path / "environment")).install("transformers")
     before = environment.versions()
     environment.install(wheel)
 
     kept = ("transformers", "tokenizers")
     assert [environment.versions()[name] for name in kept] == [before[name] for name in kept]
-    assert f"note: tokenizers {before['tokenizers']} is installed" in check_job(environment)
+    notice = check_job(environment).partition(f"note: tokenizers {before['tokenizers']} is")[2]
+    install, call = notice.splitlines()[1:3]
+    assert install == f"  uv tool install {wheel}"
+    shell(install, tmp_path, active=environment)
+    printed = shell(call.replace("...", "demo"), tmp_path, active=environment)
+    assert ("step 2: input_ids" in printed, "note:" in printed) == (True, False)
+
+
+def test_the_readmes_install_and_a_missing_extra_there(source, tmp_path):
+    shell(example("README.md", "uv tool install"), tmp_path, cwd=source)
+    refusal = shell("! tokenmill inspect s3://bucket/data", tmp_path)
+    assert refusal.endswith(f"the s3 extra: uv tool install '{source}[crawl,curate,s3]'\n")
+    shell(refusal.partition("the s3 extra: ")[2], tmp_path)
+
+    versions = installed_in(tmp_path / "tools/tokenmill")
+    assert {"boto3", "fastwarc", "numba"} <= set(versions)
+    assert (versions["tokenizers"][:2], "torch" in versions) == ("1.", False)
 
 
 def test_the_oldest_dependencies(wheel, tokenmill, check_job, inputs, tmp_path):

@@ -56,5 +56,5 @@ def test_the_documented_slim_install_trains_without_the_pipelines_packages(sourc
     for command in ("inspect", "verify"):
         subprocess.run([environment.tokenmill, command, data], check=True)
     job = subprocess.run([environment.tokenmill, "run", "a.yaml"], capture_output=True, text=True)
-    refusal = "error: A job needs apache_beam. Install tokenmill without --no-deps.\n"
-    assert (job.returncode, job.stderr) == (2, refusal)
+    assert (job.returncode, "Traceback" in job.stderr) == (2, False)
+    assert job.stderr.startswith("error: A job needs apache_beam. Install ")

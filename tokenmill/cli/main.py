@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from tokenmill.cli import commands
 from tokenmill.cli.arguments import build_parser
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.installing import own_environment
 from tokenmill.runners.startup import OBJECTS_BETWEEN_COLLECTIONS
 from tokenmill.wording import printable
 
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _PIPELINE_PACKAGES:
             raise
-        _complain(f"error: this command needs {error.name}. Install tokenmill without --no-deps.")
+        _complain(f"error: This command needs {error.name}. {own_environment()}")
         return 2
     except KeyboardInterrupt:
         _complain("Interrupted. The same command finishes what is missing.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import UsageError
+from tokenmill.installing import missing_extra
 from tokenmill.storage.base import FileInfo, Folder, OutageError, Place
 from tokenmill.storage.local import LocalPlace
 from tokenmill.wording import listing
@@ -51,7 +52,7 @@ def _remote_place(scheme: str, location: str, options: dict[str, Any]) -> Place:
 
         return WebPlace.for_url(location, options)
     except ImportError:
-        packages = {"s3": "boto3", "gs": "google-cloud-storage", "hf": "huggingface-hub requests"}
-        raise UsageError(
-            f"{scheme}:// needs another package: pip install {packages.get(scheme, 'requests')}"
-        ) from None
+        if extra := {"s3": "s3", "gs": "gcs"}.get(scheme):
+            raise missing_extra(f"{scheme}://", extra) from None
+        packages = "huggingface-hub requests" if scheme == "hf" else "requests"
+        raise UsageError(f"{scheme}:// needs another package: pip install {packages}") from None

@@ -8,11 +8,14 @@ import tokenizers
 from numpy.typing import NDArray
 
 from tokenmill.errors import UsageError
+from tokenmill.installing import own_environment
 
 IS_FAST = int(tokenizers.__version__.split(".")[0]) >= 1
 SLOW_NOTICE = (
-    f"tokenizers {tokenizers.__version__} is installed; 1.x gives the same ids 20 times faster or "
-    "more. In an environment without transformers: pip install 'tokenizers>=1'"
+    ""
+    if IS_FAST
+    else f"tokenizers {tokenizers.__version__} is installed, as transformers requires, but 1.x "
+    f"gives the same ids 20 times faster or more. {own_environment()}"
 )
 
 
@@ -36,7 +39,7 @@ def compile_backend(definition: bytes, match_special: bool = False) -> Backend:
         loaded = tokenizers.Tokenizer.from_str(definition.decode())
         return (_Compiled if IS_FAST else _Legacy)(loaded, match_special)
     except Exception as error:  # 0.x raises nothing narrower
-        remedy = "" if IS_FAST else " If tokenizers 1.x saved it, install 'tokenizers>=1'."
+        remedy = "" if IS_FAST else f" It may need tokenizers 1.x. {own_environment()}"
         raise UsageError(
             f"tokenizers {tokenizers.__version__} cannot load this tokenizer: {error}.{remedy}"
         ) from None

@@ -44,7 +44,7 @@ class Transform(beam.PTransform):
     A recipe has made the same objects already, so its graph starts from `_of`.
     """
 
-    input: Input | None = None  # It is set where batches begin.
+    _input: Input | None = None  # It is set where batches begin.
     passes_batches_on = False  # It is set where Beam cannot see that the output is the input.
     _is_planned = False  # A recipe's plan has made the checks that `expand` would.
     _set_up: Callable[..., None]
@@ -79,11 +79,12 @@ def inputs_by_label(batches: beam.PCollection) -> dict[str, Input]:
         ours = [
             (transform, label, inputs)
             for transform, label, inputs in producers
-            if isinstance(transform, Transform) and (transform.input or transform.passes_batches_on)
+            if isinstance(transform, Transform)
+            and (transform._input or transform.passes_batches_on)
         ]
         transform, label, inputs = (ours or producers or [(None, "", [])])[0]
-        if isinstance(transform, Transform) and transform.input:
-            found[label] = transform.input
+        if isinstance(transform, Transform) and transform._input:
+            found[label] = transform._input
         else:
             waiting += inputs
     return found

@@ -138,7 +138,7 @@ class Read(Transform):
         self._tasks, self._after = tasks, after
         files = [file for source in sources.values() for file in source.files]
         records = [source.record(number) for number, source in sources.items()]
-        self.input = Input(records, max(rules.max_bad_rows for rules in self._rules.values()))
+        self._input = Input(records, max(rules.max_bad_rows for rules in self._rules.values()))
         self._show(
             {
                 "first_file": files[0].info.path,

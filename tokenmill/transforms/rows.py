@@ -37,7 +37,7 @@ class BatchRows(Transform):
         max_document_bytes: int = DEFAULT_DOCUMENT_BYTES,
     ) -> None:
         self._source, self._rules = source, rules_of(locals())
-        self.input = Input([SourceRecord(source)], self._rules.max_bad_rows)
+        self._input = Input([SourceRecord(source)], self._rules.max_bad_rows)
         self._show({"source": source, "batch_bytes": batch_bytes})
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
