@@ -104,14 +104,20 @@ def test_a_raw_source_and_its_dataset_give_the_same_documents(tiny, tmp_path):
     source = write_ids(tmp_path / "in", some_lengths())
     expected = ids_in(built(tmp_path / "raw", source | {"max_tokens": 100}))
     built(tmp_path / "whole", source, shuffle=True)
-    build(tmp_path / "larger", {"from": tmp_path / "whole", "max_tokens": 200}, tokenizer=None)
-    for parent in ("whole", "larger"):
-        build(
-            tmp_path / f"of {parent}",
-            {"from": tmp_path / parent, "max_tokens": 100},
-            tokenizer=None,
-        )
-        assert sorted(documents(tmp_path / f"of {parent}")) == expected
+    build(tmp_path / "part", {"from": tmp_path / "whole", "max_tokens": 100}, tokenizer=None)
+    assert sorted(documents(tmp_path / "part")) == expected
+
+
+@pytest.mark.parametrize("thinned", [{"max_tokens": 600}, {"repeat": 0.15}, {"repeat": 1.5}])
+def test_a_budget_is_even_over_a_mixture_that_had_one(tmp_path, thinned):
+    """With the first budget's draws, the second would take nearly all that the first had left."""
+    web = {"path": write_jsonl(tmp_path / "web.jsonl", [{"ids": [1]}] * 4000), **thinned}
+    books = {"path": write_jsonl(tmp_path / "books.jsonl", [{"ids": [2]}] * 600)}
+    sources = [each | {"input_ids": "ids"} for each in (web, books)]
+    mixed = Counter(name for _, name, *_ in built(tmp_path / "mixed", *sources))
+    source = {"from": tmp_path / "mixed", "max_tokens": mixed.total() // 4}
+    found = Counter(ids[0] for ids in ids_in(built(tmp_path / "quarter", source)))
+    assert 120 < found[2] < 180  # a quarter of the books
 
 
 def test_a_repeat_below_one_is_that_share_of_the_tokens(tmp_path):

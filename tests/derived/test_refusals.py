@@ -168,3 +168,13 @@ def test_parents_whose_metadata_cannot_share_a_column_are_refused_before_any_wor
     with pytest.raises(TokenmillError, match="other differ in the metadata 'score'"):
         derive(tmp_path / "both", web(tmp_path), other)
     assert not (tmp_path / "both").exists()
+
+
+def test_a_dataset_of_the_recipe_is_not_read_by_its_path_while_it_may_change(tmp_path):
+    write_jsonl(tmp_path / "web.jsonl", web_rows(3))
+    datasets = {"web": {"sources": [{"path": "web.jsonl"}]}}
+    keys = {"tokenizer": SMALL_TOKENIZER, "output": "data", "folder": tmp_path}
+    run_without_beam(Recipe(datasets=datasets, **keys))
+    datasets["small"] = {"sources": [{"from": "data/web"}]}
+    with pytest.raises(TokenmillError, match=r"where this recipe builds web, .* Write from: web,"):
+        run_without_beam(Recipe(datasets=datasets, **keys))

@@ -2,6 +2,8 @@
 
 Each document draws a number from the seed, its raw file's name and its row there. A sample is the
 documents with the lowest draws, for as long as they fit, so a smaller one lies within a larger one.
+A source that an earlier budget has thinned draws anew. Only its low draws are left, so it would
+otherwise crowd out the sources that it has been mixed with since.
 
 The lengths stay in scratch files. A histogram of tokens over the draws finds the bin in which the
 budget runs out, and only the documents of that bin are gathered and sorted.
@@ -20,8 +22,9 @@ from numpy.typing import NDArray
 from tokenmill.batch import RAW_ROW, Batch, row_numbers
 from tokenmill.curation.passes import Numbers, Revisit, Signatures, drop, equal_runs, notify
 from tokenmill.errors import UsageError
-from tokenmill.hashing import hashed
+from tokenmill.hashing import digest, hashed
 from tokenmill.ragged import Ragged, bounds_of
+from tokenmill.shards.raw import RawFiles
 from tokenmill.storage import Folder
 from tokenmill.wording import counted, excerpt
 from tokenmill.work.exchange import Message, Round, message
@@ -68,10 +71,20 @@ class NumberedFiles(NamedTuple):
 
     @classmethod
     def of(cls, files: Iterable[tuple[str, int]]) -> "NumberedFiles":
-        """Each file is a name and a count of rows."""
+        """Number these files, each of which is a name and a count of rows."""
         listed = list(files)
         names = [xxhash.xxh3_64_intdigest(name.encode()) for name, _ in listed]
         return cls(np.array(names, np.uint64), bounds_of([rows for _, rows in listed])[:-1])
+
+    @classmethod
+    def of_raw(cls, raw: RawFiles) -> "NumberedFiles":
+        """Number a parent's raw files, under new names if a budget has drawn by the old ones."""
+        marks = [f"\0{source.budgets}" if source.budgets else "" for source in raw.sources]
+        return cls.of((file.path + marks[file.source], file.rows) for file in raw.files)
+
+    @property
+    def identity(self) -> object:
+        return digest(self.names.tobytes() + self.starts.tobytes())
 
     def places(self, rows: NDArray[Any]) -> Numbers:
         """Give each row the sum of its file's hash and its number in that file."""

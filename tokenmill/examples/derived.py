@@ -87,4 +87,4 @@ def splitter_for(splitter: Splitter, tables: Tables, setting: str) -> Splitter:
 
 
 def _taken(tables: Tables) -> list[RawSource]:
-    return [each for raw in tables if raw for each in raw.sources if not each.is_left_out]
+    return [each for raw in tables if raw for each in raw.taken]

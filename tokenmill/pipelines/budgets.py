@@ -25,7 +25,7 @@ def budget_of(sources: Sequence[Source], pinned: Mapping[int, PinnedSource], see
         != (None, 1)
     }
     raw_files = {
-        number: NumberedFiles.of((file.path, file.rows) for file in raw.files)
+        number: NumberedFiles.of_raw(raw)
         for number in {source for source, _ in quotas}
         if (raw := pinned[number].raw)
     }
@@ -55,6 +55,9 @@ def with_pass(steps: Steps, own: CorpusPass) -> dict[str, Step | CorpusPass]:
 def with_rivals(units: Sequence[Unit], budget: Budget) -> list[Unit]:
     """Make each unit's fingerprint cover all that shares its quota, since later rows count too."""
     rivals: dict[Reading, list[str]] = {reading: [] for reading in budget.quotas}
+    for (source, _), own in rivals.items():
+        if files := budget.raw_files.get(source):  # A chunk's pin does not cover what it draws by.
+            own.append(fingerprint(files.identity))
     for unit in units:
         rivals.get(unit.key[:2], []).append(unit.fingerprint)
     whole = {

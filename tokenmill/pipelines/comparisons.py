@@ -15,14 +15,8 @@ from tokenmill.errors import UsageError
 from tokenmill.examples.derived import AsStored
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines import budgets, identity
-from tokenmill.pipelines.contamination import (
-    Reading,
-    check_searchable,
-    depending_on,
-)
-from tokenmill.pipelines.derivation import (
-    check_can_exclude,
-)
+from tokenmill.pipelines.contamination import Reading, check_searchable, depending_on
+from tokenmill.pipelines.derivation import check_can_exclude
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.recipe import Recipe, outputs_of
 from tokenmill.pipelines.references import References, Selection, check_comparable

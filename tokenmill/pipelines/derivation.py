@@ -1,8 +1,6 @@
 """Plan the part of a dataset that comes from other datasets, and refuse what would be wrong."""
 
 import logging
-import os
-import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
@@ -16,20 +14,20 @@ from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import KINDS
 from tokenmill.fields import Field
 from tokenmill.hashing import fingerprint
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
-from tokenmill.settings import listed, located
+from tokenmill.pipelines.folders import parent_folder, real_path
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, outputs_of
+from tokenmill.settings import listed
 from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import TokenType
-from tokenmill.shards.text_layout import TEXT_FILE
+from tokenmill.shards.inputs import OTHER_SPLIT
 from tokenmill.sources.parent import Parent, batch_kind, open_parent
 from tokenmill.sources.source import PinnedSource
-from tokenmill.storage import Folder, open_folder
+from tokenmill.storage import Folder
 from tokenmill.tokenizing.encoder import Encoder
 from tokenmill.tokenizing.stored import stored_tokenizer
 from tokenmill.tokenizing.tokenizer import Tokenizer
 from tokenmill.trail import off_default
 from tokenmill.wording import counted, excerpt, listing, printable
-from tokenmill.work.workspace import Workspace
 
 _LOG = logging.getLogger("tokenmill")
 _NEED_TEXT = ("clean", "near_dedup", "decontaminate", "store")
@@ -62,13 +60,13 @@ class Derivation:
                 place = f"source {record.source + 1} of the parent of source {number + 1}"
                 if steps := [(step.name, step.settings) for step in record.steps]:
                     found[f"the steps of {place}"] = fingerprint(steps)
-                if "other_split" in record.ledger.dropped:
-                    split = _real_path(parent.folder).split("/")[-2]
+                if OTHER_SPLIT in record.ledger.dropped:
+                    split = real_path(parent.folder).split("/")[-2]
                     found[f"the split that source {number + 1} takes"] = fingerprint(split)
         return found
 
     def for_pairs(self, encoder: Encoder) -> Encoder:
-        """A dataset stores the decoder's first token, but not the settings that named it."""
+        """Take the decoder's first token from a parent, whose tokenizer no longer names it."""
         starts = (parent.content.decoder_start_id for parent in self.parents.values())
         return (
             replace(encoder, decoder_start_id=next(starts)) if self.parents else encoder.for_pairs()
@@ -97,8 +95,9 @@ def check_ahead(recipe: Recipe, name: str) -> None:
 
 
 def plan_derivation(
-    recipe: Recipe, name: str, tokenizer: Tokenizer | None, root: Folder, workspace: Workspace
+    recipe: Recipe, name: str, tokenizer: Tokenizer | None, root: Folder
 ) -> Derivation:
+    """Open a dataset's parents, check that they fit together, and settle what it inherits."""
     settings: DatasetSettings = recipe.datasets[name]
     enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
     derived = {number: source for number, source in enabled.items() if source.from_}
@@ -109,8 +108,7 @@ def plan_derivation(
     try:
         parents = {}
         for number, source in derived.items():
-            folder = _folder_of(source, recipe, root)
-            _check_apart(folder, workspace, settings)
+            folder = parent_folder(recipe, name, source, root)
             parents[number] = open_parent(folder, listed(source.from_sources))
         every = list(parents.values())
         tokenizer = _shared_tokenizer(every, tokenizer, has_raw)
@@ -130,48 +128,6 @@ def plan_derivation(
     _tell_of_other_ends(every, settings, tokenizer)
     _tell_of_edits(every, settings)
     return Derivation(parents, msgspec.structs.replace(settings, **inherited), tokenizer)
-
-
-def _folder_of(source: Source, recipe: Recipe, root: Folder) -> Folder:
-    """A name that the recipe builds comes before a path that is spelled the same."""
-    if (given := str(source.from_)) in outputs_of(recipe.datasets):
-        return root if given == "." else root / given
-    storage = recipe.storage if source.storage is None else source.storage
-    return open_folder(located(recipe.folder, given), storage)
-
-
-def _check_apart(parent: Folder, workspace: Workspace, settings: DatasetSettings) -> None:
-    theirs, ours = _real_path(parent), _real_path(workspace.output)
-    if ours.startswith(theirs) or theirs in _cleared_folders(workspace, settings):
-        raise UsageError(
-            f"it would be written to {workspace.output}, in or over {parent}, which it is made "
-            "from. Give it another name or another output."
-        )
-
-
-def check_text_survives(
-    source: PinnedSource, workspace: Workspace, settings: DatasetSettings
-) -> None:
-    """Refuse to read stored text from a folder in which this very job would replace it."""
-    places = ((file.place, *posixpath.split(file.info.path)) for file in source.files)
-    for folder in {Folder(place, at) for place, at, name in places if TEXT_FILE.fullmatch(name)}:
-        if _real_path(folder) in _cleared_folders(workspace, settings):
-            raise UsageError(
-                f"Writing to {workspace.output} would delete the text in {folder}, which is its "
-                "own input. Give the dataset another name or another output."
-            )
-
-
-def _cleared_folders(workspace: Workspace, settings: DatasetSettings) -> set[str]:
-    """A commit deletes the old chunks in its folders, and the splits that it no longer has."""
-    earlier = workspace.read_record()
-    splits = [*(settings.split_into or [""]), *(earlier.indexes if earlier else ())]
-    return {_real_path(workspace.output / split) for split in splits}
-
-
-def _real_path(folder: Folder) -> str:
-    path = os.path.realpath(folder.path) if folder.place.is_local else folder.path
-    return path.rstrip("/") + "/"
 
 
 def _shared_tokenizer(
@@ -206,7 +162,7 @@ def _shared_tokenizer(
 def _check_delimiters(
     parents: list[Parent], settings: DatasetSettings, tokenizer: Tokenizer | None
 ) -> None:
-    """Without raw sources to apply to, bos and eos must be able to take effect on these."""
+    """Refuse a `bos` or `eos` that could have no effect, where no source is raw."""
     is_text = all(parent.content.stored.is_stream for parent in parents)
     for name in settings.given("bos", "eos"):
         if not (is_text and getattr(settings, name)):
@@ -225,7 +181,7 @@ def _check_delimiters(
 
 
 def _kept(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> list[str]:
-    """Without `keep`, the columns come along if every source has them."""
+    """List the columns to keep. By default they are the parents', which must then all agree."""
     for field in (field for field in map(Field.parse, settings.keep) if not field.optional):
         for parent in parents:
             parent.check_has(field.name, "keep", f"If it may lack it, write {field.name}?.")
@@ -241,19 +197,19 @@ def _kept(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> li
 
 
 def _metadata(parents: list[Parent], settings: DatasetSettings, has_raw: bool) -> list[str]:
-    """All of the parents' comes along, and is null for the sources that lack it."""
+    """List the metadata, which includes every parent's. It is null where a source lacks it."""
     theirs = {name for parent in parents for name in parent.metadata}
     listed_here = {Field.parse(name).name for name in settings.metadata}
-    for name in () if has_raw else sorted(listed_here - theirs):
+    if not has_raw and (lacking := listed_here - theirs):
         raise UsageError(
-            f"metadata: no dataset that from names has the metadata {excerpt(name)}. List it in "
-            "the recipe that reads the raw files. Metadata then comes along by itself."
+            f"metadata: no dataset that from names has the metadata {excerpt(min(lacking))}. "
+            "List it in the recipe that reads the raw files. Metadata then comes along by itself."
         )
     return [*settings.metadata, *(f"{name}?" for name in sorted(theirs - listed_here))]
 
 
 def _check_metadata_types(parents: list[Parent]) -> None:
-    """The commit would find this too, but only after all of the tokens were copied."""
+    """Refuse metadata of two types now. The commit would do so only after copying every token."""
     for one, other in combinations(parents, 2):
         for name in sorted(one.metadata.keys() & other.metadata.keys()):
             try:
@@ -279,7 +235,7 @@ def _tell_of_earlier_limits(parents: list[Parent], settings: DatasetSettings) ->
         if not length or not (stored := parent.shards.index.tokenmill):
             continue
         losses = []
-        if any(source.is_cut for source in parent.sources):
+        if any(source.is_cut for source in parent.raw.taken):
             losses.append("split or truncated some documents, which stay in those pieces")
         if (lost := stored.ledger.dropped.get("too_long")) and length > stored.longest:
             losses.append(
@@ -297,7 +253,7 @@ def _tell_of_earlier_limits(parents: list[Parent], settings: DatasetSettings) ->
 def _tell_of_other_ends(
     parents: list[Parent], settings: DatasetSettings, tokenizer: Tokenizer | None
 ) -> None:
-    """A base model's tokenizer and its chat model's often differ in nothing but this."""
+    """Warn of another EOS, which is often all that differs between a base and a chat model."""
     if tokenizer is None:
         return
     is_named = isinstance(settings.eos, str)
@@ -314,7 +270,7 @@ def _tell_of_other_ends(
 
 def _tell_of_edits(parents: list[Parent], settings: DatasetSettings) -> None:
     for parent in parents if settings.exclude else ():
-        if any(source.is_edited for source in parent.sources):
+        if any(source.is_edited for source in parent.raw.taken):
             _LOG.warning(
                 "Cleaning may have edited the documents of %s, and exclude finds only exact "
                 "copies. Give the excluded dataset the same clean, or exclude it from the text.",
@@ -328,7 +284,7 @@ def check_can_exclude(
     encodings: tuple[ExampleEncoder, ExampleEncoder],
     place: str,
 ) -> None:
-    """Stored documents can be compared only as ids, so both datasets must give the same ones."""
+    """Refuse an `exclude` that could match nothing. Stored documents are compared as ids."""
     if not all(source.parent for source in own.values()):
         raise UsageError(
             f"{place} has token ids from another dataset, which can never equal raw text. Build "

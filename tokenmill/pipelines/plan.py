@@ -19,11 +19,8 @@ from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
 from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
-from tokenmill.pipelines.derivation import (
-    Derivation,
-    check_text_survives,
-    plan_derivation,
-)
+from tokenmill.pipelines.derivation import Derivation, plan_derivation
+from tokenmill.pipelines.folders import check_text_survives, folder_of
 from tokenmill.pipelines.function_record import as_known_in
 from tokenmill.pipelines.imports import tokenizer_rules, warn_of_doubtful_ids
 from tokenmill.pipelines.job import Job
@@ -56,8 +53,8 @@ def plan_jobs(
     names = list(recipe.datasets if names is None else names)
     jobs = {}
     for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
-        workspace = Workspace(root if name == "." else root / name)
-        derivation = plan_derivation(recipe, name, tokenizer, root, workspace)
+        workspace = Workspace(folder_of(root, name))
+        derivation = plan_derivation(recipe, name, tokenizer, root)
         jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
     return [_with_old_chats_guarded(with_comparisons(jobs[name], jobs, recipe)) for name in names]
 

@@ -12,10 +12,10 @@ from msgspec import structs
 from tokenmill.errors import UsageError
 from tokenmill.fields import Field
 from tokenmill.pipelines.derivation import check_ahead
+from tokenmill.pipelines.folders import text_behind
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
-from tokenmill.pipelines.text_sources import text_behind
 from tokenmill.settings import listed
 from tokenmill.shards.export import check_exportable
 from tokenmill.shards.index import Content

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tokenmill.pipelines.folders import folder_of
 from tokenmill.pipelines.parts import PartResult
 from tokenmill.pipelines.recipe import outputs_of
 from tokenmill.pipelines.waves import Waves
@@ -84,7 +85,7 @@ class Result:
 def result_of(waves: Waves, shares: Mapping[str, PartResult]) -> Result:
     outputs, notices = {}, {name: waves.jobs[name].notices() for name in waves.finished}
     for output, (name, _) in outputs_of({n: waves.recipe.datasets[n] for n in waves.names}).items():
-        folder = waves.root if output == "." else waves.root / output
+        folder = folder_of(waves.root, output)
         if name in waves.finished:
             status: Status = "up_to_date" if name in waves.up_to_date else "built"
             outputs[output] = Output(status, folder, open_stored(folder), notices[name])

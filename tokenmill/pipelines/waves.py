@@ -5,12 +5,12 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from tokenmill.errors import UsageError
+from tokenmill.pipelines.folders import text_behind
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.pipelines.recipe import Recipe, outputs_of
 from tokenmill.pipelines.rehearsal import rehearsed
 from tokenmill.pipelines.resume import is_up_to_date
-from tokenmill.pipelines.text_sources import text_read_by
 from tokenmill.storage import Folder
 from tokenmill.wording import listing, suggestion
 
@@ -65,7 +65,7 @@ class Waves:
 
 
 def _dataset_of(recipe: Recipe, name: str) -> str:
-    """A split stands for its dataset, whose splits are built together."""
+    """Find what `--only` names. A split stands for its dataset, which is built as a whole."""
     known = {each: each for each in recipe.datasets}
     known |= {output: dataset for output, (dataset, _) in outputs_of(recipe.datasets).items()}
     if name not in known:
@@ -77,12 +77,10 @@ def _dataset_of(recipe: Recipe, name: str) -> str:
 
 
 def needs_of(recipe: Recipe, root: Folder) -> dict[str, set[str]]:
-    """A dataset waits for what it reads, and for what those that it is compared with read."""
+    """Name what each dataset waits for: what it reads, and what those it is compared with read."""
     needs = {
         name: {
-            p
-            for own in (name, *recipe.compared_with(name))
-            for p in (*recipe.parents(own), *text_read_by(recipe, own, root))
+            p for own in (name, *recipe.compared_with(name)) for p in _read_by(recipe, own, root)
         }
         for name in recipe.datasets
     }
@@ -95,6 +93,11 @@ def needs_of(recipe: Recipe, root: Folder) -> dict[str, set[str]]:
             "or an exclude. For a folder that has a dataset's name, write ./NAME."
         ) from None
     return needs
+
+
+def _read_by(recipe: Recipe, name: str, root: Folder) -> set[str]:
+    stored_text = (text_behind(recipe, name, each, root) for each in recipe.datasets[name].sources)
+    return set(recipe.parents(name)).union(*stored_text)
 
 
 def _with_ancestors(needs: Mapping[str, set[str]], names: set[str]) -> list[str]:

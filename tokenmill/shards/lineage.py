@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import damaged
-from tokenmill.shards.inputs import SourceRecord, read_inputs
+from tokenmill.shards.inputs import OTHER_SPLIT, SourceRecord, read_inputs
 from tokenmill.shards.raw import RawFile, RawFiles, RawSource
 
 _CUTS = {"split_documents", "truncated_examples"}  # as the ledger counts them
@@ -53,7 +53,7 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(shards: Shards) -> Lineage:
-    """litdata records no origins, so its chunks stand for the raw files."""
+    """List the raw files. litdata records no origins, so its chunks stand for them."""
     if (metadata := shards.index.tokenmill) is None:
         chunks = [RawFile(0, chunk.filename, chunk.chunk_size) for chunk in shards.index.chunks]
         return Lineage(
@@ -65,19 +65,22 @@ def lineage_of(shards: Shards) -> Lineage:
         raise damaged(path, "it disagrees with index.json about the chunks")
     records = {record.source: record for record in inputs.sources}
     sources, files, stretches = list[RawSource](), list[RawFile](), list[Stretch]()
+    # One draw splits all of a dataset's sources, and follows the last that any of them had.
+    taken = (each for record in inputs.sources if record.raw for each in record.raw.taken)
+    last_split = max((source.splits for source in taken), default=0)
     first_row = first_raw_row = 0
     for number, group in groupby(inputs.files, lambda file: file.source):
         record, own = records[number], [RawFile(0, file.path, file.rows) for file in group]
         raw = record.raw or RawFiles([RawSource(hub=record.hub)], own)
         files += [RawFile(len(sources) + file.source, file.path, file.rows) for file in raw.files]
-        sources += [_after(source, record) for source in raw.sources]
+        sources += [_after(source, record, last_split) for source in raw.sources]
         rows, raw_rows = sum(file.rows for file in own), int(raw.bounds[-1])
         stretches.append(Stretch(first_row, rows, first_raw_row, raw_rows, bool(record.raw)))
         first_row, first_raw_row = first_row + rows, first_raw_row + raw_rows
     return Lineage(RawFiles(sources, files), inputs.first_rows, stretches, inputs.sources)
 
 
-def _after(source: RawSource, record: SourceRecord) -> RawSource:
+def _after(source: RawSource, record: SourceRecord, last_split: int) -> RawSource:
     """Add what one more dataset has done to a source."""
     dropped, changes = record.ledger.dropped, record.ledger.changes
     has_function = any(step.name == "function" for step in record.steps)  # It counts no edits.
@@ -85,7 +88,8 @@ def _after(source: RawSource, record: SourceRecord) -> RawSource:
         source,
         names=(record.name, *source.names) if record.name else source.names,
         samples=source.samples + ("not_sampled" in dropped),
-        splits=source.splits + ("other_split" in dropped),
+        budgets=source.budgets + ("over_budget" in dropped),
+        splits=last_split + 1 if OTHER_SPLIT in dropped else source.splits,
         is_cut=source.is_cut or not _CUTS.isdisjoint(changes),
         is_edited=source.is_edited or has_function or not _NO_EDITS.issuperset(changes),
     )

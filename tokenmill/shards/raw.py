@@ -19,8 +19,9 @@ class RawSource(msgspec.Struct, frozen=True, omit_defaults=True):
 
     names: tuple[str, ...] = ()  # those of the sources that it passed through; its own is last
     hub: str | None = None  # `owner/name@commit`
-    # A later sample or split must draw anew, or it would repeat the choice of an earlier one.
+    # A later sample, budget or split must draw anew, or it would repeat an earlier one's choice.
     samples: Count = 0
+    budgets: Count = 0
     splits: Count = 0
     is_cut: bool = False  # A limit on length truncated or split some of its documents.
     is_edited: bool = False  # A cleaning step may have changed the text of some.
@@ -49,9 +50,14 @@ class RawFiles(msgspec.Struct, frozen=True, dict=True):
         if sum(file.rows for file in self.files) >= 2**63:
             raise ValueError("it has more raw rows than can be numbered")
 
+    @property
+    def taken(self) -> list[RawSource]:
+        """List the sources whose documents were not left out by name."""
+        return [source for source in self.sources if not source.is_left_out]
+
     @cached_property
     def bounds(self) -> NDArray[np.int64]:
-        """The number of each file's first row, then the number of rows."""
+        """Give the number of each file's first row, and then the number of rows."""
         return np.cumsum([0, *(file.rows for file in self.files)], dtype=np.int64)
 
     def places(self, raw_rows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -15,7 +15,7 @@ from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import ColumnType, Content, DamageError, read_named_by_digest
 from tokenmill.shards.kinds import STORED_KINDS
 from tokenmill.shards.lineage import Lineage, lineage_of
-from tokenmill.shards.raw import RawFiles, RawSource
+from tokenmill.shards.raw import RawFiles
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.rules import ReadRules
 from tokenmill.storage import FileInfo, Folder
@@ -40,10 +40,6 @@ class Parent:
     @property
     def raw(self) -> RawFiles:
         return self.lineage.raw
-
-    @property
-    def sources(self) -> list[RawSource]:
-        return [source for source in self.raw.sources if not source.is_left_out]
 
     @cached_property
     def content(self) -> Content:
@@ -155,7 +151,7 @@ def _types(columns: dict[str, ColumnType]) -> object:
 
 
 def _with_chosen(raw: RawFiles, chosen: Sequence[str], folder: Folder) -> RawFiles:
-    known = sorted({name for s in raw.sources if not s.is_left_out for name in s.names})
+    known = sorted({name for source in raw.taken for name in source.names})
     for name in (name for name in chosen if name not in known):
         advice = (
             f"{suggestion(name, known)} Its sources are {listing(known)}."

@@ -7,7 +7,7 @@ from tokenmill.shards.index import INDEX, DamageError, Index, read_index
 from tokenmill.shards.text_layout import CARD, RECORDS, TEXT_FILE, has_index
 from tokenmill.storage import Folder
 from tokenmill.wording import listing
-from tokenmill.work.workspace import BuildRecord, Workspace
+from tokenmill.work.workspace import OVERWRITING, BuildRecord, Workspace
 
 _NAMES = (
     " (names count from the folder that a source's paths share, so add another folder as a source)"
@@ -39,13 +39,15 @@ def _own_index(workspace: Workspace, split: str, folder: Folder) -> Index | None
 def check_may_write(
     workspace: Workspace, splits: Collection[str], record: BuildRecord, overwrite: bool
 ) -> None:
-    """Adding to a finished dataset needs no permission. Replacing it does."""
+    """Refuse to replace a finished dataset without permission. Adding to it needs none."""
     workspace.output.place.check_writable(workspace.output.path)
     earlier = workspace.read_record()
     found = [existing_index(workspace, split) for split in splits]
-    for split in splits:
-        _check_no_copied_text(workspace.output / split)
     old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]
+    # A forced rebuild was checked as it began. By now it may have half cleared out its old text.
+    if workspace.root.read(OVERWRITING, 0, 1) is None:
+        for folder in {*(workspace.output / split for split in splits), *old_splits}:
+            _check_no_copied_text(folder)
     is_finished = any(found) or any(map(has_index, old_splits))
     if is_finished and not overwrite and (reason := _conflict(earlier, record)):
         raise TokenmillError(
@@ -56,7 +58,7 @@ def check_may_write(
 
 
 def _check_no_copied_text(folder: Folder) -> None:
-    """A commit clears out files of this name. We write none before a card, so these are copies."""
+    """Refuse a user's copies of stored text, which a commit would delete. Ours follow a card."""
     copies = sorted(filter(TEXT_FILE.fullmatch, folder.sizes()))
     if copies and all(folder.read(name, 0, 1) is None for name in (CARD, f"{RECORDS}/{INDEX}")):
         raise TokenmillError(
