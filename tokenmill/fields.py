@@ -42,7 +42,7 @@ class Field:
         return tuple(dict.fromkeys([self.name, str(self.steps[0])]))
 
     def column(self, batch: Batch) -> pa.Array | None:
-        """The field, if it is a column as it stands."""
+        """Give the column of this very name, or None if the field is a path or is missing."""
         if self.name not in batch.rows.schema.names:
             return None
         column = batch.rows[self.name]
@@ -77,7 +77,7 @@ class Field:
         return pa.array(texts, TEXT)
 
     def check_present(self, batch: Batch) -> None:
-        """A field that a whole file lacks is far more often a mistake than an empty cell."""
+        """Refuse a field that a whole file lacks, which is far more often a mistake than not."""
         if self.optional:
             return
         is_column = self.name in batch.rows.schema.names

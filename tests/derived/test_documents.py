@@ -232,6 +232,25 @@ def test_splits_keep_equal_documents_together_and_a_second_split_draws_anew(tmp_
     assert 0.35 < len(rows_of(second / "val")) / len(train) < 0.65
 
 
+def test_a_source_draws_anew_after_a_split_that_it_shared_with_others(tmp_path):
+    shares = {"train": 0.5, "val": 0.5}
+    once = web(tmp_path, "once", count=10, split_into=shares) / "train"
+    both = derive(tmp_path / "both", once, web(tmp_path, count=200, seed=1), split_into=shares)
+    source = {"from": both / "train", "from_sources": "web"}
+    last = derive(tmp_path / "last", source, split_into=shares)
+    assert 35 < ledger(last / "val")["documents"] < 65
+
+
+def test_a_budget_follows_rows_that_moved_between_files_and_left_the_chunks_alone(tmp_path):
+    source, rows = {"from": tmp_path / "web", "max_tokens": 100}, web_rows(20)
+    for cut in (5, 15):
+        write_jsonl(tmp_path / "in/a.jsonl", rows[:cut])
+        write_jsonl(tmp_path / "in/b.jsonl", rows[cut:])
+        build(tmp_path / "web", tmp_path / "in")
+        found = derive(tmp_path / "child", source)
+    assert contents(found) == contents(derive(tmp_path / "fresh", source))
+
+
 def test_dedup_sees_through_the_type_and_the_eos(tmp_path):
     parent, other = web(tmp_path), web(tmp_path, "other", count=32, dtype="int32", eos=False)
     merged = derive(tmp_path / "merged", parent, other, dedup=True)

@@ -1,11 +1,13 @@
 """Deriving through the public transforms, whole commands, remote storage and the manual."""
 
 import apache_beam as beam
+import numpy as np
 import pytest
 
 from tests.derived.support import derive, everything, web, web_rows
 from tests.golden.make import FOLDER
 from tests.jobs.schedulers import built
+from tests.support.corpora import write_megatron
 from tests.support.datasets import GPT2, SMALL_TOKENIZER, cli, contents, write_jsonl
 from tests.support.manual import example, replaced, run_python
 from tests.support.s3 import s3  # noqa: F401
@@ -49,6 +51,28 @@ def in_one_recipe(folder, **settings):
 def test_a_split_of_the_same_recipe_is_built_first(tmp_path):
     in_one_recipe(tmp_path)
     assert everything(tmp_path / "data/small") == everything(tmp_path / "data/web/a")[:3]
+
+
+def test_a_selection_and_both_imports_make_one_dataset(tmp_path):
+    write_jsonl(tmp_path / "web.jsonl", web_rows(10))
+    write_megatron(tmp_path / "old/corpus", [[[7, 0]]])
+    np.array([8, 0, 9, 0], "<u2").tofile(tmp_path / "old/train.bin")
+    sources = [
+        {"from": "web", "where": {"score": {"min": 4}}, "max_tokens": 10_000_000},
+        {"path": "old/corpus.idx", "format": "megatron"},
+        {"path": "old/train.bin", "format": "tokens", "dtype": "uint16", "repeat": 1.5},
+    ]
+    parent = {"sources": [{"path": "web.jsonl"}], "metadata": ["score"]}
+    datasets = {"web": parent, "small": {"sources": sources}}
+    built(Recipe(datasets=datasets, tokenizer=SMALL_TOKENIZER, folder=tmp_path), tmp_path / "data")
+    *whole, again = everything(tmp_path / "data/small")
+    assert whole[:2] == everything(tmp_path / "data/web")[4::5]
+    assert [each[:3] for each in whole[2:]] == [
+        ("corpus.bin", 1, [7, 0]),
+        ("train.bin", 1, [8, 0]),
+        ("train.bin", 2, [9, 0]),
+    ]
+    assert again in whole[3:]
 
 
 def test_a_step_that_needs_text_is_refused_before_the_parent_is_built(tmp_path):

@@ -57,6 +57,14 @@ def test_a_setting_that_cannot_apply_is_refused(tmp_path, parent, source, settin
     refused(message, tmp_path / "out", {"from": parent, **source}, **settings)
 
 
+def test_a_path_leads_into_a_stored_list_and_into_nothing_else(tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "a", "tags": [n]} for n in range(3)])
+    parent, out = build(tmp_path / "parent", rows, metadata=["tags"]), tmp_path / "out"
+    for path in ("tags.name", "tags[0][0]"):
+        refused("stores no column", out, {"from": parent, "where": {path: {"not": 1}}})
+    assert rows_of(derive(out, {"from": parent, "where": {"tags[0]": {"not": 1}}})) == [1, 3]
+
+
 def test_other_tokenizers_and_kinds_are_refused(tmp_path, parent, other_tokenizer):
     other, out = web(tmp_path, tokenizer=other_tokenizer), tmp_path / "out"
     refused("were made with different tokenizers", out, parent, other)

@@ -349,6 +349,24 @@ def test_a_bos_that_is_not_added_gets_a_warning_whose_remedy_adds_it(tmp_path, c
     ]
 
 
+def test_a_validation_file_in_the_same_folder_gets_a_warning(tmp_path, caplog):
+    for name in ("web_train_01", "web_val_00", "interval"):
+        write_flat(tmp_path / f"in/{name}.bin", [5, 0])
+    imported(tmp_path, flat([tmp_path / "in/*train*", tmp_path / "in/int*"], dtype="uint16"))
+    assert caplog.messages == []
+    imported(tmp_path, flat(tmp_path / "in", dtype="uint16"))
+    assert "web_val_00.bin is named like held-out data" in caplog.text
+
+
+def test_dedup_tells_that_it_cannot_match_ids_with_text_and_its_remedy_can(tmp_path, caplog):
+    index = write_megatron(tmp_path / "a", AS_SEQUENCES)
+    raw = write_jsonl(tmp_path / "raw.jsonl", [{"text": TEXTS[0]}])
+    assert imported(tmp_path, index, raw, dedup=True) == [*DOCUMENTS, DOCUMENTS[0]]
+    assert "dedup compares imported ids only with ids" in caplog.text
+    child = build(tmp_path / "child", {"from": tmp_path / "out"}, dedup=True)
+    assert documents(child) == DOCUMENTS
+
+
 def test_imports_mix_with_raw_text_follow_the_rules_and_export_as_plain_text(tmp_path):
     index = write_megatron(tmp_path / "a", AS_SEQUENCES)
     array = flat(write_flat(tmp_path / "b.bin"), dtype="uint16", limit=3)

@@ -83,7 +83,7 @@ class NumberedFiles(NamedTuple):
         return cls.of((file.path + marks[file.source], file.rows) for file in raw.files)
 
     @property
-    def identity(self) -> object:
+    def fingerprint(self) -> str:
         return digest(self.names.tobytes() + self.starts.tobytes())
 
     def places(self, rows: NDArray[Any]) -> Numbers:
@@ -111,7 +111,10 @@ class _LastBin(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """A signature is a row's place, its length, and whether its file began in an earlier batch."""
+    """The corpus step for `max_tokens`, and for the fraction of a `repeat`.
+
+    A signature is a row's place, its length, and whether its file began in an earlier batch.
+    """
 
     quotas: Mapping[Reading, Quota]
     seed: int
@@ -208,7 +211,7 @@ def _bins(table: Numbers) -> NDArray[np.int64]:
 
 
 def _find_first_left_out(contents: Iterable[Any]) -> Iterator[Message]:
-    """Documents that were made from one row have one draw, and are taken in their order."""
+    """Find the first document that does not fit. Equal draws are taken in order."""
     received = list(contents)
     (last,) = (each for each in received if isinstance(each, _LastBin))
     table = np.concatenate([each for each in received if each is not last], axis=1)

@@ -35,7 +35,7 @@ def budget_of(sources: Sequence[Source], pinned: Mapping[int, PinnedSource], see
 def needs_spool(
     steps: Steps, sources: Mapping[int, PinnedSource], formatters: Mapping[int, Formatter]
 ) -> bool:
-    """Tokens that are stored already cost less to read again than to copy."""
+    """Tell whether to copy the batches to scratch. Stored tokens cost less to read again."""
     kinds = (formatters[n].kind for n, source in sources.items() if not source.raw)
     return (
         any(kind.templates or kind.uses_chat_template for kind in kinds)
@@ -45,7 +45,7 @@ def needs_spool(
 
 
 def with_pass(steps: Steps, own: CorpusPass) -> dict[str, Step | CorpusPass]:
-    """Put it after the limits on length, which packing would apply, and before packing itself."""
+    """Put the pass after the limits on length, which packing would apply, and before packing."""
     earlier = dict(steps)
     if isinstance(packer := earlier.pop("Pack", None), Packer):
         return earlier | {"LimitLength": packer.limits, own.step.name: own, "Pack": packer}
@@ -57,7 +57,7 @@ def with_rivals(units: Sequence[Unit], budget: Budget) -> list[Unit]:
     rivals: dict[Reading, list[str]] = {reading: [] for reading in budget.quotas}
     for (source, _), own in rivals.items():
         if files := budget.raw_files.get(source):  # A chunk's pin does not cover what it draws by.
-            own.append(fingerprint(files.identity))
+            own.append(files.fingerprint)
     for unit in units:
         rivals.get(unit.key[:2], []).append(unit.fingerprint)
     whole = {

@@ -25,7 +25,7 @@ from tokenmill.shards.kinds import STORED_KINDS
 
 
 def with_comparisons(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
-    """`jobs` has every dataset that this one is compared with, still without such steps."""
+    """Add those steps. `jobs` has every dataset that this one is compared with, without them."""
     screened = _with_test_sets(job, jobs, recipe)
     return _with_budget(_with_corpus_steps(screened, jobs, recipe), recipe.seed)
 

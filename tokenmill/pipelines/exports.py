@@ -42,7 +42,7 @@ def run_export(
 
 
 def _folder(wanted: Export, root: Folder) -> str:
-    """Resolve it within the output, so that `--output` moves it too."""
+    """Place a relative folder within the output, so that `--output` moves it too."""
     return os.path.join(root.path, os.path.expanduser(wanted.output))
 
 

@@ -1,14 +1,17 @@
-"""Check a tokenized corpus against the recipe's tokenizer, since its files name none."""
+"""Warn of what looks like a mistake in a tokenized corpus, whose files name no tokenizer."""
 
 import logging
+import re
 import sys
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
 from itertools import groupby
 
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds.imported import IMPORTED
 from tokenmill.inspection.display import spread
+from tokenmill.pipelines.recipe import DatasetSettings
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.file_formats import IMPORT_FORMATS
 from tokenmill.sources.files import InputFile
@@ -21,6 +24,8 @@ from tokenmill.tokenizing.tokenizer import Tokenizer, text_backend
 from tokenmill.wording import excerpt
 
 _LOG = logging.getLogger("tokenmill")
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _SAMPLE_FILES = 4
 _SAMPLE_BYTES = 1 << 16
 _IDS_A_DOCUMENT = 2048
@@ -35,6 +40,34 @@ def tokenizer_rules(encoder: Encoder) -> ImportRules:
         return ImportRules()
     is_disputed = "eos" in encoder.tokenizer.disputed and not isinstance(encoder.eos, str)
     return ImportRules(eos_id=None if is_disputed else info.eos_id, vocab_size=info.vocab_size)
+
+
+def warn_of_ids_beside_text(
+    name: str, settings: DatasetSettings, sources: Collection[PinnedSource]
+) -> None:
+    """Warn that a comparison cannot see a text's copy in an imported corpus."""
+    if len({source.rules.format in IMPORT_FORMATS for source in sources}) < 2:
+        return
+    for key in (key for key in ("dedup", "split_into") if getattr(settings, key)):
+        _LOG.warning(
+            "datasets.%s: %s compares imported ids only with ids, so it misses their copies in raw "
+            "text. To find those, build the dataset without it, and derive one that has it.",
+            name,
+            key,
+        )
+
+
+def warn_of_held_out_files(source: PinnedSource) -> None:
+    """nanoGPT and llm.c leave their validation set in the same folder as the training set."""
+    if source.rules.format not in IMPORT_FORMATS:
+        return
+    held_out = [file for file in source.files if _HELD_OUT.search(file.name)]
+    if held_out and any(_TRAINING.search(file.name) for file in source.files):
+        _LOG.warning(
+            "%s is named like held-out data, and is read along with the training files. To leave "
+            "it out, name the others with a glob, such as *train*.",
+            held_out[0].info.path,
+        )
 
 
 def warn_of_doubtful_ids(source: PinnedSource, formatter: Formatter, encoder: Encoder) -> None:
@@ -55,7 +88,7 @@ def warn_of_doubtful_ids(source: PinnedSource, formatter: Formatter, encoder: En
 
 
 def _first_documents(file: InputFile, rules: ReadRules) -> list[list[int]]:
-    """A long one gives only its start and its last id. Damage is left for the job to report."""
+    """Read a few documents, each cut to its start and its last id. The job reports any damage."""
     plain = ReadRules(
         _SAMPLE_BYTES, format=rules.format, imports=rules.imports, max_bad_rows=sys.maxsize
     )
@@ -72,7 +105,7 @@ def _first_documents(file: InputFile, rules: ReadRules) -> list[list[int]]:
 
 
 def _other_tokenizer(documents: list[list[int]], tokenizer: Tokenizer) -> str | None:
-    """A tokenizer cuts the text of its own ids in the same way again, but not that of another's."""
+    """Decode the ids and encode them again. Only their own tokenizer gives nearly all back."""
     backend, controls = text_backend(tokenizer), set(tokenizer.controls.values())
     runs = (groupby(ids, controls.__contains__) for ids in documents)
     plain = [list(run) for each in runs for is_control, run in each if not is_control]

@@ -47,7 +47,7 @@ def _plain(value: Any) -> Any:
 
 
 def _is_default(value: Any, field: msgspec.structs.FieldInfo) -> bool:
-    """Types are compared first, since `==` on a user's table would compare all of its rows."""
+    """Compare the types first, since `==` on a user's table would compare all of its rows."""
     has_factory = field.default_factory is not msgspec.NODEFAULT
     default = field.default_factory() if has_factory else field.default
     return type(value) is type(default) and bool(value == default)

@@ -24,7 +24,7 @@ from tokenmill.writer.sink import Sink
 
 
 class Part(NamedTuple):
-    """Part `total` is the same as part 0, so that an array may count from 0 or from 1."""
+    """One task of an array. Part `total` is part 0, so an array may count from 0 or from 1."""
 
     number: int
     total: int
@@ -53,7 +53,7 @@ class Stretch:
     end: CorpusPass | Sink
 
     def do(self, item: Any) -> None:
-        """An item is a task without its rules, or a result of the exchange before this pass."""
+        """Write the batches of a task without its rules, or of a result of the last exchange."""
         for batch in self._batches(item):
             for step in () if batch.key.source in self.references else self.steps:
                 batch = step.apply(batch)
@@ -88,7 +88,7 @@ class Workers(Protocol):
 
 
 def do_part(job: Job, part: Part, workers: Workers) -> PartResult:
-    """Whichever part finds a pass complete runs its exchange, unless another has done so."""
+    """Do a part's share. The part that finds a pass complete also runs its exchange."""
     prepare(job)
     passes = [_Pass(job, step) for step in job.steps.values() if isinstance(step, CorpusPass)]
     passes.append(_Pass(job, job.sink))
@@ -134,13 +134,13 @@ class _Pass:
 
     @cached_property
     def receipts(self) -> list[Any]:
-        """Sizes are checked. Reading every file as well is left to the command that commits."""
+        """List those whose files have the right sizes. The command that commits reads the files."""
         store = self.end.receipts
         return list(receipts_that_hold(self.job, self.units, store, store.names(), None).values())
 
     @cached_property
     def is_complete(self) -> bool:
-        """A listing usually tells that it is not, which spares reading all parts' receipts."""
+        """Look at the receipts' names first, which usually spares reading those of all parts."""
         begun = {name.partition("-")[0] for name in self.end.receipts.names()}
         return begun.issuperset(map(_start_of_names, self.units)) and not self._lacking(self.units)
 
@@ -188,7 +188,7 @@ def _start_of_names(unit: Unit) -> str:
 
 
 def _stretch(job: Job, before: CorpusPass | Sink | None, end: CorpusPass | Sink) -> Stretch:
-    """After a corpus step without a spool, the input is read again, and takes every step again."""
+    """Gather a pass's steps. Without a spool to start from, it takes all earlier steps again."""
     steps = list(job.steps.values())
     start = before if isinstance(before, CorpusPass) and before.spools else None
     first = steps.index(start) + 1 if start else 0

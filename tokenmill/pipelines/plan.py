@@ -22,7 +22,12 @@ from tokenmill.pipelines.comparisons import with_comparisons
 from tokenmill.pipelines.derivation import Derivation, plan_derivation
 from tokenmill.pipelines.folders import check_text_survives, folder_of
 from tokenmill.pipelines.function_record import as_known_in
-from tokenmill.pipelines.imports import tokenizer_rules, warn_of_doubtful_ids
+from tokenmill.pipelines.imports import (
+    tokenizer_rules,
+    warn_of_doubtful_ids,
+    warn_of_held_out_files,
+    warn_of_ids_beside_text,
+)
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.making import making_of
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source
@@ -101,6 +106,7 @@ def _plan_job(
             recipe, settings, source, formatter, encoding.encoder, scratch, parents.get(number)
         )
         check_text_survives(pinned, workspace, settings)
+        warn_of_held_out_files(pinned)
         warn_of_doubtful_ids(pinned, formatter, encoding.encoder)
         if function := pinned.rules.function:
             function = as_known_in(workspace, number, function)
@@ -110,6 +116,7 @@ def _plan_job(
         salt = identity.unit_salt(shared, own, encoding, settings)
         units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
         recorded |= own | identity.source_extent(number, source, recipe.seed)
+    warn_of_ids_beside_text(name, settings, sources.values())
     record = BuildRecord(
         settings=recorded,
         files=[(number, file) for number, source in sources.items() for file in source.raw_names],
@@ -136,7 +143,7 @@ def _plan_job(
 
 
 def _metadata(settings: DatasetSettings, cleaner: Cleaner) -> list[str]:
-    """A source may lack a column that a step or another source can give. The commit tells of it."""
+    """List a source's metadata. A column is optional if a step or another source may give it."""
     has_others = sum(source.enabled for source in settings.sources) > 1
     return [
         name.removesuffix("?") + "?" if has_others or cleaner.may_provide(name) else name

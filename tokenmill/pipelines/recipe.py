@@ -69,7 +69,7 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
 
     @property
     def readings(self) -> int:
-        """How many times its files are read. A fraction of a repeat reads them all."""
+        """Count how often its files are read. A fraction of a repeat reads them all."""
         return ceil(self.repeat)
 
     @property

@@ -33,7 +33,7 @@ class _Level(NamedTuple):
 
 
 def type_of(value: Any, depth: int = 0) -> ColumnType:
-    """Raises ValueError for what cannot be stored."""
+    """Give the type of one cell. Raise ValueError if it cannot be stored."""
     if isinstance(value, list) and depth < MOST_COLUMN_DEPTH:
         empty = ColumnType("none", depth + 1)
         return reduce(common_type, {type_of(item, depth + 1) for item in value}, empty)
@@ -64,7 +64,7 @@ def describe(column: ColumnType) -> str:
 
 
 def metadata_advice(kind: str, kept: Collection[str]) -> str:
-    """`keep` turns plain text into examples, which surprises those who wanted only a score."""
+    """Suggest `metadata` where `keep` may have turned plain text into examples by mistake."""
     if kind != "examples" or not kept:
         return ""
     return (
@@ -74,7 +74,7 @@ def metadata_advice(kind: str, kept: Collection[str]) -> str:
 
 
 def stored_leaf(column: ColumnType) -> Leaf:
-    """A missing number is NaN, which needs a float."""
+    """Give the type that is stored. A missing number is NaN, which needs a float."""
     has_gaps = column.null_depth == column.depth
     return "float" if has_gaps and column.leaf in _NUMBERS else column.leaf
 
@@ -98,7 +98,7 @@ def encode_column(name: str, values: Sequence[Any]) -> dict[str, Array]:
 
 
 def read_column(chunk: Chunk, name: str, column: ColumnType, start: int, stop: int) -> Any:
-    """The cells of some documents of a chunk. An innermost list of numbers is an array."""
+    """Read the cells of some documents of a chunk. An innermost list of numbers is an array."""
     levels = _levels(chunk, name, column)
 
     def items(level: int, start: int, stop: int) -> Any:
@@ -122,7 +122,7 @@ def read_column(chunk: Chunk, name: str, column: ColumnType, start: int, stop: i
 
 
 def _levels(chunk: Chunk, name: str, column: ColumnType) -> list[_Level]:
-    """The column's arrays in this chunk, outermost first, if they are what its type implies."""
+    """List the column's arrays in a chunk, outermost first, and check them against its type."""
     specs, values = chunk.head.arrays, f"values:{name}"
     cuts = [f"bounds{level}:{name}" for level in range(column.depth)]
     cuts += [f"text:{name}"] * (column.leaf == "text")
@@ -144,7 +144,7 @@ def _levels(chunk: Chunk, name: str, column: ColumnType) -> list[_Level]:
 
 
 def missing_cells(column: ColumnType, level: int, count: int) -> Any:
-    """What stands in for nulls, and for the rows that fill a batch."""
+    """Make the cells that stand in for nulls, and for the rows that fill a batch."""
     if level < column.depth:
         return [missing_cells(column, level + 1, 0) for _ in range(count)]
     if column.leaf == "text":

@@ -1,4 +1,4 @@
-"""From a stored document to the file and row that it came from."""
+"""Find the file and row that a stored document came from."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -35,12 +35,12 @@ class Provenance:
             raise damaged(self._path, "it disagrees with index.json about the chunks")
 
     def origins(self, number: int, chunk: Chunk, first: int, end: int) -> list[SourceRow]:
-        """Of these documents of a chunk."""
+        """Give the origin of each of these documents of a chunk."""
         rows = self._rows(number, chunk, first, end).tolist()
         return [self._origin(row, chunk, at) for at, row in enumerate(rows, first)]
 
     def sources(self, number: int, chunk: Chunk) -> NDArray[np.int64]:
-        """The source of each of a chunk's documents, from 0."""
+        """Give the source of each of a chunk's documents, from 0."""
         rows = self._rows(number, chunk, 0, chunk.entry.chunk_size)
         files = np.searchsorted(self._file_bounds, rows, side="right") - 1
         return np.array([file.source for file in self._inputs.files], np.int64)[files]

@@ -54,7 +54,7 @@ class _Piece(NamedTuple):
 
     @property
     def weight(self) -> int:
-        """Its tokens, and as many as its columns are worth."""
+        """Count its tokens, and as many more as would take the room of its columns."""
         side = sum(spec.nbytes for spec in self.chunk.head.arrays.values() if spec.file == "side")
         tokens = self.chunk.bounds[self.end] - self.chunk.bounds[self.first]
         return int(tokens + side * self.share // _BYTES_A_TOKEN)
@@ -149,7 +149,7 @@ def _selected(batch: Batch, rules: ParentRules, pieces: Sequence[_Piece]) -> Bat
 
 
 def _is_sampled(batch: Batch, raw: RawFiles, share: float, seed: int) -> list[bool]:
-    """A source's first sample has the draws of `Segment`, and so is that of its raw files."""
+    """Draw as `Segment` does for the raw files, or anew for a source that was sampled before."""
     purposes = [f"sample{each.samples or ''} {seed}" for each in raw.sources]
     places, rows = raw.places(batch.rows[RAW_ROW].to_numpy())
     files = map(raw.files.__getitem__, places.tolist())
@@ -213,7 +213,7 @@ def _joined(parts: Sequence[Ragged]) -> Ragged:
 
 
 def _as_stored_type(batch: Batch, ids: Ragged, dtype: str) -> Ragged:
-    """litdata stores any type of integer."""
+    """Convert litdata's ids, which may have any type of integer, and refuse impossible ones."""
     stored = ids.values.astype(dtype, copy=False)
     for row, at in ids.first_in_each((stored != ids.values) | (stored < 0)).items():
         raise TokenmillError(

@@ -22,7 +22,7 @@ _NO_DOCUMENTS = "If nothing marks its documents, set eos_id to false."
 
 
 def format_of_source(given: FormatName | None, paths: Sequence[str]) -> FormatName | None:
-    """A job must know that a source holds ids before it lists the files."""
+    """Tell Megatron's format by the paths, since a job must know it before it lists files."""
     is_indexed = bool(paths) and all(path.endswith(".idx") for path in paths)
     return given or ("megatron" if is_indexed else None)
 
@@ -30,7 +30,7 @@ def format_of_source(given: FormatName | None, paths: Sequence[str]) -> FormatNa
 def check_import_keys(
     format_: FormatName | None, has_path: bool, keys: Sequence[str], eos_id: int | bool | None
 ) -> None:
-    """`keys` are those of `dtype`, `eos_id` and `bos_id` that the source gives."""
+    """Refuse keys that conflict. `keys` are those given of `dtype`, `eos_id` and `bos_id`."""
     if keys and format_ != "tokens":
         raise UsageError(f"A source's {keys[0]} goes with format: tokens.")
     if format_ in IMPORT_FORMATS and not has_path:
@@ -56,7 +56,7 @@ def import_rules(
 
 
 def check_boundary_occurs(files: Sequence[InputFile], rules: ReadRules) -> None:
-    """An EOS that never occurs is the plainest sign of a wrong tokenizer."""
+    """Refuse an EOS that never occurs, which is the plainest sign of a wrong tokenizer."""
     if rules.format != "tokens" or rules.imports.boundary is None:
         return
     searched = []

@@ -1,4 +1,4 @@
-"""`from`: pin a finished dataset, the parent, as the source of another."""
+"""Pin a finished dataset, the parent, as the source that `from` names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class Parent:
 
     @cached_property
     def content(self) -> Content:
-        """What its documents are, once they are out of their packs. litdata's are plain text."""
+        """Describe its documents as they are out of their packs. litdata's are plain text."""
         if content := self.shards.index.content:
             return msgspec.structs.replace(content, pack_length=None)
         return Content("uint16" if np.can_cast(self.shards.dtype, np.uint16) else "int32", None)
@@ -65,9 +65,11 @@ class Parent:
             )
 
     def check_can_test(self, tested: Field) -> None:
-        """A path leads only into a list, since no object is stored."""
-        root = (self.columns | self.metadata).get(str(tested.steps[0]))
-        if not tested.optional and not (root and root.depth):
+        """Refuse a test of what is not stored. A path may lead into a list, but into no object."""
+        name, *path = tested.steps
+        root = (self.columns | self.metadata).get(str(name))
+        is_in_list = root and len(path) <= root.depth and all(type(step) is int for step in path)
+        if not tested.optional and not is_in_list:
             remedy = "List it under metadata in the recipe that reads the raw files."
             by_name = "To select sources by their names, use from_sources."
             self.check_has(tested.name, "where", by_name if tested.name == "source" else remedy)
@@ -81,7 +83,7 @@ class ParentRules(ReadRules):
 
     @property
     def identity(self) -> object:
-        """What the parent holds is no setting. The pins of `chunk_files` cover that."""
+        """Give the settings alone. The pins of `chunk_files` cover what the parent holds."""
         return super().identity, {"from_sources": sorted(self.parent.chosen)}
 
 
@@ -112,7 +114,7 @@ def open_parent(folder: Folder, chosen: Sequence[str] = ()) -> Parent:
 
 
 def as_damaged_input(error: DamageError) -> TokenmillError:
-    """A job does again the work that it finds damaged, but that cannot mend a parent."""
+    """Make it an error that ends the job. A job redoes damaged work, but cannot mend a parent."""
     return TokenmillError(str(error))
 
 

@@ -115,7 +115,7 @@ def _values(place: str, test: str, given: Any) -> tuple[Value, ...]:
 
 
 def _number(value: Value) -> int | float | None:
-    """CSV has only text, so text that spells a number or a switch counts as one."""
+    """Read a value as a number. CSV has only text, so text that spells one counts too."""
     if not isinstance(value, str):
         return value
     for parse in (int, float):
@@ -165,7 +165,7 @@ class _Cells:
 
     @property
     def _is_empty(self) -> pa.Array:
-        """A dataset stores a missing text as an empty one, and a missing number as NaN."""
+        """Find nulls, empty texts and NaNs, since a dataset stores nulls as the latter two."""
         if self.column.type == TEXT:
             return pc.equal(self.column, "").fill_null(True)
         return pc.is_null(self.column, nan_is_null=True)
@@ -211,7 +211,7 @@ class _Cells:
 
 
 def _compared(compare: Callable[..., pa.Array], cells: pa.Array, number: Any) -> pa.Array:
-    """Whole numbers are compared as such, since a float would round a long id."""
+    """Compare whole numbers as such, since a float would round a long id."""
     if cells.type == pa.int64() and isinstance(number, int):
         return compare(cells, int(number)).fill_null(False)
     return compare(cells.cast(pa.float64(), safe=False), float(number)).fill_null(False)

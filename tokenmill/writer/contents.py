@@ -25,7 +25,7 @@ def own_files(folder: Folder) -> dict[str, int]:
 
 
 def clear_dataset(folder: Folder, keep: Collection[str] = ()) -> None:
-    """The caller knows that any index here is ours. It goes before the files that it names."""
+    """Delete our files, the index first. The caller has made sure that any index is ours."""
     names = _listed(folder).keys() - keep
     folder.delete(names & set(INDEXES))
     folder.delete(

@@ -27,7 +27,7 @@ def metadata_of(rows: pa.RecordBatch) -> dict[str, pa.Array]:
 
 
 def checked_metadata(batch: Batch) -> dict[str, pa.Array]:
-    """A user's step may have put anything in these columns."""
+    """Give the metadata in its stored types. A user's step may have put anything there."""
     columns = {}
     for name, column in metadata_of(batch.rows).items():
         try:
@@ -42,7 +42,7 @@ def checked_metadata(batch: Batch) -> dict[str, pa.Array]:
 
 
 def metadata_type(column: pa.Array) -> ColumnType:
-    """Raises ValueError for what cannot be stored."""
+    """Give the type of a column. Raise ValueError if it cannot be stored."""
     if column.type not in _LEAVES:
         return column_type(to_values(column))
     if column.null_count == len(column):

@@ -33,7 +33,7 @@ _DTYPE_ADVICE = "nanoGPT writes uint16, and a vocabulary of over 65,536 tokens n
 
 
 def read_flat_ids(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
-    """A damaged file raises at once, and so all of it is left out."""
+    """Read the documents. A damaged file raises at once, so that `skip` leaves all of it out."""
     return _segments(open_array(stream, reading), reading)
 
 
@@ -62,7 +62,7 @@ def _segments(array: StoredArray, reading: Reading) -> Iterator[Segment]:
 
 
 def has_boundary(stream: BinaryIO, reading: Reading) -> bool:
-    """Whether the token between documents occurs in the start of the file."""
+    """Tell whether the token between documents occurs in the start of the file."""
     array, boundary = open_array(stream, reading), reading.rules.imports.boundary
     starts = range(0, min(array.length, 2 * PIECE_IDS), _HEAD_BYTES)
     return any((array.read(at, at + _HEAD_BYTES) == boundary).any() for at in starts)
@@ -97,7 +97,7 @@ class _Window:
         return starts[: np.searchsorted(starts, stop) + 1], int(np.count_nonzero(cuts < stop))
 
     def _marked_starts(self, stop: int, furthest: int) -> NDArray[np.int64]:
-        """The last one is at `stop` or later. It is `furthest` if no document starts before."""
+        """Find the starts of documents, up to the first from `stop` on, or else `furthest`."""
         rules, furthest = self._rules, min(furthest, self._array.length)
         found = [np.zeros(int(self._start == 0), np.int64)]
         at, ahead = self._first, _FIRST_IDS_AHEAD
@@ -129,7 +129,7 @@ def _note_missing_boundaries(segment: Segment, cuts: int, whole_file: NDArray[An
 
 
 def _locate(reading: Reading, position: int, row: int) -> str:
-    """Earlier documents are counted only now, since only an error needs their number."""
+    """Name a document for an error. Only that needs the earlier ones to be counted."""
     if position > _MOST_IDS_TO_COUNT:
         return f"{reading.path}, document {row + 1} counted from id {position}"
     if position:

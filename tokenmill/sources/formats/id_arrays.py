@@ -39,7 +39,7 @@ def ids_a_segment(rules: ReadRules) -> int:
 
 
 def add_documents(segment: Segment, documents: Ragged) -> None:
-    """An impossible id ends the job, since the ids around it are likely to be wrong too."""
+    """Add them as rows. An impossible id ends the job, since its neighbours may be wrong too."""
     ids, vocab_size = documents.values, segment.rules.imports.vocab_size
     limit, is_float = vocab_size or 2**31, ids.dtype.kind == "f"
     if len(ids) and (is_float or int(ids.min()) < 0 or int(ids.max()) >= limit):

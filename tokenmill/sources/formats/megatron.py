@@ -27,7 +27,7 @@ _CHECKED_ITEMS = 1 << 20
 
 
 def read_megatron(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
-    """With `skip`, damage raises at once, since every worker must leave out all of the pair."""
+    """Read the documents. With `skip`, damage raises at once, so all workers skip the pair."""
     if reading.rules.damaged_files == "skip":
         with _opened(stream, reading) as pair:
             pair.check_all()
