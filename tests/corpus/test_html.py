@@ -6,7 +6,6 @@ from tests.support.texts import texts_of
 from tokenmill import TokenmillError
 from tokenmill.curation import html
 from tokenmill.curation.html_limits import is_costly_to_parse
-from tokenmill.errors import UsageError
 
 STORY = "The mill stood by the river &amp; ground the valley's grain."
 TOLD = STORY.replace("&amp;", "&")
@@ -23,15 +22,11 @@ def source_of(tmp_path, pages, **settings):
         ({}, page_of(f"{STORY}<script>var x;</script></p><p>Next"), f"{TOLD}\n\nNext"),
         ({"main_content": False}, page_of(STORY), f"Home About\n\n{TOLD}"),
         ({}, '<p>A <img alt="cat"> sat', "A sat"),
-        ({"alt_texts": True}, '<p>A <img alt="cat"> sat', "A cat sat"),
-        ({"links": True}, '<p>See <a href="/b">this</a>', "See this (/b)"),
+        ({}, '<p>See <a href="/b">this</a>', "See this"),
         ({"main_content": False}, "<ul><li>one</ul>", "  • one"),
-        ({"main_content": False, "list_bullets": False}, "<ul><li>one</ul>", "  one"),
         ({}, '<p>Post</p><div class="comments"><p>Reply</div>', "Post\n\nReply"),
-        ({"comments": False}, '<p>Post</p><div class="comments"><p>Reply</div>', "Post"),
-        ({"skip_elements": [".aside"]}, '<p>Stay<p class="aside">Go', "Stay"),
     ],
-    ids=range(10),
+    ids=range(6),
 )
 def test_html_in_a_column_gives_its_text(tmp_path, settings, page, text):
     assert texts_of(tmp_path / "out", source_of(tmp_path, [page], **settings)) == [text]
@@ -88,17 +83,8 @@ def test_plain_text_gets_a_notice(tmp_path):
 def test_another_release_of_the_library_is_not_mixed_in(tmp_path, monkeypatch):
     source = source_of(tmp_path, ["<p>text"])
     build(tmp_path / "out", source)
-    monkeypatch.setattr(html, "version", lambda name: "99.0")
+    monkeypatch.setattr(html, "resiliparse_release", lambda: "99.0")
     with pytest.raises(TokenmillError, match="the rules of source 1"):
         build(tmp_path / "out", source)
-    releases = iter(["1.0", "2.0"])
-    monkeypatch.setattr(html, "version", lambda name: next(releases))
-    with pytest.raises(
-        TokenmillError, match=r"planned with resiliparse 1\.0, but a worker has 2\.0"
-    ):
+    with pytest.raises(TokenmillError, match=r"planned with resiliparse 99\.0, but a worker has"):
         build(tmp_path / "other", source)
-
-
-def test_a_wrong_selector_is_refused_before_any_work(tmp_path):
-    with pytest.raises(UsageError, match="not a CSS selector"):
-        build(tmp_path / "out", source_of(tmp_path, ["<p>x"], skip_elements=["p["]))

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from tokenmill.batch import METADATA, ROW, Batch, BatchKey, Origin, Span
+from tokenmill.batch import ROW, Batch, BatchKey, Origin, Span
 from tokenmill.cells import to_column
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.examples.formatting import Formatter
@@ -16,7 +16,6 @@ def cleaned(steps, rows, metadata=(), **keys):
     columns[ROW] = pa.array(range(len(rows)), pa.uint32())
     origin = Origin((Span("rows", len(rows), None, str),), None, "", 1, 0)
     key, ledger = BatchKey(0, 0, "rows", 0), Ledger(rows_read=len(rows))
-    batch = Formatter.create(**keys).apply(Batch(key, pa.record_batch(columns), origin, ledger))
-    for name in metadata:
-        batch = batch.with_column(METADATA + name, pa.nulls(len(batch)))
+    formatter = Formatter.create(metadata=[f"{name}?" for name in metadata], **keys)
+    batch = formatter.apply(Batch(key, pa.record_batch(columns), origin, ledger))
     return Cleaner.create(steps, ".").apply(batch)

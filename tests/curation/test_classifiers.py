@@ -1,6 +1,5 @@
 """The steps `language` and `classifier`, and their models."""
 
-import importlib.metadata
 import pickle
 import unicodedata
 from pathlib import Path
@@ -19,7 +18,7 @@ from tests.support.texts import decoded
 from tests.support.web import files_of
 from tokenmill import TokenmillError
 from tokenmill.batch import METADATA, joined_notices
-from tokenmill.curation import models
+from tokenmill.curation import language, models
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.curation.fasttext_format import ModelFormatError, read_labels
 from tokenmill.errors import UsageError
@@ -158,11 +157,8 @@ def test_a_model_that_is_cut_anywhere_is_noticed(quantized):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    def absent(name):
-        raise importlib.metadata.PackageNotFoundError(name)
-
     monkeypatch.setattr(models, "find_spec", lambda name: None)
-    monkeypatch.setattr(importlib.metadata, "version", absent)
+    monkeypatch.setattr(language, "find_spec", lambda name: None)
     for steps in (classifier(), [{"language": "en"}]):
         with pytest.raises(UsageError, match=r"pip install 'tokenmill\[curate\]'"):
             Cleaner.create(steps, ".")
@@ -242,3 +238,15 @@ def test_the_manuals_recipe_on_two_workers():
     kept = [decoded(ids[:-1], GPT2) for ids in documents("data/web")]
     assert kept == [f"{ENGLISH} Ask email@example.com"]
     assert ledger("data/web")["dropped"] == {"classifier": 1, "language": 1}
+
+
+def test_two_classifiers_cannot_store_their_scores_under_one_name():
+    assert len(cleaned(classifier() * 2, ["good"])) == 1
+    with pytest.raises(UsageError, match="a score_as of its own"):
+        cleaned(classifier() * 2, ["good"], metadata=["classifier_score"])
+
+
+def test_a_worker_with_another_release_of_the_detector_is_refused(monkeypatch):
+    monkeypatch.setattr(language, "resiliparse_release", lambda: "99.0")
+    with pytest.raises(TokenmillError, match="but a worker has"):
+        languages([ENGLISH], keep="en")

@@ -95,6 +95,8 @@ def test_cleaning_does_not_hide_a_quote():
     rows = [*found, "Ask 9.9.9.9 or else ask the baker."]
     own = {"clean": [{"c4": {"min_sentences": 1}}, "mask_pii"]}
     assert dropped(rows, [*found, "Ask 8.8.8.8"], own) == [0, 1]
+    for kind in ("emails", "ip_addresses"):
+        assert dropped(rows, found[:1], {"clean": [{"mask_pii": {kind: False}}]}) == [0]
 
 
 def test_planted_passages_are_found_in_any_disguise():

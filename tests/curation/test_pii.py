@@ -12,6 +12,7 @@ from tests.curation.support import cleaned
 from tests.support.datasets import build, documents, ledger, write_jsonl
 from tests.support.texts import decoded
 from tokenmill import TokenmillError
+from tokenmill.batch import METADATA
 from tokenmill.curation.addresses import EMAIL, EMAILS, IP_ADDRESSES, IPV4, IPV6
 from tokenmill.errors import UsageError
 
@@ -116,3 +117,12 @@ def test_a_dataset_holds_the_masked_text_and_ids_are_refused(tmp_path):
     assert ledger(output)["changes"] == {"masked_emails": 1}
     with pytest.raises(TokenmillError, match="mask_pii needs"):
         build(tmp_path / "ids", {"path": path, "input_ids": "ids"}, clean=["mask_pii"])
+
+
+def test_addresses_in_metadata_stay_and_get_a_notice():
+    urls = ["https://a.org/?from=ann@a.io", "http://10.0.0.1/", None, "http://8.8.8.8/"]
+    rows = [{"text": "a", "url": url, "to": ["bob@a.io"], "n": 1, "id": "x"} for url in urls]
+    batch = cleaned(["mask_pii"], rows, metadata=["url", "to", "n", "id"])
+    assert batch.values(METADATA + "url") == urls
+    counts = {text.split("'")[1]: text[-2] for text in batch.origin.notices}
+    assert (counts, batch.ledger.changes) == ({"url": "2", "to": "4"}, {})

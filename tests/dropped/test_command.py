@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pyarrow as pa
 import pytest
 
 from tests.dropped.support import texts
@@ -10,6 +11,10 @@ from tests.golden.work import FOLDER
 from tests.support.datasets import build, command, write_jsonl
 from tests.support.manual import example, run_shell
 from tokenmill.cli.main import main
+from tokenmill.curation.fineweb import FineWeb
+from tokenmill.curation.gopher import GopherQuality, GopherRepetition
+from tokenmill.curation.kernels.c4_plain import DROPS
+from tokenmill.inspection.reasons import possible_reasons
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +55,24 @@ def test_an_unknown_reason_is_an_error_that_lists_the_known(out, capsys):
     assert "the steps are 'dedup', 'format', 'read', 'tokenize', 'write'." in error
 
 
-def test_a_reason_that_dropped_nothing_is_no_error(out, capsys, caplog):
-    assert _run(capsys, out, "--reason", "excluded")[:2] == (0, "")
-    assert caplog.messages == ["No row was dropped for 'excluded'."]
+@pytest.mark.parametrize("wanted", ["excluded", "warc.not_html"])
+def test_a_reason_that_dropped_nothing_is_no_error(out, capsys, caplog, wanted):
+    assert _run(capsys, out, "--reason", wanted)[:2] == (0, "")
+    assert caplog.messages == [f"No row was dropped for {wanted!r}."]
+
+
+def test_every_rule_of_the_filters_may_be_asked_for():
+    assert possible_reasons(["c4"]) == {f"c4.{rule}" for rule in DROPS}
+    for step in (GopherQuality(), GopherRepetition(), FineWeb()):
+        rules = step.limits(pa.array(["Some words."]))
+        assert possible_reasons([step.name]) == {f"{step.name}.{rule}" for rule in rules}
+
+
+def test_a_function_may_have_any_reason(tmp_path, capsys, caplog):
+    path = write_jsonl(tmp_path / "a.jsonl", texts("a", "b"))
+    out = build(tmp_path / "out", path, clean=[lambda batch: batch.filter([1, 0], "rude")])
+    assert _run(capsys, out, "--reason", "rudee")[:2] == (0, "")
+    assert "Did you mean 'rude'?" in caplog.text
 
 
 def test_a_dataset_of_the_first_release_says_that_it_has_no_record(capsys, caplog):

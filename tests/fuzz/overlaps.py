@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.curation.kernels import overlap
-from tokenmill.curation.kernels.overlap_reference import Sought, find_overlap
+from tokenmill.curation.kernels.overlap_plain import Sought, find_overlap
 from tokenmill.curation.kernels.words import plain_words, word_hashes
 
 # So few words make runs repeat and overlap.

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.inspection.support import printed
+from tests.support.crawls import crawl_records, write_crawl
 from tests.support.datasets import SMALL_TOKENIZER, build, write_jsonl
 from tests.support.manual import example
 from tokenmill.pipelines import sampling
@@ -149,3 +150,19 @@ def test_datasets_wait_for_what_they_read_or_are_not_estimated(tmp_path, preview
     assert "tokens: not estimated, since the text of clean is not built yet" in lines
     wrong = preview(code=2, clean=web | {"store": "jsonl"}, d={"sources": [{"from": "clean"}]})
     assert "clean is stored as text, but from takes token ids" in wrong[0]
+
+
+def test_a_sample_of_a_crawl_holds_many_pages(tmp_path, preview):
+    pages = [f"<script>{'x' * 100_000}</script>Page {n}" for n in range(20)]
+    source = {"path": write_crawl(tmp_path / "a.warc", crawl_records(pages))}
+    lines = preview(d={"sources": [source], "clean": ["extract_html"]})
+    assert "extract_html drops none of 20 rows" in lines
+
+
+def test_a_step_that_keeps_none_of_a_sample_may_keep_later_rows(tmp_path, preview, monkeypatch):
+    (tmp_path / "steps.py").write_text(STEPS)
+    source = texts(tmp_path / "a.jsonl", *["a"] * 300)
+    dataset = {"sources": [source], "clean": [{"function": "steps.py:short"}]}
+    preview(code=1, d=dataset)
+    monkeypatch.setattr(sampling, "_EXAMPLE_BYTES", 1000)
+    assert "so the run will fail unless later rows are kept" in preview(d=dataset)[-1]

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenmill.batch import Batch
+import msgspec
+
+from tokenmill.batch import METADATA, Batch
 from tokenmill.curation.c4 import C4
 from tokenmill.curation.classifier import Classifier
 from tokenmill.curation.fineweb import FineWeb
@@ -63,9 +65,20 @@ class Cleaner:
         return {"steps": ", ".join(each.name for each in self.steps)}
 
     def apply(self, batch: Batch) -> Batch:
+        self._check_scores(batch)
         for each in self.steps:
             batch = in_step(batch, each.name, each.settings.written, each.step.apply)
         return batch
+
+    def _check_scores(self, batch: Batch) -> None:
+        """Refuse to store one classifier's score over another's."""
+        names = [own.score_as for _, own, _ in self.steps if isinstance(own, Classifier)]
+        for name in names:
+            if names.count(name) > 1 and METADATA + name in batch.rows.schema.names:
+                raise UsageError(
+                    f"Several classifiers would store their scores as the metadata {name!r}. Give "
+                    "each a score_as of its own."
+                )
 
 
 def parse_steps(items: Sequence[Any]) -> list[tuple[str, CleaningStep]]:
@@ -88,7 +101,13 @@ def _parse_step(item: Any, where: str) -> tuple[str, CleaningStep]:
             f"{where}: there is no step {excerpt(name)}.{suggestion(str(name), STEPS)} "
             f"The steps are {listing(STEPS)}."
         )
-    keys = STEPS[name].__struct_fields__
-    if keys and settings is not None and not isinstance(settings, Mapping):
-        settings = {keys[0]: settings}  # A bare value stands for the step's first setting.
+    if settings is not None and not isinstance(settings, Mapping):
+        needed = [each.name for each in msgspec.structs.fields(STEPS[name]) if each.required]
+        if len(needed) != 1:  # Read as a first setting, `mask_pii: false` would still mask.
+            raise UsageError(
+                f"{where}: {name} takes its settings by name, and {excerpt(settings)} names none. "
+                f"They are {listing(STEPS[name].__struct_fields__)}. To switch the step off, take "
+                "it out of the list."
+            )
+        settings = {needed[0]: settings}
     return name, convert({} if settings is None else settings, STEPS[name], f"{where}.{name}")

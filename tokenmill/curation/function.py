@@ -1,15 +1,17 @@
 """The cleaning step that is a function of the user's own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tokenmill.batch import Batch
+from tokenmill.batch import KEPT, METADATA, Batch
 from tokenmill.curation.step import CleaningStep
 from tokenmill.errors import TokenmillError
+from tokenmill.examples.kinds import KINDS
 from tokenmill.settings import Location
 from tokenmill.sources.functions import FunctionError, UserFunction, load_function
 from tokenmill.storage import Options
-from tokenmill.wording import excerpt
+from tokenmill.wording import excerpt, listing
 
 
 class Function(CleaningStep, frozen=True):
@@ -40,7 +42,7 @@ class _Loaded:
     def apply(self, batch: Batch) -> Batch:
         place = f"The batch that starts with {batch.origin.spans[0].name}"
         try:
-            cleaned = self.function.call_with(batch)
+            cleaned = self.function.call_with(_CheckedBatch(**vars(batch)))
         except FunctionError as error:
             raise TokenmillError(f"{place}: {error}. Fix the function.") from None
         if not isinstance(cleaned, Batch) or cleaned.key != batch.key:
@@ -48,4 +50,31 @@ class _Loaded:
                 f"{place}: {self.function.name} gave {excerpt(cleaned)}. It must return the batch "
                 "that it is given, changed with Batch.filter and Batch.with_column."
             )
-        return cleaned
+        return Batch(**vars(cleaned))
+
+
+class _CheckedBatch(Batch):
+    """A function gets this, so that a wrong name neither reads nulls nor fills a lost column."""
+
+    def values(self, column: str) -> list[Any]:
+        names, kind = self.rows.schema.names, KINDS.get(self.kind or "")
+        # A chat may lack its tools, and a chunk of another dataset any of its metadata.
+        if column not in names and kind and column not in kind.keys:
+            self._check_prefix(column)
+            if not kind.is_stored:
+                shown = [name for name in names if not name.endswith("__")]
+                raise LookupError(
+                    f"there is no column {column!r}, only {listing(shown)}. To read another "
+                    "column of the source, list it under metadata"
+                )
+        return super().values(column)
+
+    def with_column(self, name: str, values: Sequence[Any] | Any) -> Batch:
+        if name not in self.rows.schema.names:
+            self._check_prefix(name)
+        return super().with_column(name, values)
+
+    def _check_prefix(self, name: str) -> None:
+        for whole in (METADATA + name, KEPT + name):
+            if whole in self.rows.schema.names:
+                raise LookupError(f"the batch has {name!r} as the column {whole!r}")

@@ -2,10 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -13,13 +10,18 @@ from tokenmill.batch import Batch, drop_by_rule, with_counted_notice
 from tokenmill.cells import TEXT
 from tokenmill.curation.html_limits import is_costly_to_parse, most_depth
 from tokenmill.curation.step import CleaningStep
-from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.settings import Location, Text
-from tokenmill.sources.crawls import RAW_HTML_NOTICE, check_crawl_extra
+from tokenmill.settings import Location
+from tokenmill.sources.crawls import (
+    RAW_HTML_NOTICE,
+    check_crawl_extra,
+    check_resiliparse_release,
+    resiliparse_release,
+)
 from tokenmill.storage import Options
 
 _REASONS = ("extract_html.no_text", "extract_html.too_complex")
 _NO_TEXT, _TOO_COMPLEX = 1, 2
+_MOST_GROWN = 10 << 20  # The indentation of lists can make a text far longer than its page.
 _TAG = re.compile(r"<(?:/[a-zA-Z]|!|[a-zA-Z]+\d?(?:\s*/?>|\s+[\w-]+=))")
 _PLAIN_NOTICE = (
     "extract_html was given text without tags, and joined its lines as a browser would. If this "
@@ -31,42 +33,23 @@ class ExtractHtml(CleaningStep, frozen=True):
     """Replace HTML with its text. By default that is the main content, without menus or footers."""
 
     main_content: bool = True
-    alt_texts: bool = False
-    links: bool = False
-    list_bullets: bool = True
-    comments: bool = True
-    skip_elements: list[Text] = []
 
     def loaded(self, folder: Location, storage: Options = None) -> "_Extractor":
         check_crawl_extra("extract_html")
-        from resiliparse.parse.html import CSSParserException, HTMLTree
-
-        for selector in self.skip_elements:
-            try:
-                _has_element(HTMLTree.parse(""), selector)
-            except CSSParserException:
-                raise UsageError(
-                    f"extract_html: {selector!r} in skip_elements is not a CSS selector, such as "
-                    "table or .sidebar."
-                ) from None
-        return _Extractor(msgspec.structs.asdict(self), version("resiliparse"))
+        return _Extractor(self.main_content, resiliparse_release())
 
 
 @dataclass(frozen=True)
 class _Extractor:
-    options: dict[str, Any]
-    library: str  # Its releases differ in what they take for the main content.
+    main_content: bool
+    release: str  # of resiliparse
 
     @property
     def identity(self) -> object:
-        return self.options | {"resiliparse": self.library}
+        return {"main_content": self.main_content, "resiliparse": self.release}
 
     def apply(self, batch: Batch) -> Batch:
-        if (installed := version("resiliparse")) != self.library:
-            raise TokenmillError(
-                f"The job was planned with resiliparse {self.library}, but a worker has "
-                f"{installed}, which may give other text. Install the same release on both."
-            )
+        check_resiliparse_release(self.release)
         notices = {k: file for k, file in batch.origin.notices.items() if k != RAW_HTML_NOTICE}
         batch = replace(batch, origin=replace(batch.origin, notices=notices))
         if not len(batch):
@@ -75,7 +58,7 @@ class _Extractor:
         for row, cell in enumerate(batch.rows["text"]):
             html = cell.as_py() or ""
             text = self._text_of(html)
-            if text is None or len(text) > batch.origin.max_document_bytes:
+            if text is None:
                 codes[row] = _TOO_COMPLEX
             elif not text or text.isspace():
                 codes[row] = _NO_TEXT
@@ -95,10 +78,7 @@ class _Extractor:
             return None
         tree = HTMLTree.parse(html)
         depth = most_depth(html, tags)
-        if tags > depth and _has_element(tree, "*" + ">*" * depth):
+        if tags > depth and tree.document.query_selector("*" + ">*" * depth) is not None:
             return None
-        return extract_plain_text(tree, **self.options)
-
-
-def _has_element(tree: Any, selector: str) -> bool:
-    return tree.document.query_selector(selector) is not None
+        text = extract_plain_text(tree, main_content=self.main_content, alt_texts=False)
+        return text if len(text) <= max(len(html), _MOST_GROWN) else None

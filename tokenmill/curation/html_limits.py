@@ -19,47 +19,14 @@ _SHORT_PAGE = 1 << 18
 _LONG_TAG = 1 << 10
 _FORMATTING = "a|b|big|code|em|font|i|nobr|s|small|strike|strong|tt|u"
 _IS_FORMATTING = frozenset(_FORMATTING.split("|"))
-_NEVER_NESTED = frozenset(
-    [
-        "area",
-        "base",
-        "br",
-        "col",
-        "embed",
-        "hr",
-        "img",
-        "input",
-        "link",
-        "meta",
-        "option",
-        "p",
-        "source",
-        "td",
-        "th",
-        "tr",
-        "track",
-        "wbr",
-    ]
-)
-_HIDES_END_TAGS = frozenset(
-    [
-        "applet",
-        "iframe",
-        "marquee",
-        "math",
-        "noembed",
-        "noframes",
-        "object",
-        "select",
-        "style",
-        "svg",
-        "table",
-        "template",
-        "textarea",
-        "title",
-        "xmp",
-    ]
-)
+_NEVER_NESTED = {
+    *("area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta"),
+    *("option", "p", "source", "td", "th", "tr", "track", "wbr"),
+}
+_HIDES_END_TAGS = {
+    *("applet", "iframe", "marquee", "math", "noembed", "noframes", "object", "select"),
+    *("style", "svg", "table", "template", "textarea", "title", "xmp"),
+}
 _ATTRIBUTES = r"""(?:[^>=]++|=\s*+(?:"[^"]*+"?|'[^']*+'?)?)*+"""
 _FLAGS = re.ASCII | re.DOTALL | re.IGNORECASE
 _FORMATTING_TAG = re.compile(rf"<(?:{_FORMATTING})(?=[\s/>]){_ATTRIBUTES}", _FLAGS)

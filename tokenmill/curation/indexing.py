@@ -12,25 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cells import TEXT
-from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES
 from tokenmill.curation.kernels import unicode
 from tokenmill.curation.kernels.characters import Integers
-from tokenmill.curation.kernels.overlap import (
-    ALONE,
-    Hashes,
-    Table,
-    bloom_filter,
-    run_hashes,
-    span_hashes,
-)
-from tokenmill.curation.kernels.words import word_hashes
-from tokenmill.curation.pii import rewritten_cells
+from tokenmill.curation.kernels.overlap import ALONE, Hashes, Table, bloom_filter
 from tokenmill.curation.run_index import PLACE, RunIndex
+from tokenmill.curation.spellings import Words, spellings
 from tokenmill.curation.texts import Items
 from tokenmill.errors import UsageError
 from tokenmill.wording import counted, excerpt
@@ -39,14 +29,6 @@ _TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this man
 _UNSPACED_WORDS = 20
 _SAMPLED_ITEMS, _SAMPLED_CHARACTERS = 100, 200
 _CHARACTERS_AT_ONCE = 1 << 20
-# The usual ways to strip punctuation differ on the underscore, so that goes in a second round.
-_PUNCTUATION = (
-    r"[!-/:-@\[-^`{-~\xa1-\xa9\xab-\xb1\xb4\xb7\xbb\xbf\xd7\xf7\x{2010}-\x{2027}\x{2190}-\x{22ff}]+",
-    "_+",
-)
-_CITATION = r"\[(?:\p{Nd}*|edit|citation needed)\]"
-_MASKS = (*EMAILS, *IP_ADDRESSES)
-_MOST_MASKED, _FEWEST_UNMASKED = 2, 6  # addresses, and other words, in an item
 
 
 class _Part(NamedTuple):
@@ -55,37 +37,6 @@ class _Part(NamedTuple):
     wholes: pa.Array
     questions: pa.Array
     first: int  # the number of its first item, among those of all test sets
-
-
-class _Words(NamedTuple):
-    hashes: Hashes
-    bounds: Integers
-
-    @classmethod
-    def of(cls, texts: pa.Array) -> "_Words":
-        words = word_hashes(texts)
-        return cls(words.values, words.bounds)
-
-    @property
-    def counts(self) -> Integers:
-        return np.diff(self.bounds)
-
-    def first(self, count: int) -> "_Words":
-        return _Words(self.hashes, self.bounds[: count + 1])
-
-    def shorter_than(self, length: int) -> Integers:
-        """Give the texts with fewer words, apart from those with none."""
-        return np.flatnonzero((self.counts > 0) & (self.counts < length))
-
-    def runs(self, length: int) -> tuple[Hashes, Integers, Integers]:
-        """Give the hash, the start and the text of each run that lies within one text."""
-        texts = np.repeat(np.arange(len(self.bounds) - 1), self.counts)
-        starts = np.flatnonzero(np.arange(len(texts)) + length <= self.bounds[1:][texts])
-        return run_hashes(self.hashes, length)[starts], starts, texts[starts]
-
-    def wholes(self, texts: Integers, most: int) -> Hashes:
-        """Hash the first words of these texts."""
-        return span_hashes(self.hashes, self.bounds[texts], np.minimum(self.counts[texts], most))
 
 
 class _Growing:
@@ -220,9 +171,9 @@ class _Builder:
 
     def _distinct_runs(self, part: _Part) -> Hashes:
         """Give each run once for each item that has it, and likewise each short question."""
-        words, items = _spellings(part.wholes)
+        words, items = spellings(part.wholes)
         hashes, _, texts = words.runs(self.words)
-        questions, asking = _spellings(part.questions)
+        questions, asking = spellings(part.questions)
         short = questions.shorter_than(self.words)
         hashes = np.concatenate([hashes, questions.wholes(short, self.words)])
         items = np.concatenate([items[texts], asking[short]]).astype(np.uint64)
@@ -230,7 +181,7 @@ class _Builder:
 
     def _add_part(self, part: _Part, template: Hashes) -> list[str]:
         """Add its entries, and return the items that are too short to look for."""
-        plain = _Words.of(part.wholes)
+        plain = Words.of(part.wholes)
         alone = self._too_short(part.wholes, plain)
         found = [
             (plain.wholes(alone, self.words) ^ ALONE, alone),
@@ -245,14 +196,14 @@ class _Builder:
         self.items.append(items[order[firsts]] + part.first)
         return list(part.wholes.take(alone).to_pylist())
 
-    def _too_short(self, texts: pa.Array, words: _Words) -> Integers:
+    def _too_short(self, texts: pa.Array, words: Words) -> Integers:
         """A character of a script without spaces says about half as much as a word."""
         rows = words.shorter_than(min(2 * self.shortest, self.words))
         unspaced = list(map(_unspaced_letters, texts.take(rows).to_pylist()))
         return np.extract(words.counts[rows] - np.array(unspaced) / 2 < self.shortest, rows)
 
     def _long_entries(self, texts: pa.Array, template: Hashes) -> tuple[Hashes, Integers]:
-        words, items = _spellings(texts)
+        words, items = spellings(texts)
         hashes, starts, rows = words.runs(self.words)
         if len(template):
             is_own = _least_templated(np.isin(hashes, template), starts, rows, self.words)
@@ -260,7 +211,7 @@ class _Builder:
         return hashes, items[rows]
 
     def _short_entries(self, texts: pa.Array, template: Hashes) -> tuple[Hashes, Integers]:
-        words, items = _spellings(texts)
+        words, items = spellings(texts)
         rows = words.shorter_than(self.words)
         rows = rows[words.counts[rows] >= self.shortest]
         rows = rows[~np.isin(items[rows], self._too_short(texts, words.first(len(texts))))]
@@ -278,44 +229,6 @@ def build_index(
         builder.add(name, batches)
     pa.default_memory_pool().release_unused()  # Sorting needs the memory that the texts took.
     return builder.index(list(test_sets)), builder.notices
-
-
-def _spellings(texts: pa.Array) -> tuple[_Words, Integers]:
-    """Give the words of the texts, then of their other spellings, and the text that each spells.
-
-    A copy may have lost the punctuation within words, as in "dont" and "3000". Before it is
-    searched, `c4` may have taken its `a[0]` for a citation, and `mask_pii` changed its addresses.
-    """
-    owners = np.arange(len(texts))
-    for rewrite in (_without_citations, _masked):
-        rewritten = rewrite(texts)
-        changed = np.flatnonzero(pc.not_equal(rewritten, texts))
-        texts = pa.concat_arrays([texts, rewritten.take(changed)])
-        owners = np.concatenate([owners, owners[changed]])
-    spellings, rows, counts = [texts], [np.arange(len(texts))], _Words.of(texts).counts
-    for pattern in _PUNCTUATION:
-        texts, before = pc.replace_substring_regex(texts, pattern, ""), counts
-        counts = _Words.of(texts).counts
-        rows.append(np.flatnonzero(counts != before))
-        spellings.append(texts.take(rows[-1]))
-    return _Words.of(pa.concat_arrays(spellings)), owners[np.concatenate(rows)]
-
-
-def _without_citations(texts: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(texts, _CITATION, "")
-
-
-def _masked(texts: pa.Array) -> pa.Array:
-    """An item that is mostly addresses stays as it is, or it would match any masked text."""
-
-    def masked(original: str) -> str:
-        text, counts = original, Counter[str]()
-        for mask in _MASKS:
-            text = mask.apply(text, counts)
-        others = len(text.split()) - counts.total()
-        return text if counts.total() <= _MOST_MASKED and others >= _FEWEST_UNMASKED else original
-
-    return rewritten_cells(texts, "|".join(mask.hint for mask in _MASKS), masked)
 
 
 def _is_mostly_unspaced(texts: pa.Array) -> bool:

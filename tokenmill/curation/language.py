@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Annotated, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from tokenmill.curation.models import DECIMALS, LABEL_PREFIX, Model, check_known
 from tokenmill.curation.step import CleaningStep, with_metadata
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, Text
+from tokenmill.sources.crawls import check_resiliparse_release, resiliparse_release
 from tokenmill.storage import Options
 
 ALL, UNKNOWN = "all", "unknown"
@@ -51,7 +53,7 @@ class Language(CleaningStep, frozen=True):
         given = self.keep if isinstance(self.keep, list) else [self.keep]
         codes = {"no" if code is False else str(code).removeprefix(LABEL_PREFIX) for code in given}
         model = open_model(self.model, folder, storage) if self.model else None
-        detector = model.digest if model else _built_in_version()
+        detector = model.digest if model else _built_in_release()
         known = model.labels if model else _built_in_languages()
         owner = f"language: the {'model' if model else 'built-in detector'}"
         check_known(sorted(codes - {ALL, UNKNOWN}), known, owner, "language")
@@ -63,7 +65,7 @@ class Language(CleaningStep, frozen=True):
 @dataclass(frozen=True)
 class _Loaded:
     model: Model | None
-    detector: str
+    detector: str  # the model's digest, or the release of resiliparse
     codes: frozenset[str]
     min_score: float
 
@@ -72,6 +74,8 @@ class _Loaded:
         return [self.detector, sorted(self.codes), self.min_score]
 
     def apply(self, batch: Batch) -> Batch:
+        if not self.model:
+            check_resiliparse_release(self.detector)
         texts = [text or "" for text in batch.values("text")]
         found = [_predict(self.model, text) if self.model else _detect(text) for text in texts]
         keep = [self._keeps(*each) for each in found]
@@ -117,16 +121,11 @@ def _has_letters(text: str, count: int) -> bool:
     return re.match(rf"(?:[\W\d_]*+[^\W\d_]){{{count}}}", text) is not None
 
 
-def _built_in_version() -> str:
-    """The detector's profiles are part of the package, so its version stands for them."""
-    from importlib import metadata
-
-    try:
-        return f"resiliparse {metadata.version('resiliparse')}"
-    except metadata.PackageNotFoundError:
-        raise UsageError(
-            "language needs the curate extra: pip install 'tokenmill[curate]'"
-        ) from None
+def _built_in_release() -> str:
+    """The detector's profiles are part of the package, so its release stands for them."""
+    if find_spec("resiliparse") is None:
+        raise UsageError("language needs the curate extra: pip install 'tokenmill[curate]'")
+    return resiliparse_release()
 
 
 def _built_in_languages() -> list[str]:

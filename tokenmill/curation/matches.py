@@ -1,16 +1,12 @@
-"""How the matches of each test set are counted, and told to the user."""
+"""Tell the user how many examples each test set matched."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from tokenmill.shards.funnel import matches_key
 from tokenmill.wording import counted
 
 REASON = "contaminated"
 _SUSPICIOUS_SHARE, _SUSPICIOUS_ROWS = 0.05, 10
-
-
-def matches_key(test_set: str) -> str:
-    """Name the count of a test set's matches among the ledger's changes."""
-    return f"matches_in_{test_set}"
 
 
 def report(names: Iterable[str], changes: Mapping[str, int], kept: int) -> Iterator[str]:

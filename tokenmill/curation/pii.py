@@ -3,17 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.batch import KEPT, Batch, with_counts
+from tokenmill.batch import KEPT, METADATA, Batch, with_counted_notice, with_counts
 from tokenmill.cells import JSON, SURROGATE, TEXT, to_json_column
 from tokenmill.curation.step import CleaningStep
-from tokenmill.curation.texts import formatted_kind
+from tokenmill.curation.texts import formatted_kind, rewritten_cells
 from tokenmill.errors import UsageError
 from tokenmill.examples.kinds.chats import VARIABLES
 
@@ -52,12 +53,32 @@ class MaskPii(CleaningStep, frozen=True):
             if name in kind.templates or (is_kept and is_text):
                 batch = batch.with_column(name, _masked_texts(column.cast(TEXT), masks, counts))
             elif is_kept or name in (*kind.picked, "tools", VARIABLES):
-                # A user's step may have left values of any type there.
-                cells = (
-                    column if is_text or column.type == JSON else to_json_column(batch.values(name))
-                )
-                batch = batch.with_column(name, _masked_json(cells, masks, counts))
+                batch = batch.with_column(name, _masked_json(_as_json(batch, name), masks, counts))
+            elif name.startswith(METADATA) and not pa.types.is_primitive(column.type):
+                batch = _with_notice_of_addresses(batch, name, masks)
         return with_counts(batch, dict(counts))
+
+
+def _as_json(batch: Batch, name: str) -> pa.Array:
+    """A user's step may have left values of any type in a column. Text is given as it is."""
+    column = batch.rows[name]
+    return (
+        column if column.type in (TEXT, pa.string(), JSON) else to_json_column(batch.values(name))
+    )
+
+
+def _with_notice_of_addresses(batch: Batch, name: str, masks: Sequence["Mask"]) -> Batch:
+    """Metadata is not masked, since that would spoil the URLs and ids that identify documents."""
+    column = _as_json(batch, name)
+    cells = getattr(column, "storage", column).cast(TEXT)
+    is_changed = pc.not_equal(_masked_texts(cells, masks, Counter()), cells).fill_null(False)
+    if not is_changed.true_count:
+        return batch
+    notice = (
+        f"The metadata {name.removeprefix(METADATA)!r} holds addresses, and mask_pii does not "
+        "change metadata. If they must not be stored, take that column out of metadata."
+    )
+    return with_counted_notice(batch, notice, np.flatnonzero(is_changed).tolist())
 
 
 def _masked_texts(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]) -> pa.Array:
@@ -82,12 +103,3 @@ def _masked_json(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]
     hints = "|".join([_ESCAPED_ASCII, *(mask.hint for mask in masks)])
     cells = rewritten_cells(getattr(column, "storage", column), hints, partial(_STRING.sub, masked))
     return pa.ExtensionArray.from_storage(JSON, cells) if column.type == JSON else cells
-
-
-def rewritten_cells(column: pa.Array, hint: str, rewrite: Callable[[str], str]) -> pa.Array:
-    """Only the cells with a match for `hint` go through Python."""
-    suspects = pc.match_substring_regex(column, hint).fill_null(False)
-    if not suspects.true_count:
-        return column
-    texts = list(map(rewrite, column.filter(suspects).to_pylist()))
-    return pc.replace_with_mask(column.cast(TEXT), suspects, pa.array(texts, TEXT))

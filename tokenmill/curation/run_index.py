@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tokenmill.batch import Batch, drop_matches, with_counts
 from tokenmill.curation.kernels.overlap import Table, find_overlaps, quoted
 from tokenmill.curation.kernels.words import word_hashes
-from tokenmill.curation.matches import REASON, matches_key
+from tokenmill.curation.matches import REASON
 from tokenmill.curation.texts import formatted_kind, whole_texts
+from tokenmill.shards.funnel import matches_key
 from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile
 

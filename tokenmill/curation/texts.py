@@ -1,7 +1,7 @@
-"""The words that an example says, as plain text, whatever its kind."""
+"""Read and rewrite the text of examples, whatever their kind."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -64,6 +64,15 @@ def whole_texts(batch: Batch, kind: Kind) -> pa.Array:
     return (
         parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, pa.scalar("\n", TEXT))
     )
+
+
+def rewritten_cells(column: pa.Array, hint: str, rewrite: Callable[[str], str]) -> pa.Array:
+    """Rewrite the cells that match the pattern `hint`. Only those go through Python."""
+    suspects = pc.match_substring_regex(column, hint).fill_null(False)
+    if not suspects.true_count:
+        return column
+    texts = list(map(rewrite, column.filter(suspects).to_pylist()))
+    return pc.replace_with_mask(column.cast(TEXT), suspects, pa.array(texts, TEXT))
 
 
 def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str], bool]:

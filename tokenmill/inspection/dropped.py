@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from heapq import merge
 from itertools import accumulate
 from operator import itemgetter
@@ -12,6 +12,7 @@ from typing import Any
 from tokenmill.errors import UsageError
 from tokenmill.inspection.families import group_splits
 from tokenmill.inspection.find import find_datasets
+from tokenmill.inspection.reasons import OPEN_STEPS, possible_reasons
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.dropped import Group, read_blocks
 from tokenmill.shards.index import damaged
@@ -22,20 +23,6 @@ from tokenmill.wording import counted, excerpt, listing, printable, suggestion
 
 Row = dict[str, Any]
 
-# A step can give these, though it need not have. Asking for one is then no mistake.
-_USUAL_REASONS = {
-    "read": ("bad_row", "not_sampled", "skipped_by_map"),
-    "where": ("not_selected",),
-    "format": ("bad_row", "empty"),
-    "decontaminate": ("contaminated",),
-    "dedup": ("duplicate", "excluded"),
-    "exclude": ("excluded",),
-    "near_dedup": ("near_duplicate",),
-    "tokenize": ("nothing_to_train",),
-    "max_length": ("too_long",),
-    "pack": ("too_long",),
-    "max_tokens": ("over_budget",),
-}
 _notify = logging.getLogger("tokenmill").warning
 
 
@@ -60,13 +47,15 @@ def dropped_rows(folder: Folder, wanted: str | None = None) -> Iterator[Row]:
 def _check_known(wanted: str, sources: Sequence[SourceRecord]) -> None:
     steps = {step.name for source in sources for step in source.steps}
     reasons = {reason for source in sources for reason in source.ledger.dropped} - {OTHER_SPLIT}
-    usual = {reason for step in steps for reason in _USUAL_REASONS.get(step, ())}
-    if wanted not in steps | reasons | usual:
-        raise UsageError(
-            f"No step or reason here is called {excerpt(wanted)}."
-            f"{suggestion(wanted, steps | reasons | usual)} The reasons are {_all(reasons)}, and "
-            f"the steps are {_all(steps)}."
-        )
+    if wanted in (known := steps | reasons | possible_reasons(steps)):
+        return
+    advice = (
+        f"{suggestion(wanted, known)} The reasons are {_all(reasons)}, and the steps are "
+        f"{_all(steps)}."
+    )
+    if steps.isdisjoint(OPEN_STEPS):
+        raise UsageError(f"No step or reason here is called {excerpt(wanted)}.{advice}")
+    _notify("Only a step of your own could give the reason %s.%s", excerpt(wanted), advice)
 
 
 def _all(names: Collection[str]) -> str:
@@ -94,7 +83,7 @@ class _Record:
             _notify("%s was not built by tokenmill, so it has no record of rows.", self._folder)
             return False
         counts = sum((Counter(source.unrecorded) for source in self.inputs.sources), Counter[str]())
-        if counts and (wanted is None or wanted in counts or _may_give(wanted, counts)):
+        if counts and (wanted is None or counts.keys() & {wanted, *possible_reasons([wanted])}):
             _notify(
                 "%s: an earlier tokenmill dropped %s without recording which (%s). To have them "
                 "listed, build the dataset again with --overwrite.",
@@ -146,10 +135,6 @@ class _Record:
 def _entries(group: Group) -> Iterator[tuple[int, Group, Row]]:
     for row, *values in zip(group.rows(), *group.details.values(), strict=False):
         yield row, group, dict(zip(group.details, values, strict=True))
-
-
-def _may_give(step: str, reasons: Iterable[str]) -> bool:
-    return not set(_USUAL_REASONS.get(step, ())).isdisjoint(reasons)
 
 
 def as_text(row: Row) -> str:

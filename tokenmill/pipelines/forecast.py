@@ -51,9 +51,15 @@ def _emptiness(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
             if is_whole
             else f"the {rows} sampled, so the run will fail unless later rows are kept"
         )
-        # Rows that are left out on purpose may be rare enough for a sample to miss them all.
-        may_be_rare = sample.ledger.dropped.keys() & _ON_PURPOSE
+        # Where rows are selected on purpose, the wanted ones may be too rare for a sample.
+        may_be_rare = sample.ledger.dropped.keys() & _ON_PURPOSE or _was_cleaned_away(job, sample)
         place = f"datasets.{job.name}: source {sample.source + 1}"
         advice = filter_advice(sample.ledger) or "Check its files and rules."
         text = f"{place} keeps none of {outcome}. {advice}"
         yield Failure(text, is_whole or not may_be_rare)
+
+
+def _was_cleaned_away(job: Job, sample: Sample) -> bool:
+    names = {each.name for each in job.cleaners[sample.source].steps}
+    steps = (step for batch in sample.batches for step in batch.trail.steps)
+    return any(step.drops for step in steps if step.name in names)

@@ -28,7 +28,8 @@ from tokenmill.trail import in_step
 from tokenmill.writer.text_rows import as_text
 
 _TEXT_BYTES = 1 << 18
-_EXAMPLE_BYTES = 1 << 21  # The high percentiles of length need more rows than a total does.
+_EXAMPLE_BYTES = 1 << 21  # Percentiles and the rules' shares need more rows than a total does.
+_PAGE_BYTES = 1 << 23  # A crawl's pages take some 100 kB each, and filters keep few of them.
 _MOST_FILES = 32
 _LARGEST_PICKLE = 64 << 20
 
@@ -118,8 +119,7 @@ class _Taken(NamedTuple):
 def _batches(job: Job, number: int, is_lenient: bool) -> Iterator[_Taken]:
     """Yield the first batch of the first file, and then those of files spread over the source."""
     files, rules = job.sources[number].files, job.sources[number].rules
-    is_plain = STORED_KINDS[str(job.encoding.stored_as)].is_stream or job.settings.store != "tokens"
-    size = _TEXT_BYTES if is_plain else _EXAMPLE_BYTES
+    size = _sample_bytes(job, number)
     most_bad_rows = sys.maxsize if is_lenient else rules.max_bad_rows
     rules, stored = replace(rules, batch_bytes=size, max_bad_rows=most_bad_rows), 0
     # A dataset's chunks cost no tokenizing, and each of its sources has only some of them.
@@ -133,6 +133,15 @@ def _batches(job: Job, number: int, is_lenient: bool) -> Iterator[_Taken]:
                 examples = job.formatters[number].apply(next(batches))
             stored += examples.origin.stored_bytes
             yield _Taken(file, *_through_steps(job, examples, is_lenient))
+
+
+def _sample_bytes(job: Job, number: int) -> int:
+    """Tell how much to take from the start of each file."""
+    steps = [each.name for each in job.cleaners[number].steps]
+    if "extract_html" in steps:
+        return _PAGE_BYTES
+    is_plain = STORED_KINDS[str(job.encoding.stored_as)].is_stream or job.settings.store != "tokens"
+    return _TEXT_BYTES if is_plain and not steps else _EXAMPLE_BYTES
 
 
 def _through_steps(job: Job, batch: Batch, is_lenient: bool) -> tuple[Batch, Batch]:

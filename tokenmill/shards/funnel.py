@@ -86,6 +86,11 @@ def _samples(visits: Sequence[_Visit], reason: str) -> list[Mapping[str, Any]]:
     return [each for each in chain(*zip_longest(*by_source)) if each][:_MOST_SAMPLES]
 
 
+def matches_key(test_set: str) -> str:
+    """Name the count of a test set's matches among the ledger's changes."""
+    return _MATCHES + test_set
+
+
 def matches_of(steps: Iterable[Mapping[str, Any]], changes: Mapping[str, int]) -> dict[str, int]:
     """Count the documents that matched each test set. A ledger leaves out a count of none."""
     settings = (step["settings"] or {} for step in steps if step["name"] == "decontaminate")

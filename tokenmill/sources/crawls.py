@@ -1,8 +1,8 @@
-"""What the readers of web archives and `extract_html` share. It imports neither library."""
+"""What the users of fastwarc and resiliparse share. It imports neither library."""
 
 from importlib.util import find_spec
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 
 # The reader puts this on every batch of pages, and `extract_html` takes it off again.
 RAW_HTML_NOTICE = (
@@ -15,3 +15,18 @@ RAW_HTML_NOTICE = (
 def check_crawl_extra(feature: str) -> None:
     if not (find_spec("fastwarc") and find_spec("resiliparse")):
         raise UsageError(f"{feature} needs the crawl extra: pip install 'tokenmill[crawl]'")
+
+
+def resiliparse_release() -> str:
+    """Its releases differ in the text and the languages that they find, so jobs record theirs."""
+    from importlib import metadata
+
+    return metadata.version("resiliparse")
+
+
+def check_resiliparse_release(planned: str) -> None:
+    if (installed := resiliparse_release()) != planned:
+        raise TokenmillError(
+            f"The job was planned with resiliparse {planned}, but a worker has {installed}, which "
+            "may give other results. Install the same release on both."
+        )

@@ -56,8 +56,6 @@ class Joined(NamedTuple):
 
 def write_part(folder: Folder, trail: Trail) -> tuple[list[StepRecord], DroppedPart | None]:
     """Store a batch's dropped rows. Return what its receipt says of its steps, and the file."""
-    if trail.steps[0].name != READ:  # It comes from the spool of a release that kept no trail.
-        return [], None
     steps, groups, samples = [], [], []
     for place, step in zip(_places(trail.steps), _with_blanks_moved(trail.steps), strict=True):
         counts = {}

@@ -36,16 +36,13 @@ def cleaned(text: str, rules: Rules) -> str | tuple[str, dict[str, int]]:
     """Give the reason to drop the text, or what is left of it with the counts of its changes."""
     kept, changes = [], dict.fromkeys(CHANGES, 0)
     for written in map(str.strip, text.splitlines()):
-        citations = _citations(written) if rules.citations else []
-        line = written
-        for citation in reversed(citations):
-            line = line[: citation.start()] + line[citation.end() :]
+        line = without_citations(written) if rules.citations else written
         fault = _fault(line, written.split(), rules)
         if fault in DROPS:
             return fault
         if not fault:
             kept.append(line)
-            changes["citations"] += len(citations)
+            changes["citations"] += written.count("[") - line.count("[")
         elif written:
             changes[fault] += 1
     if sum(map(sentences, kept)) < rules.min_sentences:
@@ -53,12 +50,12 @@ def cleaned(text: str, rules: Rules) -> str | tuple[str, dict[str, int]]:
     return (left, changes) if (left := "\n".join(kept).strip()) else "empty"
 
 
-def _citations(line: str) -> list[re.Match[str]]:
-    return [
-        found
-        for found in re.finditer(r"\[([^][]*)]", line)
-        if found[0] in WORDED_CITATIONS or all(is_a(each, DIGIT) for each in found[1])
-    ]
+def without_citations(text: str) -> str:
+    def unless_citation(found: re.Match[str]) -> str:
+        is_citation = found[0] in WORDED_CITATIONS or all(is_a(each, DIGIT) for each in found[1])
+        return "" if is_citation else found[0]
+
+    return re.sub(r"\[([^][]*)]", unless_citation, text)
 
 
 def _fault(line: str, words: list[str], rules: Rules) -> str:

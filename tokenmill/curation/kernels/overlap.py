@@ -1,4 +1,4 @@
-"""Find the runs of words that texts share with an index. `overlap_reference.py` says the same.
+"""Find the runs of words that texts share with an index. `overlap_plain.py` says the same.
 
 A run's hash is a polynomial of its words' hashes, so it rolls from one word to the next. A Bloom
 filter with one machine word for each key spares nearly every search of the sorted hashes.

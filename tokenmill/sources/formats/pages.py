@@ -24,7 +24,7 @@ _CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
 # Early replies such as `100 Continue` come before the real one. Some servers end lines without CR.
 _HEAD = re.compile(rb"(?:HTTP/\S+ +1\d\d.*?\n\r?\n)*+(HTTP/\S+ +(\d{3}).*?)\r?\n\r?\n", re.DOTALL)
 _FIELD = re.compile(r"^([\w-]+):[ \t]*(.*?)\r?$", re.MULTILINE)
-_CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+[ \t]*(;[^\r\n]*)?\r\n")
+_CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+[ \t]*(;[^\r\n]*)?\r?\n")
 _WHOLE_PAGE_STATUSES = (b"200", b"203")
 _MOST_HEAD_BYTES = 1 << 20
 _START = 1024
