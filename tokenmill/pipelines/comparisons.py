@@ -18,7 +18,7 @@ from tokenmill.pipelines import budgets, identity
 from tokenmill.pipelines.contamination import Reading, check_searchable, depending_on
 from tokenmill.pipelines.derivation import check_can_exclude
 from tokenmill.pipelines.job import Job
-from tokenmill.pipelines.recipe import Recipe, outputs_of
+from tokenmill.pipelines.recipe import Recipe, outputs_of, owners_of
 from tokenmill.pipelines.references import References, Selection, check_comparable
 from tokenmill.settings import listed
 from tokenmill.shards.kinds import STORED_KINDS
@@ -43,13 +43,9 @@ def _with_test_sets(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
     return replace(job, steps=steps, units=units, test_sets=test_sets, record=record)
 
 
-def _job_of(output: str, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
-    return jobs[output if output in jobs else outputs_of(recipe.datasets)[output][0]]
-
-
 def _readings(output: str, jobs: Mapping[str, Job], recipe: Recipe) -> list[Reading]:
     """Say how to read each source of another dataset, or of one of its splits."""
-    other = _job_of(output, jobs, recipe)
+    other = jobs[owners_of(recipe.datasets)[output]]
     split = "" if output in jobs else outputs_of(recipe.datasets)[output][1]
     splitter = other.splitter if split else None
     return [
@@ -116,7 +112,7 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
     references = References(first=len(job.settings.sources))
     for output in sorted(set(listed(job.settings.exclude))):
         readings, place = _readings(output, jobs, recipe), f"datasets.{job.name}.exclude: {output}"
-        other, first = _job_of(output, jobs, recipe), None
+        other, first = jobs[owners_of(recipe.datasets)[output]], None
         if any(each.parent for own in (job, other) for each in own.sources.values()):
             check_can_exclude(job.sources, other.sources, (job.encoding, other.encoding), place)
             first = AsStored(other.encoding)

@@ -15,7 +15,7 @@ from tokenmill.examples.kinds import KINDS
 from tokenmill.fields import Field
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.folders import parent_folder, real_path
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, outputs_of
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, outputs_of, parents_of
 from tokenmill.settings import listed
 from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import TokenType
@@ -89,6 +89,12 @@ def check_ahead(recipe: Recipe, name: str) -> None:
     for setting in (key for key in ("dedup", "exclude", "split_into") if getattr(settings, key)):
         if not all(wanted):
             raise mixed_comparison(f"{place}: {setting}")
+    for parent in parents_of(recipe, name):
+        if recipe.datasets[parent].store != "tokens":
+            raise UsageError(
+                f"{place}: {parent} is stored as text, but from takes token ids. To tokenize it, "
+                "give its folder as a path."
+            )
     for given in (each for each in wanted if each in recipe.datasets and each not in outputs):
         splits = [output for output, (dataset, _) in outputs.items() if dataset == given]
         raise UsageError(f"{place}: {given} has splits, so from must name one: {listing(splits)}.")

@@ -30,7 +30,7 @@ from tokenmill.pipelines.imports import (
 )
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.making import making_of
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, compared_with
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import located
 from tokenmill.shards.kinds import STORED_KINDS
@@ -57,7 +57,7 @@ def plan_jobs(
         tokenizer = load_tokenizer(beside if os.path.exists(beside) else location)
     names = list(recipe.datasets if names is None else names)
     jobs = {}
-    for name in dict.fromkeys([*names, *(o for own in names for o in recipe.compared_with(own))]):
+    for name in dict.fromkeys([*names, *(o for own in names for o in compared_with(recipe, own))]):
         workspace = Workspace(folder_of(root, name))
         derivation = plan_derivation(recipe, name, tokenizer, root)
         jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)

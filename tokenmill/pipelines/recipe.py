@@ -198,7 +198,7 @@ class Recipe:
         object.__setattr__(self, "datasets", datasets)
         object.__setattr__(self, "seed", checked.seed)
         object.__setattr__(self, "export", checked.export)
-        for own, other in ((a, b) for a in datasets for b in self.compared_with(a)):
+        for own, other in ((a, b) for a in datasets for b in compared_with(self, a)):
             if any(source.has_quota for source in datasets[other].sources):
                 raise UsageError(
                     f"datasets.{own}: it would be compared with all of {other}'s sources, and not "
@@ -207,16 +207,7 @@ class Recipe:
                 )
 
     def parents(self, name: str) -> list[str]:
-        """Name the datasets that this one takes documents from, which must be built first."""
-        outputs = {own: (own, "") for own in self.datasets} | outputs_of(self.datasets)
-        wanted = (source.from_ for source in self.datasets[name].sources if source.enabled)
-        return list(dict.fromkeys(outputs[each][0] for each in wanted if each in outputs))
-
-    def compared_with(self, name: str) -> list[str]:
-        """Name the datasets whose sources this one reads, only to compare its examples with."""
-        outputs = {own: (own, "") for own in self.datasets} | outputs_of(self.datasets)
-        settings = self.datasets[name]
-        return [outputs[each][0] for each in (*listed(settings.exclude), *settings.test_sets)]
+        return parents_of(self, name)
 
     @classmethod
     def load(cls, path: Location) -> "Recipe":
@@ -242,6 +233,25 @@ def outputs_of(datasets: Mapping[str, DatasetSettings]) -> dict[str, tuple[str, 
     }
 
 
+def owners_of(datasets: Mapping[str, DatasetSettings]) -> dict[str, str]:
+    """Give the dataset that each name stands for, whether it is a dataset's or a split's."""
+    splits = {output: name for output, (name, _) in outputs_of(datasets).items()}
+    return {name: name for name in datasets} | splits
+
+
+def parents_of(recipe: Recipe, name: str) -> list[str]:
+    """Name the datasets that this one takes documents from, which must be built first."""
+    owners = owners_of(recipe.datasets)
+    wanted = (source.from_ for source in recipe.datasets[name].sources if source.enabled)
+    return list(dict.fromkeys(owners[each] for each in wanted if each in owners))
+
+
+def compared_with(recipe: Recipe, name: str) -> list[str]:
+    """Name the datasets whose sources this one reads, only to compare its examples with."""
+    owners, settings = owners_of(recipe.datasets), recipe.datasets[name]
+    return [owners[each] for each in (*listed(settings.exclude), *settings.test_sets)]
+
+
 def _check_names(datasets: Mapping[str, DatasetSettings]) -> None:
     for name, settings in datasets.items():
         parts = name.split("/")
@@ -258,18 +268,18 @@ def _check_names(datasets: Mapping[str, DatasetSettings]) -> None:
 
 
 def _check_references(datasets: Mapping[str, DatasetSettings], export: Export | None) -> None:
-    outputs = outputs_of(datasets)
+    outputs, owners = outputs_of(datasets), owners_of(datasets)
     wanted = export.datasets or [] if export else []
     for name in wanted.values() if isinstance(wanted, dict) else wanted:
         _check_built(name, outputs, "export")
     for own, settings in datasets.items():
         for name in settings.test_sets:
-            _check_built(name, {*outputs, *datasets}, place := f"datasets.{own}.decontaminate")
-            if own == (name if name in datasets else outputs[name][0]):
+            _check_built(name, owners, place := f"datasets.{own}.decontaminate")
+            if own == owners[name]:
                 raise UsageError(f"{place}: name another dataset, or it would drop its test set.")
         for name in listed(settings.exclude):
-            _check_built(name, {*outputs, *datasets}, f"datasets.{own}.exclude")
-            if own == (name if name in datasets else outputs[name][0]):
+            _check_built(name, owners, f"datasets.{own}.exclude")
+            if own == owners[name]:
                 raise UsageError(
                     f"datasets.{own}.exclude: name another dataset. Equal examples always share "
                     "a split, so a dataset's own splits never overlap."

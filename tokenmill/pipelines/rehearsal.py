@@ -15,7 +15,7 @@ from tokenmill.pipelines.derivation import check_ahead
 from tokenmill.pipelines.folders import text_behind
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
-from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of
+from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, outputs_of, parents_of
 from tokenmill.settings import listed
 from tokenmill.shards.export import check_exportable
 from tokenmill.shards.index import Content
@@ -52,13 +52,11 @@ def _ancestry(recipe: Recipe, name: str) -> Iterator[tuple[DatasetSettings, Sour
     """Yield the sources of a dataset, and those of the recipe's datasets that it is made from."""
     settings: DatasetSettings = recipe.datasets[name]
     yield from ((settings, source) for source in settings.sources if source.enabled)
-    for parent in recipe.parents(name):
+    for parent in parents_of(recipe, name):
         yield from _ancestry(recipe, parent)
 
 
 def _check_selection(recipe: Recipe, parent: str, source: Source, place: str) -> None:
-    if recipe.datasets[parent].store != "tokens":
-        raise UsageError(f"{place}: {parent} is stored as text, but from takes token ids.")
     ancestry = list(_ancestry(recipe, parent))
     if any(each.from_ and not _parent_of(recipe, each) for _, each in ancestry):
         return  # A dataset from elsewhere may bring any columns and sources.

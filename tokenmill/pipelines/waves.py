@@ -8,7 +8,7 @@ from tokenmill.errors import UsageError
 from tokenmill.pipelines.folders import text_behind
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
-from tokenmill.pipelines.recipe import Recipe, outputs_of
+from tokenmill.pipelines.recipe import Recipe, compared_with, owners_of, parents_of
 from tokenmill.pipelines.rehearsal import rehearsed
 from tokenmill.pipelines.resume import is_up_to_date
 from tokenmill.storage import Folder
@@ -66,8 +66,7 @@ class Waves:
 
 def _dataset_of(recipe: Recipe, name: str) -> str:
     """Find what `--only` names. A split stands for its dataset, which is built as a whole."""
-    known = {each: each for each in recipe.datasets}
-    known |= {output: dataset for output, (dataset, _) in outputs_of(recipe.datasets).items()}
+    known = owners_of(recipe.datasets)
     if name not in known:
         raise UsageError(
             f"--only: the recipe builds no {name!r}.{suggestion(str(name), known)} "
@@ -80,7 +79,7 @@ def needs_of(recipe: Recipe, root: Folder) -> dict[str, set[str]]:
     """Name what each dataset waits for: what it reads, and what those it is compared with read."""
     needs = {
         name: {
-            p for own in (name, *recipe.compared_with(name)) for p in _read_by(recipe, own, root)
+            p for own in (name, *compared_with(recipe, name)) for p in _read_by(recipe, own, root)
         }
         for name in recipe.datasets
     }
@@ -97,7 +96,7 @@ def needs_of(recipe: Recipe, root: Folder) -> dict[str, set[str]]:
 
 def _read_by(recipe: Recipe, name: str, root: Folder) -> set[str]:
     stored_text = (text_behind(recipe, name, each, root) for each in recipe.datasets[name].sources)
-    return set(recipe.parents(name)).union(*stored_text)
+    return set(parents_of(recipe, name)).union(*stored_text)
 
 
 def _with_ancestors(needs: Mapping[str, set[str]], names: set[str]) -> list[str]:

@@ -3,13 +3,15 @@
 from tokenmill.shards.ledger import Ledger
 
 _PROSE_FILTERS = ("gopher_quality.", "gopher_repetition.", "c4.", "fineweb.")
+_BEFORE_FILTERS = ("warc.", "not_sampled", "not_selected", "skipped_by_map")
 _MOST_SHARE, _FEWEST_ROWS = 0.9, 20
 
 
 def filter_advice(ledger: Ledger) -> str:
     """Give some sentences if the quality filters dropped nearly all of a source, or else none."""
     counts = {why: n for why, n in ledger.dropped.items() if why.startswith(_PROSE_FILTERS)}
-    rows, dropped = ledger.rows_read + ledger.rows_added, sum(counts.values())
+    unseen = sum(n for why, n in ledger.dropped.items() if why.startswith(_BEFORE_FILTERS))
+    rows, dropped = ledger.rows_read + ledger.rows_added - unseen, sum(counts.values())
     if dropped < _FEWEST_ROWS or dropped <= _MOST_SHARE * rows:
         return ""
     return (
