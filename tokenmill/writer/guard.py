@@ -1,6 +1,6 @@
 """Decide whether a job may write to an output."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.index import INDEX, DamageError, Index, read_index
@@ -37,18 +37,18 @@ def _own_index(workspace: Workspace, split: str, folder: Folder) -> Index | None
 
 
 def check_may_write(
-    workspace: Workspace, splits: Collection[str], record: BuildRecord, overwrite: bool
+    workspace: Workspace, splits: Iterable[str], record: BuildRecord, overwrite: bool
 ) -> None:
     """Refuse to replace a finished dataset without permission. Adding to it needs none."""
     workspace.output.place.check_writable(workspace.output.path)
     earlier = workspace.read_record()
-    found = [existing_index(workspace, split) for split in splits]
+    found = {split: existing_index(workspace, split) for split in splits}
     old_splits = [workspace.output / split for split in (earlier.indexes if earlier else ())]
     # A forced rebuild was checked as it began. By now it may have half cleared out its old text.
     if workspace.root.read(OVERWRITING, 0, 1) is None:
-        for folder in {*(workspace.output / split for split in splits), *old_splits}:
+        for folder in {*(workspace.output / split for split in found), *old_splits}:
             _check_no_copied_text(folder)
-    is_finished = any(found) or any(map(has_index, old_splits))
+    is_finished = any(found.values()) or any(map(has_index, old_splits))
     if is_finished and not overwrite and (reason := _conflict(earlier, record)):
         raise TokenmillError(
             f"{workspace.output} already holds a dataset{reason}. Choose another output, or pass "
