@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tokenmill.batch import Batch
 from tokenmill.curation.near_rounds import Rounds
+from tokenmill.curation.parcels import BLOCK_ROWS
 from tokenmill.curation.passes import Numbers, Signatures
 from tokenmill.curation.similarity import KEYS, SKETCH_WIDTH, bands, least_matches
 from tokenmill.errors import TokenmillError
@@ -41,6 +42,7 @@ class MinHashDedup:
     width = KEYS + SKETCH_WIDTH
     reasons = ("near_duplicate",)
     compares_own_rows = True
+    rows_at_once = BLOCK_ROWS  # The signatures of short rows are many times as large as their text.
 
     @property
     def written(self) -> dict[str, object]:
