@@ -283,9 +283,7 @@ def test_other_limits_or_another_splitter_are_not_mixed_with_earlier_work(tmp_pa
 def test_a_missing_extra_is_found_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     source = write_jsonl(tmp_path / "in.jsonl", [{"text": PAGE}])
-    with pytest.raises(
-        TokenmillError, match=r"c4 needs the curate extra: pip install 'tokenmill\["
-    ):
+    with pytest.raises(TokenmillError, match="c4 needs the curate extra: "):
         build(tmp_path / "out", source, clean=["c4"])
     assert not (tmp_path / "out").exists()
 

@@ -125,7 +125,7 @@ def test_other_kinds_than_plain_text_are_refused(source, tmp_path, keys):
 
 def test_without_numba_the_extra_is_named(source, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "find_spec", lambda name: None)
-    with pytest.raises(TokenmillError, match=r"near_dedup needs .*tokenmill\[curate\]"):
+    with pytest.raises(TokenmillError, match=r"near_dedup needs the curate extra: "):
         build(tmp_path / "out", source, near_dedup=True)
 
 

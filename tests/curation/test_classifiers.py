@@ -160,7 +160,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(models, "find_spec", lambda name: None)
     monkeypatch.setattr(language, "find_spec", lambda name: None)
     for steps in (classifier(), [{"language": "en"}]):
-        with pytest.raises(UsageError, match=r"pip install 'tokenmill\[curate\]'"):
+        with pytest.raises(UsageError, match=r"needs the curate extra: .* install .*numba"):
             Cleaner.create(steps, ".")
 
 

@@ -63,7 +63,7 @@ class Heuristic(CleaningStep, frozen=True):
         return drop_by_rule(batch, codes, [f"{self.name}.{rule}" for rule in limits])
 
     def limits(self, texts: pa.Array) -> Mapping[str, Limit]:
-        """Each rule by its name, in order."""
+        """Measure the texts, and give each rule's limit by its name, in the order of checking."""
         raise NotImplementedError
 
     def texts_of(self, batch: Batch) -> pa.Array:

@@ -15,7 +15,7 @@ from tokenmill.cells import TEXT
 from tokenmill.curation.classifier import Score
 from tokenmill.curation.models import DECIMALS, LABEL_PREFIX, Model, check_known, open_model
 from tokenmill.curation.step import CleaningStep, with_metadata
-from tokenmill.errors import UsageError
+from tokenmill.installing import missing_extra
 from tokenmill.settings import Location, Text
 from tokenmill.sources.crawls import check_resiliparse_release, resiliparse_release
 from tokenmill.storage import Options
@@ -124,7 +124,7 @@ def _has_letters(text: str, count: int) -> bool:
 def _built_in_release() -> str:
     """The detector's profiles are part of the package, so its release stands for them."""
     if find_spec("resiliparse") is None:
-        raise UsageError("language needs the curate extra: pip install 'tokenmill[curate]'")
+        raise missing_extra("language", "curate")
     return resiliparse_release()
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from tokenmill.curation.fasttext_format import ModelFormatError, read_labels
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.hashing import fingerprint
+from tokenmill.installing import missing_extra
 from tokenmill.settings import Location, located
 from tokenmill.storage import FileInfo, Options, Place, open_folder
 from tokenmill.storage.base import without_secrets
@@ -57,7 +58,7 @@ class Model:
 def open_model(location: str, folder: Location, storage: Options) -> Model:
     """Fetch and check a file, a URL or a hub id, before any work."""
     if find_spec("fasttext") is None:
-        raise UsageError("A fastText model needs the curate extra: pip install 'tokenmill[curate]'")
+        raise missing_extra("A fastText model", "curate")
     place, file = _find(location, folder, storage)
     # Without a version, nothing tells whether an earlier download is still the same.
     path = _on_disk(place, file, refresh=not file.version)

@@ -77,7 +77,7 @@ class Rounds:
         yield from send(self.scratch, 0, "verify", table[1] // BLOCK_ROWS, table)
 
     def verify(self, contents: Iterable[_Block | Parcel]) -> Iterator[Message]:
-        """Compare a block's rows with their candidates, and publish each one's standing."""
+        """Compare a block's rows with their candidates, and store which ones are distinct."""
         received = list(contents)
         (block,) = (each for each in received if isinstance(each, _Block))
         table = block.rows.read(self.scratch)
@@ -187,7 +187,7 @@ class Rounds:
         return SharedRows(self.scratch, f"sketches-{corpus}", SKETCH_WIDTH)
 
     def _standing(self, corpus: str) -> SharedRows:
-        """Whether each document is distinct, and an ancestor of it. A root is its own."""
+        """Each row tells whether a document is distinct, and names an ancestor or itself."""
         return SharedRows(self.scratch, f"standing-{corpus}-{self.least_matches}", 2)
 
 

@@ -1,4 +1,4 @@
-"""From the position of a row that another one duplicates, to its source, file and row."""
+"""Find the source, file and row of an original: the row that a dropped one duplicates."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -26,7 +26,7 @@ class CleaningStep(Settings, frozen=True):
 
     @property
     def provides(self) -> tuple[str, ...]:
-        """The names under which it can store scores in a document's metadata."""
+        """List the names under which it can store scores in a document's metadata."""
         return ()
 
     def loaded(self, folder: Location, storage: Options = None) -> Identified:
@@ -35,12 +35,12 @@ class CleaningStep(Settings, frozen=True):
 
     @property
     def identity(self) -> object:
-        """The settings as plain values. One that is added later joins only off its default."""
+        """Give the settings as plain values. A later one joins only when not at its default."""
         raise NotImplementedError
 
     @property
     def written(self) -> dict[str, object]:
-        """Its settings for the dataset's trail, which must not say where a file lay."""
+        """Give the settings that the dataset records. They must not say where a file lay."""
         given = off_default(self)
         return given | {"model": "custom"} if "model" in given else given
 

@@ -18,7 +18,7 @@ def table(head: Sequence[Content], rows: Iterable[Sequence[Content]], kind: str)
 
 
 def bar(parts: Iterable[tuple[float, str]], full: float) -> Html:
-    """Amounts end to end, each with the class that colours it."""
+    """Draw amounts end to end. Each comes with the CSS class that colours it."""
     shapes, left = [], 0.0
     for amount, colour in parts:
         if amount:
@@ -44,7 +44,7 @@ def share(part: float, whole: float) -> Html:
 
 
 def share_text(part: float, whole: float) -> str:
-    """Never 0% for something, or 100% for less than all."""
+    """Give a percentage that is never 0% for something, or 100% for less than all."""
     fraction = part / whole if whole else 0
     if 0 < fraction < 0.0005:
         return "<0.1%"
@@ -52,7 +52,7 @@ def share_text(part: float, whole: float) -> str:
 
 
 def doublings(lengths: Weights) -> dict[int, float]:
-    """Weights by the power of two that starts each bin, with no bin missing in between."""
+    """Add up the weights in bins that start at powers of two. No bin in between is left out."""
     used = [max(length, 1).bit_length() - 1 for length in lengths]
     bins = {2**power: 0.0 for power in range(min(used), max(used) + 1)}
     for power, weight in zip(used, lengths.values(), strict=True):
@@ -61,7 +61,7 @@ def doublings(lengths: Weights) -> dict[int, float]:
 
 
 def histogram(lengths: Weights) -> Html:
-    """Documents beside tokens, since a few long documents often hold most of the tokens."""
+    """Draw documents beside tokens, since a few long documents often hold most of the tokens."""
     series = {
         "documents": doublings(lengths),
         "tokens": doublings({length: length * weight for length, weight in lengths.items()}),

@@ -56,12 +56,12 @@ def cells_text(columns: dict[str, Any]) -> list[str]:
 
 
 def ids_as_text(ids: Sequence[int]) -> str:
-    """For a dataset that has no tokenizer."""
+    """Show ids as numbers, for a dataset that has no tokenizer."""
     return "".join(f"{id_} " for id_ in ids)
 
 
 def decoded_runs(ids: Sequence[int], mask: Sequence[bool] | None, decode: Decode) -> Iterator[Run]:
-    """The decoded text, cut where the mask changes.
+    """Decode the ids into runs of text, which end where the mask changes.
 
     A run decoded alone would lose its leading space, or half a character. So each is decoded after
     the run before it, only to learn where it ends in the whole text.
@@ -82,13 +82,13 @@ def decoded_runs(ids: Sequence[int], mask: Sequence[bool] | None, decode: Decode
 
 
 def marked(runs: Iterable[Run], colour: bool) -> str:
-    """All of the text, safe for a terminal, with its line breaks."""
+    """Give all of the text with its line breaks, made safe for a terminal."""
     shown = ((_escaped(text), is_trained) for text, is_trained in runs)
     return "".join(text.join(_marks(colour)) if is_trained else text for text, is_trained in shown)
 
 
 def marked_line(runs: Iterable[Run], colour: bool) -> str:
-    """The ends of the first runs, on one line."""
+    """Give the start and the end of each of the first runs, on one line."""
     first = [(_shortened(text), is_trained) for text, is_trained in islice(runs, SHOWN_RUNS + 1)]
     more = " ..." if len(first) > SHOWN_RUNS else ""
     return marked(first[:SHOWN_RUNS], colour).replace("\n", "\\n") + more
@@ -113,5 +113,5 @@ def _marks(colour: bool) -> tuple[str, str]:
 
 
 def spread(items: Sequence[_T]) -> list[_T]:
-    """In an order whose every beginning is spread over all of them, to sample from."""
+    """Reorder the items, so that any number of the first are spread over all of them."""
     return [items[at] for at in sorted(range(len(items)), key=lambda at: f"{at:032b}"[::-1])]

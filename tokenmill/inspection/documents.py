@@ -42,7 +42,7 @@ class Documents:
         self._metadata = (metadata and metadata.metadata) or {}
 
     def piece(self, document: int, most_tokens: int | None = None) -> Piece:
-        """A document, from its start."""
+        """Read a document from its start."""
         number, within = self.shards.locate(document)
         start, stop = read_bounds(self.shards.chunk(number), within, within + 1).tolist()
         stop = min(stop, start + most_tokens) if most_tokens else stop
@@ -111,7 +111,7 @@ def _has_tokenizers() -> bool:
 
 
 def _plain(cell: Any) -> Any:
-    """What JSON can hold. A missing number is stored as NaN."""
+    """Convert a value to what JSON can hold. A missing number is stored as NaN."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list):

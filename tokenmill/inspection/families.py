@@ -92,7 +92,7 @@ def _summary(shards: Shards) -> Summary:
 
 
 def summarize_all(families: list[Family]) -> Summary:
-    """The result of `tokenmill inspect --json`."""
+    """Give what `tokenmill inspect --json` prints."""
     datasets = {member.path: member.summary for family in families for member in family.members}
     if "" in datasets:
         return datasets[""]
@@ -101,7 +101,7 @@ def summarize_all(families: list[Family]) -> Summary:
 
 
 def _reading(member: Member) -> object:
-    """What the splits of one dataset have in common."""
+    """Give what the splits of one dataset have in common."""
     ledger, keys = member.ledger, ("source", "hub", "files", "first_file", "rows_read")
     return (
         [[source[key] for key in keys] for source in member.summary["sources"]],

@@ -20,7 +20,7 @@ _THREADS = 8
 
 
 def find_datasets(folder: Folder) -> dict[str, Shards]:
-    """By their paths within the folder. A folder that is itself a dataset has the name ""."""
+    """Give the datasets by their paths within the folder. The folder itself has the path ""."""
     found = {} if has_index(folder) else dict(sorted(_with_chunks(folder)))
     names = [name for name, is_finished in found.items() if is_finished]
     if not names:
@@ -37,7 +37,10 @@ def find_datasets(folder: Folder) -> dict[str, Shards]:
 
 
 def _with_chunks(folder: Folder) -> Iterator[tuple[str, bool]]:
-    """Each folder that holds chunks, and whether it has an index. Other programs use that name."""
+    """Find the folders that hold chunks, and tell whether each has an index.
+
+    An index alone is no sign of a dataset, since other programs write an `index.json` too.
+    """
     for name, files in _local(folder) if folder.place.is_local else _remote(folder):
         if any(file.startswith("chunk-") and file.endswith(".bin") for file in files):
             yield name, INDEX in files
@@ -54,7 +57,7 @@ def _remote(folder: Folder) -> Iterator[tuple[str, list[str]]]:
 
 
 def _local(root: Folder) -> Iterator[tuple[str, list[str]]]:
-    """Not `walk`, which would ask for the size of every chunk."""
+    """This avoids `walk`, which would ask for the size of every chunk."""
     pending, seen = deque([""]), set[str]()
     while pending:
         name = pending.popleft()

@@ -60,6 +60,6 @@ def step_text(step: Step, sources: Names, about: str = "") -> str:
     return f"{step['name']} drops {shares} ({detail}){added}"
 
 
-def matches_texts(test_sets: Mapping[str, int], about: str = "") -> Iterator[str]:
+def matches_texts(test_sets: Mapping[str, int]) -> Iterator[str]:
     for name, count in test_sets.items():
-        yield f"{name}: {f'{about}{count:,}' if count else 'no'} match{'es' * (count != 1)}"
+        yield f"{name}: {f'{count:,}' if count else 'no'} match{'es' * (count != 1)}"

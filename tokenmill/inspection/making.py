@@ -69,7 +69,7 @@ def tokenizer_name(making: Mapping[str, Any]) -> str | None:
 
 
 def settings_text(settings: Mapping[str, Any] | None) -> str:
-    """Write them much as a recipe does."""
+    """Write settings on one line, much as a recipe does."""
     return ", ".join(_pairs(settings or {}))
 
 

@@ -23,7 +23,7 @@ _MOST_DATASETS = 32  # in detail
 
 
 def page_file(location: str) -> Folder:
-    """Where the page may be written."""
+    """Give the file to write the page to. Raise if it exists and is not one of our pages."""
     file = open_folder(location)
     place, path = file.place, file.path
     place.check_writable(path)

@@ -20,7 +20,7 @@ Row = tuple[str, str]
 
 
 def report(summary: Summary) -> str:
-    """Of one dataset, or of a folder of them. It is safe for a terminal."""
+    """Describe one dataset, or a folder of them. The text is safe for a terminal."""
     if "datasets" not in summary:
         return "\n".join(_lines(_dataset(summary)))
     lines = [*_table(summary["datasets"]), "", *_lines([*_amounts(summary), *_ledger(summary)])]

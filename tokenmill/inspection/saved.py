@@ -7,9 +7,9 @@ from typing import Any
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inspection.find import find_datasets
 from tokenmill.reader.batching import BatchOptions
-from tokenmill.reader.sources import Location
 from tokenmill.reader.state import State, decode_state
 from tokenmill.reader.stream import Stream, digest_in_state
+from tokenmill.settings import Location
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import INDEX
 from tokenmill.shards.text_layout import has_index
@@ -55,7 +55,7 @@ def _first_bytes(location: str) -> tuple[str, bytes]:
 
 
 def state_in(saved: Any) -> State:
-    """A state, or a checkpoint that holds one under any key."""
+    """Take a loader's state, or find one under any key of a checkpoint."""
     if isinstance(saved, Mapping) and not _is_state(saved):
         keys = [key for key, value in saved.items() if _is_state(value)]
         if len(keys) > 1:
@@ -84,7 +84,7 @@ def stream_of(state: State, found: Mapping[str, Shards], options: Options) -> St
 
 
 def datasets_among(places: Iterable[Location], state: State, options: Options) -> dict[str, Shards]:
-    """By digest. Each place must hold a dataset that the run has read."""
+    """Open the datasets, and give them by digest. Each must be one that the run has read."""
     found: dict[str, Shards] = {}
     for place in places:
         folder = open_folder(place, options)

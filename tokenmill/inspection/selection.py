@@ -24,11 +24,11 @@ class Steps:
 
     @property
     def taken(self) -> tuple[int, int]:
-        """The steps and the samples of this leg so far."""
+        """Count the steps and the samples since the run last changed its course."""
         return self.step - self.first_step, self.position - self.first_position
 
     def place(self, position: int) -> tuple[int | None, int | None, int | None]:
-        """A sample's step, its rank, and its row in that rank's batch, so far as they are known."""
+        """Give a sample's step, rank and row in that rank's batch, so far as they are known."""
         if self.size is None:
             return None, None, None
         ahead, turn = divmod(position - self.position, self.size)
@@ -79,7 +79,7 @@ def positions_of_step(steps: Steps, step: int, end: int) -> range:
 
 
 def last_positions(steps: Steps, count: int | None, end: int) -> range:
-    """Without a count, those of the last step. Evaluation's last step reaches past the end."""
+    """Give the last `count` positions, or those of the last step, which may pass the end."""
     if steps.position == 0:
         raise UsageError(
             "No sample has been taken yet. Name a step with --step (in Python, step=)."

@@ -55,7 +55,7 @@ def document_span(documents: Documents, document: int) -> Passage:
 
 
 def spans_at(stream: Stream, steps: Steps, positions: range) -> Iterator[Passage]:
-    """By the loader's own order and its own cuts, so that the two cannot disagree."""
+    """Find the spans by the loader's own order and cuts, so that the two cannot disagree."""
     documents = cache(lambda source: _documents_of(stream.sources[source].shards))
 
     def read(source: int, sample: int) -> list[Piece]:

@@ -91,7 +91,7 @@ def _starts(shards: Shards, seen: set[int]) -> list[int]:
 
 
 def choose_chunks(shards: Shards, most: int) -> dict[int, float]:
-    """Chunks, each with the number of chunks like it that it stands for.
+    """Choose the chunks to read, each with the number of like chunks that it stands for.
 
     Evenly spaced marks pick them. A chunk's width under the marks is half by its documents and
     half by its tokens, since the chunks with the most of one may have few of the other.
@@ -107,7 +107,7 @@ def choose_chunks(shards: Shards, most: int) -> dict[int, float]:
 
 
 def quantile(weights: Weights, share: float) -> int:
-    """The least length that this share of all does not exceed."""
+    """Give the least length that this share of all does not exceed."""
     lengths = sorted(weights)
     running = np.cumsum([weights[length] for length in lengths])
     return lengths[int(running.searchsorted(share * running[-1]))]

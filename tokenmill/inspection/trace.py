@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from math import prod
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import UsageError
 from tokenmill.inspection.documents import Documents
@@ -19,25 +19,19 @@ from tokenmill.inspection.selection import (
 )
 from tokenmill.inspection.spans import Passage, document_span, spans_at
 from tokenmill.reader.checks import whole
-from tokenmill.reader.ranks import Rank
-from tokenmill.reader.sources import Location
 from tokenmill.reader.state import State
 from tokenmill.reader.stream import Stream, digest_in_state
+from tokenmill.settings import Location
 from tokenmill.shards.dataset import Shards
 from tokenmill.storage import Options, open_folder
 from tokenmill.wording import counted
 
-
-class _TokenLoader(Protocol):
-    """Importing the class itself would import torch."""
-
-    _stream: Stream
-
-    def _rank(self) -> Rank: ...
+if TYPE_CHECKING:  # Importing it would import torch.
+    from tokenmill.reader.loader import TokenLoader
 
 
 def trace(
-    target: Location | _TokenLoader | Mapping[str, Any],
+    target: "Location | TokenLoader | Mapping[str, Any]",
     *,
     document: int | None = None,
     step: int | None = None,
@@ -47,7 +41,7 @@ def trace(
     data: Location | Iterable[Location] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Passage]:
-    """Where tokens came from, and their text: a dict for each document, or part of one.
+    """Tell where tokens came from, with their text, in a dict for each document or part of one.
 
     Give a dataset's path and a `document`. Or give a loader or a saved state, for the samples of
     all ranks in its last step, in `step` (from 0), or among the `last` so many. Nothing is

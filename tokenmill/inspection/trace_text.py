@@ -10,7 +10,7 @@ from tokenmill.wording import counted
 
 
 def as_json(spans: Iterable[Passage]) -> Iterator[str]:
-    """One array, with a span on each line, so that a long trace is never held whole."""
+    """Yield one array with a span on each line, so that a long trace is never held whole."""
     held = None
     for span in spans:
         yield "[" if held is None else f"  {held},"

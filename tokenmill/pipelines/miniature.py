@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.batch import SPLIT, Batch
 from tokenmill.curation.passes import CorpusPass
-from tokenmill.errors import UsageError
+from tokenmill.pipelines.derivation import check_ahead
 from tokenmill.pipelines.forecast import failures
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
@@ -51,7 +51,7 @@ class Miniature:
         while wave := [name for name in waiting if needs[name].isdisjoint(waiting)]:
             waiting = [name for name in waiting if name not in wave]
             for name in wave:
-                self._check_parents(name)
+                check_ahead(recipe, name)
                 if missing := needs[name] & lacking.keys():
                     lacking[name] = lacking[min(missing)]
                     yield name, lacking[name]
@@ -70,13 +70,6 @@ class Miniature:
         stand_in = self._scales.get(job.settings.sources[number].from_ or "", ())
         self._samples.setdefault(job.name, []).append(sample_source(job, number, stand_in))
         return self._samples[job.name][-1]
-
-    def _check_parents(self, name: str) -> None:
-        for parent in self._recipe.parents(name):
-            if self._recipe.datasets[parent].store != "tokens":
-                raise UsageError(
-                    f"datasets.{name}: {parent} is stored as text, but from takes token ids."
-                )
 
     def _provide(self, job: Job, output: Folder) -> str | None:
         """Let other datasets read this one, or tell why they cannot."""

@@ -73,7 +73,7 @@ class Sample:
 
     @cached_property
     def problems(self) -> list[tuple[str, str]]:
-        """The place and the cause of each batch's first bad rows."""
+        """List the place and the cause of each batch's first bad rows."""
         origins = (batch.origin for batch in self.batches)
         return [(each.locate(row), cause) for each in origins for row, cause in each.problems]
 

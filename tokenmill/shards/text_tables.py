@@ -32,7 +32,7 @@ def arrow_type(column: ColumnType) -> pa.DataType:
 
 
 def type_of_array(array: pa.Array) -> ColumnType:
-    """The reverse of `arrow_type`. Nulls are stored as they are, so they change no type."""
+    """Reverse `arrow_type`. Nulls are stored as they are, so they change no type."""
     depth = 0
     while pa.types.is_list(array.type):
         array, depth = array.flatten(), depth + 1

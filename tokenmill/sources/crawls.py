@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import TokenmillError
+from tokenmill.installing import missing_extra
 
 # The reader puts this on every batch of pages, and `extract_html` takes it off again.
 RAW_HTML_NOTICE = (
@@ -14,7 +15,7 @@ RAW_HTML_NOTICE = (
 
 def check_crawl_extra(feature: str) -> None:
     if not (find_spec("fastwarc") and find_spec("resiliparse")):
-        raise UsageError(f"{feature} needs the crawl extra: pip install 'tokenmill[crawl]'")
+        raise missing_extra(feature, "crawl")
 
 
 def resiliparse_release() -> str:

@@ -45,7 +45,7 @@ class Transform(beam.PTransform):
     """
 
     _input: Input | None = None  # It is set where batches begin.
-    passes_batches_on = False  # It is set where Beam cannot see that the output is the input.
+    _passes_batches_on = False  # It is set where Beam cannot see that the output is the input.
     _is_planned = False  # A recipe's plan has made the checks that `expand` would.
     _set_up: Callable[..., None]
 
@@ -80,7 +80,7 @@ def inputs_by_label(batches: beam.PCollection) -> dict[str, Input]:
             (transform, label, inputs)
             for transform, label, inputs in producers
             if isinstance(transform, Transform)
-            and (transform._input or transform.passes_batches_on)
+            and (transform._input or transform._passes_batches_on)
         ]
         transform, label, inputs = (ours or producers or [(None, "", [])])[0]
         if isinstance(transform, Transform) and transform._input:

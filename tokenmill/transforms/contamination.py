@@ -40,7 +40,7 @@ class Decontaminate(StepTransform):
         storage: The options for the URL of `scratch`.
     """
 
-    passes_batches_on = True
+    _passes_batches_on = True
     _against: Mapping[str, beam.PCollection] = {}  # A recipe has none, since it brings the index.
 
     def __init__(

@@ -23,7 +23,7 @@ from tokenmill.work.workspace import Workspace, remove_empty_folders
 class CorpusTransform(Transform):
     """Runs a corpus step. Only signatures cross Beam's shuffle, and batches wait in a spool."""
 
-    passes_batches_on = True
+    _passes_batches_on = True
 
     def __init__(self, step: CorpusStep, scratch: Location, storage: Options) -> None:
         folder = open_folder(scratch, storage)

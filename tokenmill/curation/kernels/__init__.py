@@ -5,10 +5,10 @@ Steps import a kernel's module only when they apply it, so a job without them st
 
 from importlib.util import find_spec
 
-from tokenmill.errors import UsageError
+from tokenmill.installing import missing_extra
 
 
 def require_numba(feature: str) -> None:
     """Refuse a job while it is planned, if its workers could not run the kernels."""
     if find_spec("numba") is None:
-        raise UsageError(f"{feature} needs the curate extra: pip install 'tokenmill[curate]'")
+        raise missing_extra(feature, "curate")

@@ -30,13 +30,13 @@ _WINDOW, _WINDOW_STEP, _WINDOW_BITS = 7, 2, 14
 
 
 def _padded(phrases: tuple[str, ...]) -> Bytes:
-    """A row for each phrase, which a zero ends."""
+    """Give a table with a row for each phrase, which a zero ends."""
     width = max(map(len, phrases)) + 1
     return np.array([list(each.encode().ljust(width, b"\0")) for each in phrases], np.uint8)
 
 
 def _openings() -> Bytes:
-    """Which phrases may start with some characters, by a rolling hash of those."""
+    """Map a rolling hash of some characters to the bits of the phrases that may start so."""
     table = np.zeros(1 << _WINDOW_BITS, np.uint8)
     for number, phrase in enumerate(_PHRASES[:, :_WINDOW].tolist()):
         window = 0
@@ -150,7 +150,7 @@ def _citation(codes: Codes, traits: Traits, start: int, stop: int) -> int:
 
 @subroutine
 def _match(codes: Codes, at: int, stop: int, phrases: Bytes, number: int, any_case: bool) -> int:
-    """The length of the phrase if it starts here, and otherwise 0."""
+    """Give the length of the phrase if it starts here, and otherwise 0."""
     length = 0
     while phrases[number, length]:
         code = code_at(codes, at + length) if at + length < stop else 0

@@ -42,7 +42,7 @@ def text_arrays(column: pa.Array | pa.ChunkedArray) -> tuple[Bytes, Integers]:
 
 
 def text_column(data: Bytes, offsets: Integers) -> pa.Array:
-    """The reverse of `text_arrays`, without a copy."""
+    """Reverse `text_arrays`, without a copy."""
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, *map(pa.py_buffer, (offsets, data)))
 
 
@@ -104,13 +104,13 @@ def _decode_long(data: Bytes, at: int, stop: int) -> tuple[int, int]:
 
 @subroutine
 def classes_of(code: int) -> int:
-    """The bits of all the classes in `unicode` that a code point is in."""
+    """Give the bits of all the classes in `unicode` that a code point is in."""
     return looked_up(_CLASS_PAGES, _CLASSES, code)
 
 
 @subroutine
 def folded(code: int) -> int:
-    """The code points of `unicode.fold`, CODE_BITS each, with the first in the lowest bits.
+    """Give the code points of `unicode.fold`, CODE_BITS each, with the first in the lowest bits.
 
     It is 0 for a character that vanishes, and for U+0000.
     """

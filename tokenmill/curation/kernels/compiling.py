@@ -121,7 +121,7 @@ class _StoredCode(caching.NullCache):  # type: ignore[misc]
 
 @cache
 def cache_folder() -> Path | None:
-    """The first usable one of NUMBA_CACHE_DIR, the user's cache and the temporary folder."""
+    """Give the first usable one of NUMBA_CACHE_DIR, the user's cache and the temporary folder."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     parents = [os.path.abspath(config.CACHE_DIR)] if config.CACHE_DIR else []
     parents += [home] if os.path.isabs(home) else []

@@ -53,7 +53,7 @@ class _Grams(NamedTuple):
 
 
 def quality(column: pa.Array, stop_words: Collection[str], enough: int) -> Measures:
-    """Different stop words are counted up to `enough`."""
+    """Measure each text for the quality rules. Stop words are counted only up to `enough`."""
     wanted = np.array(sorted(set(map(word_hash, stop_words))), np.uint64)
 
     def measure(texts: Texts, table: Integers) -> None:

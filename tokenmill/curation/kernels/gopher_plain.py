@@ -51,12 +51,12 @@ def _grams(words: Sequence[str], size: int) -> list[tuple[str, ...]]:
 
 
 def _top(grams: Sequence[tuple[str, ...]]) -> int:
-    """The characters in all copies of the commonest n-gram, which is the earliest on a tie."""
+    """Count the characters in all copies of the commonest n-gram. The earliest wins a tie."""
     return sum(count * len(" ".join(gram)) for gram, count in Counter(grams).most_common(1))
 
 
 def _repeated(grams: Sequence[tuple[str, ...]]) -> int:
-    """The characters in copies of earlier n-grams. No word is counted twice."""
+    """Count the characters in copies of earlier n-grams. No word is counted twice."""
     seen, characters, counted_to = set(), 0, 0
     for at, gram in enumerate(grams):
         if at >= counted_to and gram in seen:

@@ -39,7 +39,7 @@ class Words(NamedTuple):
 
 
 def split(codes: Codes, starts: Integers, stops: Integers) -> Words:
-    """The texts may not overlap."""
+    """Split the texts between these starts and stops, which must not overlap."""
     room, bounds = len(codes), np.zeros(len(starts) + 1, np.int64)
     hashes, lengths = np.empty(room, np.uint64), np.empty(room, np.int32)
     words = Words(hashes, lengths, np.empty(room, np.uint16), bounds)
@@ -172,7 +172,7 @@ def _exception(codes: Codes, start: int, stop: int) -> int:
 
 @subroutine
 def _repeats(codes: Codes, at: int, limit: int, step: int) -> int:
-    """How often the character at this place comes in a row, in either direction."""
+    """Count how often the character at this place comes in a row, in either direction."""
     count = 1
     while at + count * step != limit and code_at(codes, at + count * step) == code_at(codes, at):
         count += 1

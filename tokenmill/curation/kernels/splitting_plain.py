@@ -92,7 +92,7 @@ def _stands_apart(before: str, marks: str, after: str) -> bool:
 
 
 def _is_address(run: str) -> bool:
-    """Whether it names a host such as example.org, perhaps with a scheme, a user or a path."""
+    """Tell whether it names a host such as example.org, perhaps with a scheme, user or path."""
     scheme, slashes, rest = run.partition("//")
     rest = rest if slashes and scheme.endswith(":") and "/" not in scheme else run
     place = "".join(takewhile(lambda each: each not in "/?#", rest))

@@ -73,7 +73,7 @@ def measured(
 
 
 def slots_for(most_keys: int) -> Slots:
-    """Room for the table of `cleared`. Memory that is never written is never taken."""
+    """Allocate the hash table that `cleared` empties. Its unused part takes no memory."""
     return np.empty(max(3 * most_keys, _SPARSE_SLOTS), np.int32)
 
 
@@ -123,7 +123,7 @@ def trimmed(codes: Codes, traits: Traits, start: int, stop: int) -> tuple[int, i
 
 @subroutine
 def next_of(codes: Codes, at: int, stop: int, wanted: int) -> int:
-    """The place of the next such character, or `stop`."""
+    """Give the place of the next `wanted` character, or else `stop`."""
     while at + BLOCK <= stop and not _block_has(codes, at, wanted, wanted):
         at += BLOCK
     while at < stop and code_at(codes, at) != wanted:
@@ -142,7 +142,7 @@ def _block_has(codes: Codes, start: int, least: int, most: int) -> bool:
 
 @subroutine
 def next_break(codes: Codes, traits: Traits, at: int, stop: int) -> tuple[int, int]:
-    """Where the line ends for `str.splitlines`, and where the next one starts."""
+    """Tell where the line ends for `str.splitlines`, and where the next one starts."""
     while at < stop and not traits_at(codes, traits, at) & LINE_BREAK:
         while at + BLOCK <= stop and not _block_has(codes, at, 0x7F, 0x1F):
             at += BLOCK  # Printable ASCII holds no break.
@@ -230,7 +230,7 @@ class Pieces(NamedTuple):
 
 @subroutine
 def duplicates(pieces: Pieces, count: int) -> tuple[int, int]:
-    """How many of the pieces equal an earlier one, and how many characters those have."""
+    """Count the pieces that equal an earlier one, and the characters in those."""
     bits, repeats, characters = cleared(pieces.slots, count), 0, 0
     for at in range(count):
         if first_equal(pieces.slots, bits, pieces.salt, pieces.hashes, at) != at:

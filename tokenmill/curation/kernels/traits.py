@@ -67,7 +67,7 @@ TRAITS = _traits()  # by code point
 
 
 def has(character: str, traits: int) -> bool:
-    """Whether the character has any of these traits, or is in any of these classes."""
+    """Tell whether the character has any of these traits, or is in any of these classes."""
     return bool(TRAITS.item(ord(character)) & traits)
 
 

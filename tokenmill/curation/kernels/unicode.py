@@ -61,12 +61,12 @@ FOLDINGS = {
 
 
 def is_a(character: str, classes: int) -> bool:
-    """Whether the character is in any of these classes."""
+    """Tell whether the character is in any of these classes."""
     return bool(CLASSES.item(ord(character)) & classes)
 
 
 def fold(character: str) -> str:
-    """What is left of a character without its case, its accents and its typographic form.
+    """Give what is left of a character without its case, its accents and its typographic form.
 
     That is up to three characters: "É" gives "e", "ß" gives "ss", and a Hangul syllable gives its
     letters. Accents and invisible characters, such as the soft hyphen, give none. Any other
