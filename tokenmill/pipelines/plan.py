@@ -21,7 +21,6 @@ from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
 from tokenmill.pipelines.derivation import Derivation, plan_derivation
 from tokenmill.pipelines.folders import check_text_survives, folder_of
-from tokenmill.pipelines.function_record import as_known_in
 from tokenmill.pipelines.imports import (
     tokenizer_rules,
     warn_of_doubtful_ids,
@@ -30,6 +29,7 @@ from tokenmill.pipelines.imports import (
 )
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.making import making_of
+from tokenmill.pipelines.old_work import as_known_in, with_old_chats_guarded
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, compared_with
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import located
@@ -61,7 +61,7 @@ def plan_jobs(
         workspace = Workspace(folder_of(root, name))
         derivation = plan_derivation(recipe, name, tokenizer, root)
         jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
-    return [_with_old_chats_guarded(with_comparisons(jobs[name], jobs, recipe)) for name in names]
+    return [with_old_chats_guarded(with_comparisons(jobs[name], jobs, recipe)) for name in names]
 
 
 def _plan_job(
@@ -167,18 +167,6 @@ def _check_text(
                 f"datasets.{name}: {each.name} needs text, but source {number + 1} has none. List "
                 "the step under the sources that have."
             )
-
-
-def _with_old_chats_guarded(job: Job) -> Job:
-    """Resuming does not read again the remote chats that the first release finished."""
-    remote = {unit.fingerprint for unit in job.units if unit.rules.is_revised and not unit.is_local}
-    if not remote or job.sink.overwrite:
-        return job
-    receipts = job.sink.receipts.read(job.sink.receipts.names())
-    if not any(receipt.revision == 1 and receipt.unit in remote for receipt in receipts):
-        return job
-    guarded = {n: replace(each, joins_old_work=True) for n, each in job.formatters.items()}
-    return replace(job, formatters=guarded)
 
 
 def _pin(

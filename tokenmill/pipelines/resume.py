@@ -1,26 +1,20 @@
 """Find what an output still lacks."""
 
-import logging
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import msgspec
 
 from tokenmill.curation.passes import CorpusPass
 from tokenmill.hashing import fingerprint
-from tokenmill.pipelines.function_record import record_functions
 from tokenmill.pipelines.job import Job, Pass
+from tokenmill.pipelines.old_work import outdated_units, record_functions
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
-from tokenmill.sources.revisions import has_revised_rows, reads_differently
 from tokenmill.sources.units import Unit, plan_tasks
 from tokenmill.work.receipts import BatchReceipt, Receipts, that_hold, whole_units
-from tokenmill.work.workspace import OVERWRITING, REVISION
+from tokenmill.work.workspace import OVERWRITING
 from tokenmill.writer.sink import Sink
-
-_THREADS = 4
 
 
 def is_up_to_date(job: Job) -> bool:
@@ -28,25 +22,6 @@ def is_up_to_date(job: Job) -> bool:
     if stored is None or stored.plan != job.record.plan or stored.retired:
         return False
     return job.sink.is_whole(job.splits, stored)
-
-
-def warn_of_corrected_masks(job: Job) -> None:
-    """A finished dataset is not rebuilt unasked, since a run may be training on it."""
-    chats = [unit for unit in job.units if unit.rules.is_revised]
-    if not chats or (job.workspace.read_record() or job.record).revision == REVISION:
-        return
-    if revised := next(filter(has_revised_rows, chats), None):
-        finding = f"Rows in or beside {revised.files[0].name} are now read otherwise, so"
-    elif not all(unit.is_local for unit in chats):
-        finding = "If its conversations have such flags,"
-    else:
-        return
-    logging.getLogger("tokenmill").warning(
-        "%s was built by an earlier tokenmill, which trained on replies with flags such as "
-        "train: false. %s pass --overwrite to correct it.",
-        job.workspace.output,
-        finding,
-    )
 
 
 def is_committed(job: Job) -> bool:
@@ -137,7 +112,7 @@ def receipts_that_hold(
         and receipt.ledger.dropped.get("bad_row", 0) <= job.settings.max_bad_rows
         and receipt.max_document_bytes <= by_fingerprint[receipt.unit].rules.max_document_bytes
     ]
-    outdated = _outdated(job, known, by_fingerprint)
+    outdated = outdated_units(job, known, by_fingerprint)
     holding = that_hold([r for r in known if r.unit not in outdated], job.workspace, trusted)
     return {
         # A unit keeps its work when its source gains other units, or gets another number.
@@ -148,20 +123,3 @@ def receipts_that_hold(
         )
         for receipt in holding
     }
-
-
-def _outdated(
-    job: Job, receipts: Sequence[BatchReceipt], units: dict[str, Unit]
-) -> Collection[str]:
-    """Find the units that an earlier release finished, and that would now come out otherwise."""
-    old = {receipt.unit for receipt in receipts if receipt.revision < REVISION}
-    if not old:
-        return ()
-    # After a corpus step, what one unit gives depends on what all the others give.
-    is_chained = any(isinstance(step, CorpusPass) for step in job.steps.values())
-    asked = [*job.units, *job.references.units] if is_chained else [units[name] for name in old]
-    with ThreadPoolExecutor(_THREADS) as threads:
-        found = {
-            unit.fingerprint for unit in compress(asked, threads.map(reads_differently, asked))
-        }
-    return old if is_chained and found else found

@@ -15,12 +15,12 @@ from tokenmill.errors import TokenmillError, UsageError, WorkGoneError
 from tokenmill.pipelines import WORKER_MODULES
 from tokenmill.pipelines.execution import PartWorkers, finish
 from tokenmill.pipelines.exports import check_export, run_export
-from tokenmill.pipelines.function_record import record_functions
 from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.old_work import record_functions, warn_of_corrected_masks
 from tokenmill.pipelines.parts import Part, PartResult, do_part
 from tokenmill.pipelines.recipe import Recipe, output_name
 from tokenmill.pipelines.result import Result, result_of
-from tokenmill.pipelines.resume import is_up_to_date, resumed, warn_of_corrected_masks
+from tokenmill.pipelines.resume import is_up_to_date, resumed
 from tokenmill.pipelines.waves import Waves
 from tokenmill.runners.engine import Engine, Needs, Request
 from tokenmill.runners.launch import start_engine

@@ -28,7 +28,7 @@ class FunctionError(Exception):
 @dataclass(frozen=True)
 class UserFunction:
     name: str
-    fingerprint: str  # as receipts know it; see `pipelines/function_record.py`
+    fingerprint: str  # as receipts know it; see `pipelines/old_work.py`
     exact_digest: str
     takes_rng: bool
     pickled: bytes = field(repr=False, compare=False)
