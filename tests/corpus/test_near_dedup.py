@@ -6,6 +6,7 @@ import re
 import signal
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import apache_beam as beam
 import pytest
@@ -26,7 +27,7 @@ from tests.support.manual import example, run_python
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.texts import decoded
 from tokenmill import TokenmillError
-from tokenmill.curation import kernels, passes
+from tokenmill.curation import kernels, parcels, passes
 from tokenmill.inspection.dropped import dropped_rows
 from tokenmill.storage import open_folder
 from tokenmill.storage.local import LocalPlace
@@ -221,3 +222,21 @@ def test_the_manuals_recipe_and_pipeline(tmp_path, monkeypatch):
 
     run_python(example("docs/near-dedup.md", "NearDedup("))
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/crawl")] == [f"Home {book}", page]
+
+
+def test_a_batch_of_many_rows_is_signed_in_pieces(tmp_path):
+    count = parcels.BLOCK_ROWS + 10
+    lines = [*map(str, range(count)), CHAIN[0], "7", CHAIN[1]]
+    (path := tmp_path / "a.txt").write_text("\n".join(lines))
+    source, sizes, write = {"path": path, "text_by": "line"}, [], LocalPlace.write
+
+    def measured(self, path, parts):
+        write(self, path, parts)
+        sizes.extend([Path(path).stat().st_size] * ("near/hashes-" in path))
+
+    with patch.object(LocalPlace, "write", measured):
+        out = build(tmp_path / "out", source, near_dedup=True, store="jsonl")
+    assert sizes == [512 * parcels.BLOCK_ROWS, 512 * 13]
+    assert sizes[0] > passes._BYTES_A_TASK
+    found = [(row["row"], row["match"]["row"]) for row in dropped_rows(open_folder(out, None))]
+    assert found == [(count + 2, 8), (count + 3, count + 1)]

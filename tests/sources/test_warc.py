@@ -165,6 +165,7 @@ def test_invalid_bytes_are_counted_or_refused_and_encoding_overrules_the_page(tm
         (response(zlib.compress(BODY)[:-12], "Content-Encoding: deflate"), "undecodable"),
         (response(brotli.compress(BODY)[:-5], "Content-Encoding: br"), "undecodable"),
         (response(chunked(BODY)[:100], CHUNKED), "undecodable"),
+        (response(chunked(BODY).replace(b"\r\n", b"\n"), CHUNKED), "undecodable"),
         (response(BODY * 10), "too_large"),
         (response(BODY * 2000), "too_large"),
         (response(b"\xe9" * 3000, kind="text/html; charset=cp1252"), "too_large"),

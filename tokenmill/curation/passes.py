@@ -75,6 +75,12 @@ class Revisit(NamedTuple):
 
 
 class CorpusStep(Protocol):
+    """A step may also have `rows_at_once`, if it needs no `Revisit`.
+
+    A batch with more rows is then signed, stored and scattered in pieces of that many. A piece's
+    signatures must exceed `_BYTES_A_TASK`, so that such a batch is a group by itself.
+    """
+
     @property
     def name(self) -> str:
         """The name of its transform, for messages."""
@@ -116,9 +122,19 @@ class SignatureReceipt(BatchReceipt, frozen=True):
     spool: NamedFile | None = None
     spans: list[tuple[str, int]] = []  # a file's name, and its rows there
     numbers: NamedFile | None = None  # where its rows came from; the first releases lack this
+    more_hashes: list[NamedFile] = []  # the later pieces, if the batch was signed in pieces
+
+    @property
+    def signed(self) -> str:
+        """Name its signatures by their content."""
+        return "".join(file.filename for file in (self.hashes, *self.more_hashes))
+
+    @property
+    def signed_bytes(self) -> int:
+        return sum(file.size for file in (self.hashes, *self.more_hashes))
 
     def vouches_for(self, workspace: Workspace) -> list[tuple[Folder, WorkFile]]:
-        files = (self.hashes, self.spool, self.numbers)
+        files = (self.hashes, *self.more_hashes, self.spool, self.numbers)
         return [(workspace.scratch / self.folder, file) for file in files if file]
 
 
@@ -216,8 +232,10 @@ class CorpusPass:
         return {_SCATTER: self._scatter, **own, **last}
 
     def write(self, batch: Batch) -> SignatureReceipt:
-        signatures = self._signed(batch)
-        own: dict[str, Any] = {"hashes": NamedFile.write(self._folder, "hashes-{}.u64", signatures)}
+        first, *more = (
+            NamedFile.write(self._folder, "hashes-{}.u64", s) for s in self._sign(batch)
+        )
+        own: dict[str, Any] = {"hashes": first, "more_hashes": more}
         numbers = bytes(serialized(numbers_of(batch), "zstd"))
         own["numbers"] = NamedFile.write(self._folder, "numbers-{}.arrow", numbers)
         own["spans"] = [(span.name, span.rows) for span in batch.origin.spans]
@@ -236,11 +254,11 @@ class CorpusPass:
         receipts = [receipt for receipt in receipts if receipt.key[0] not in self.rereadings]
         before = rows_before((receipt.key, receipt.spans) for receipt in receipts)
         uncounted = {receipt.key[:3] for receipt in receipts if not receipt.spans}
-        corpus = fingerprint([(receipt.key, receipt.hashes.filename) for receipt in receipts])
-        partitions, number = ceil(sum(r.hashes.size for r in receipts) / _BYTES_A_TASK) or 1, 0
+        corpus = fingerprint([(receipt.key, receipt.signed) for receipt in receipts])
+        partitions, number = ceil(sum(r.signed_bytes for r in receipts) / _BYTES_A_TASK) or 1, 0
         for _, some in groupby(receipts, lambda receipt: receipt.key[0] in self.references):
             batches = list(some)
-            for start, stop in runs(bounds_of([r.hashes.size for r in batches]), _BYTES_A_TASK):
+            for start, stop in runs(bounds_of([r.signed_bytes for r in batches]), _BYTES_A_TASK):
                 own = batches[start:stop]
                 unnumbered = frozenset(r.key for r in own if r.key[:3] in uncounted)
                 starts = [before[r.key] for r in own]
@@ -271,7 +289,7 @@ class CorpusPass:
             listed = msgspec.msgpack.decode(data, type=_DropList)
         except (zstandard.ZstdError, ValueError):
             raise damaged(self._folder.file(name), "it fails its checksum") from None
-        if not self.spools and digest(self._signed(batch)) not in listed.signed:
+        if not self.spools and any(digest(s) not in listed.signed for s in self._sign(batch)):
             raise self._unsteady(batch.key)
         for text in listed.notices:
             batch = with_notice(batch, text)
@@ -290,37 +308,47 @@ class CorpusPass:
     def _folder(self) -> Folder:
         return self.workspace.scratch / self.step.folder
 
-    def _signed(self, batch: Batch) -> memoryview:
-        """The signatures of short rows can be far larger than their batch, so this is no copy."""
-        return self.step.signatures(batch).ravel().view(np.uint8).data
+    def _sign(self, batch: Batch) -> Iterator[memoryview]:
+        rows = len(batch) or 1
+        for start in range(0, rows, most := getattr(self.step, "rows_at_once", rows)):
+            piece = replace(batch, rows=batch.rows[start : start + most])
+            yield self.step.signatures(piece).ravel().view(np.uint8).data
 
     def _counts(self, group: _Group) -> list[int]:
-        return [receipt.hashes.size // (8 * self.step.width) for receipt in group.batches]
+        return [receipt.signed_bytes // (8 * self.step.width) for receipt in group.batches]
 
-    def _signatures(self, group: _Group) -> Signatures:
-        data = b"".join(receipt.hashes.read(self._folder) for receipt in group.batches)
-        values = np.frombuffer(data, np.uint64).reshape(-1, self.step.width)
-        positions = np.arange(len(values), dtype=np.uint64) + group.number * POSITIONS_A_GROUP
+    def _signatures(self, group: _Group) -> Iterator[Signatures]:
+        """Yield all of a group's signatures at once, unless its batch was signed in pieces."""
         keys = np.column_stack([[r.key[:2] for r in group.batches], group.rows_before])
-        sources, repeats, before = np.repeat(keys.astype(np.uint64), self._counts(group), axis=0).T
         is_reference = group.batches[0].key[0] in self.references
         whole = is_reference, group.partitions, group.corpus, group.number
-        return Signatures(values, positions, sources, repeats, *whole, before)
+        later = ([file] for file in group.batches[-1].more_hashes)
+        bounds, stop = bounds_of(self._counts(group)), 0
+        for files in ([receipt.hashes for receipt in group.batches], *later):
+            data = b"".join(file.read(self._folder) for file in files)
+            values = np.frombuffer(data, np.uint64).reshape(-1, self.step.width)
+            start, stop = stop, stop + len(values)
+            positions = np.arange(start, stop, dtype=np.uint64) + group.number * POSITIONS_A_GROUP
+            counts = np.diff(bounds.clip(start, stop))
+            sources, repeats, before = np.repeat(keys.astype(np.uint64), counts, axis=0).T
+            yield Signatures(values, positions, sources, repeats, *whole, before)
 
     def _scatter(self, groups: Iterable[_Group]) -> Iterator[Message]:
         (group,) = groups
-        signatures, rounds = self._signatures(group), self.step.rounds(self._folder)
+        rounds = self.step.rounds(self._folder)
         for name in (_LOCATE, *(name for name in rounds if isinstance(rounds[name], Revisit))):
             yield message(name, group.number, group)
-        if not signatures.is_reference:
+        if group.batches[0].key[0] not in self.references:
             yield message(_DROP, group.number, group)
-        yield from self.step.scatter(signatures, self._folder)
+        for signatures in self._signatures(group):
+            yield from self.step.scatter(signatures, self._folder)
 
     def _revisit(self, revisit: Revisit, contents: Iterable[Any]) -> Iterator[Message]:
         received = list(contents)
         (group,) = (each for each in received if isinstance(each, _Group))
         if others := [each for each in received if each is not group]:
-            yield from revisit.handle(self._signatures(group), others)
+            (signatures,) = self._signatures(group)
+            yield from revisit.handle(signatures, others)
 
     def _locate(self, contents: Iterable[Any]) -> Iterator[Message]:
         """Tell other groups the file and row of each original that lies in this one."""
@@ -369,9 +397,7 @@ class CorpusPass:
             matches = find(originals[start:stop][own > 0])
             data = matches and bytes(serialized(matches))
             told = sorted(text for row, text in notices if start <= row < stop)
-            listed = msgspec.msgpack.encode(
-                _DropList(receipt.hashes.filename, own.tobytes(), data, told)
-            )
+            listed = msgspec.msgpack.encode(_DropList(receipt.signed, own.tobytes(), data, told))
             self._folder.write(
                 _drop_list_name(receipt.unit, receipt.key), compressor.compress(listed)
             )
