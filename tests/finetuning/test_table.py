@@ -12,7 +12,9 @@ from tests.support.manual import ROOT
 from tokenmill import open_dataset
 from tokenmill.tokenizing.backend import compile_backend
 
-OPENING = (ROOT / "docs/finetuning.md").read_text().split("\n\n")[1]
+OPENING = (
+    (ROOT / "docs/finetuning.md").read_text().partition("| Your rows hold")[2].split("\n\n")[0]
+)
 TABLE = dict(re.findall(r"^\| (.*) \| `(.*)` \|$", OPENING, re.M))
 TEMPLATE = (
     "{{ opening }}{% for m in messages %}{{ m.role }}:\n{{ m.content }}<|end|>{% endfor %}"

@@ -213,4 +213,4 @@ def test_workers_give_the_same_ids_and_only_the_slow_library_gets_a_notice(tmp_p
         "tokenize", tmp_path / "in.jsonl", "--tokenizer", SMALL_TOKENIZER, "--output", output
     )
     assert documents(output) == expected
-    assert result.stderr.count("pip install 'tokenizers>=1'") == (0 if IS_FAST else 1)
+    assert result.stderr.count("uv tool install") == (0 if IS_FAST else 1)

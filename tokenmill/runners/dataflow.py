@@ -14,6 +14,7 @@ import apache_beam as beam
 from apache_beam.options import pipeline_options as views
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.installing import missing_extra
 from tokenmill.runners.engine import IN_MEMORY, Graph, Needs, Request, parse_options
 from tokenmill.runners.failures import failure_of_step, last_words
 from tokenmill.runners.internals import dataflow_errors, dataflow_name_clash
@@ -71,10 +72,7 @@ class DataflowEngine:
             dataflow_name_clash()
             import_module("google.cloud.dataflow_v1beta3")
         except ImportError:
-            raise UsageError(
-                "Dataflow needs more packages. Install tokenmill with its dataflow extra: "
-                "pip install '.[dataflow]'"
-            ) from None
+            raise missing_extra("Dataflow", "dataflow") from None
 
     def check(self, needs: Needs) -> None:
         check_needs(needs, self._request)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 
 from tokenmill.errors import UsageError
+from tokenmill.installing import own_environment
 from tokenmill.runners.cores import worker_count
 from tokenmill.runners.engine import Engine, Request
 from tokenmill.runners.local.engine import LocalEngine
@@ -32,7 +33,7 @@ def start_engine(runner: str, request: Request, preload: Sequence[str] = ()) -> 
     if request.detach and runner != "dataflow":
         raise UsageError("Only a job on Dataflow can be detached. Leave out --detach.")
     if find_spec("apache_beam") is None:  # Otherwise the workers would each print a traceback.
-        raise UsageError("A job needs apache_beam. Install tokenmill without --no-deps.")
+        raise UsageError(f"A job needs apache_beam. {own_environment()}")
     if runner == "direct":
         with start_pool(count, preload) as pool:
             yield LocalEngine(pool, request)
