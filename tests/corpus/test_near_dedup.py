@@ -216,11 +216,11 @@ def test_the_manuals_recipe_and_pipeline(tmp_path, monkeypatch):
     book, page = joined([fresh(60, RNG), fresh(60, RNG)])
     write_jsonl(Path("books.jsonl"), [{"text": book}])
     write_jsonl(Path("crawl/a.jsonl.zst"), [{"text": t} for t in (f"Home {book}", page, page)])
-    Path("recipe.yaml").write_text(example("docs/near-dedup.md", "datasets:"))
+    Path("recipe.yaml").write_text(example("docs/duplicates.md", "near_dedup:"))
     assert cli("run", "recipe.yaml").returncode == 0
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/web")] == [book, page]
 
-    run_python(example("docs/near-dedup.md", "NearDedup("))
+    run_python(example("docs/duplicates.md", "NearDedup("))
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/crawl")] == [f"Home {book}", page]
 
 

@@ -232,7 +232,7 @@ def test_the_manuals_recipe_on_two_workers():
     Path("quality.bin").write_bytes(LARGE)
     texts = [f"{ENGLISH} Ask ann@mill.org", ENGLISH.replace("river", "bad"), JAPANESE]
     write_files(Path("crawl"), [[{"text": text}] for text in texts])
-    Path("recipe.yaml").write_text(example("docs/classifiers.md", "- mask_pii"))
+    Path("recipe.yaml").write_text(example("docs/cleaning.md", "- mask_pii"))
     done = cli("run", "recipe.yaml", "--workers", 2)
     assert done.returncode == 0, done.stderr
     kept = [decoded(ids[:-1], GPT2) for ids in documents("data/web")]

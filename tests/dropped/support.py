@@ -7,7 +7,7 @@ from tests.support.manual import example, run_python
 from tokenmill.inspection.dropped import dropped_rows
 from tokenmill.storage import open_folder
 
-manual_reader = run_python(example("docs/dropped.md", "def read_dropped"))
+manual_reader = run_python(example("docs/format.md", "def read_dropped"))
 
 
 def listed(folder, reason=None, storage=None):

@@ -38,7 +38,7 @@ def test_trained_tokens_lengths_and_changes(tmp_path, preview):
         "100 truncated_tokens"
     )
     assert lines[4].endswith("longest 30; 100.0% are over the limit of 20")
-    expected = example("docs/previewing.md", "trained tokens: 32.1%").splitlines()
+    expected = example("docs/inspecting.md", "trained tokens: 32.1%").splitlines()
     assert lines[5:8] == [line.strip() for line in expected]
 
 
@@ -46,7 +46,7 @@ def test_the_manuals_commands(tmp_path, preview, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     preview(source := masked(tmp_path / "a.jsonl", [(1, 1)]))
     build(tmp_path / "data", source)
-    for line in example("docs/previewing.md", "--tokens").splitlines():
+    for line in example("docs/inspecting.md", "--tokens").splitlines():
         assert "1 trained" in printed(capsys, *shlex.split(line, comments=True)[1:])
 
 

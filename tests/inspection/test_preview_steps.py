@@ -51,7 +51,7 @@ def test_each_steps_share_weighs_the_sources_by_their_size(tmp_path, preview):
     second = texts(tmp_path / "b.jsonl", *["other"] * 20)
     lines = preview(d={"sources": [first, second], "clean": [{"function": "steps.py:short"}]})
     assert lines[1].startswith("source 1 (crawl): ")
-    expected = example("docs/previewing.md", "where drops").splitlines()
+    expected = example("docs/inspecting.md", "where drops").splitlines()
     assert [line for line in lines if " drops " in line] == [line.strip() for line in expected]
 
 

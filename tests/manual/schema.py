@@ -63,7 +63,7 @@ def schema():
 
 
 def _step():
-    """A step is its name, or its name with its settings or the value of its first one."""
+    """A step is its name, or its name with its settings or the value of its only required one."""
     named, bare = {}, []
     for name, model in STEPS.items():
         fields = inspect.type_info(model).fields
@@ -75,7 +75,8 @@ def _step():
             "required": required,
             "additionalProperties": False,
         }
-        named[name] = {"description": model.__doc__, "anyOf": [settings, *list(keys.values())[:1]]}
+        alone = [keys[required[0]]] if len(required) == 1 else []
+        named[name] = {"description": model.__doc__, "anyOf": [settings, *alone]}
         bare += [] if required else [{"const": name}]
     one = {"type": "object", "minProperties": 1, "maxProperties": 1, "additionalProperties": False}
     return {"anyOf": [one | {"properties": named}, *bare]}

@@ -15,7 +15,7 @@ def test_the_recipe_does_what_the_page_says():
         "crawl/a.jsonl.zst": ["book", "page", "secret", "page"],
     }.items():
         write_jsonl(Path(name), [{"text": text} for text in texts])
-    Path("recipe.yaml").write_text(example("docs/corpus.md", "held-out.jsonl"))
+    Path("recipe.yaml").write_text(example("docs/duplicates.md", "held-out.jsonl"))
     assert cli("run", "recipe.yaml").returncode == 0
 
     texts = sorted(decoded(ids[:-1], GPT2) for ids in documents("data/web"))

@@ -43,7 +43,7 @@ def test_archives_that_warcio_wrote(tmp_path, monkeypatch):
     write_with_warcio(tmp_path / "crawl/a.warc.gz", [*map(served, TEXTS[:3]), *others])
     texts = [("conversion", t.encode(), {"warc_content_type": "text/plain"}) for t in TEXTS[3:]]
     write_with_warcio(tmp_path / "crawl/a.warc.wet.gz", texts)
-    sources = yaml.safe_load(example("docs/crawls.md", "crawl/*.warc.wet.gz"))
+    sources = yaml.safe_load(example("docs/sources.md", "crawl/*.warc.wet.gz"))
     assert texts_of(tmp_path / "out", *sources) == TEXTS
     assert ledger(tmp_path / "out")["dropped"] == {
         "warc.http_status": 1,
@@ -54,10 +54,10 @@ def test_archives_that_warcio_wrote(tmp_path, monkeypatch):
 
 def test_html_in_a_column(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = '<p>Stay<p class="promo">Buy<table><td>Cell</table><div class="comments">Reply</div>'
+    page = "<nav>Menu</nav><script>hidden()</script><p>Stay"
     write_jsonl(tmp_path / "pages.jsonl", [{"html": page}])
-    sources = yaml.safe_load(example("docs/crawls.md", "skip_elements"))
-    assert texts_of(tmp_path / "out", *sources) == ["Stay"]
+    sources = yaml.safe_load(example("docs/cleaning.md", "main_content"))
+    assert texts_of(tmp_path / "out", *sources) == ["Menu\n\nStay"]
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_old_corpora_beside_new_text(tmp_path):
     write_megatron(tmp_path / "old/corpus", [[ids] for ids in expected[:2]])
     np.array([*chain(*expected[2:4])], "uint16").tofile(tmp_path / "old/train.bin")
     write_jsonl(tmp_path / "new/a.jsonl", [{"text": text} for text in TEXTS[4:]])
-    (tmp_path / "recipe.yaml").write_text(example("docs/importing.md", "old/corpus.idx"))
+    (tmp_path / "recipe.yaml").write_text(example("docs/variants.md", "old/corpus.idx"))
     done = cli("run", tmp_path / "recipe.yaml", "--workers", 2)
     assert done.returncode == 0, done.stderr
     assert documents(tmp_path / "data/all") == expected

@@ -72,19 +72,18 @@ def test_a_map_function():
     assert (len(kept), ledger("out")["dropped"]) == (92, {"skipped_by_map": 1})
 
 
-def test_a_fine_tuning_recipe_with_its_export():
-    recipe_file(example("docs/finetuning.md", "pack:") + example("docs/finetuning.md", "export:"))
-    run_shell("tokenmill run recipe.yaml --workers 1")
-    tokens, mask = targets("data/sft")
-    assert decoded(tokens[mask], SMOL) == "Because.<|im_end|>Yes.<|im_end|>"
-    (pack,) = np.load("data/nemo/sft.npy", allow_pickle=True)
-    assert list(pack["input_ids"]) == tokens.tolist()
+def test_a_cleaning_function():
+    Path("steps.py").write_text(example("docs/cleaning.md", "BLOCKED"))
+    urls = ["https://spam.example/a", "https://mill.example/spam.example"]
+    rows = write_jsonl(Path("pages.jsonl"), [{"text": url, "url": url} for url in urls])
+    kept = texts_of("out", rows, metadata=["url"], clean=[{"function": "steps.py:mine"}])
+    assert (kept, ledger("out")["dropped"]) == (urls[1:], {"blocked_host": 1})
 
 
 def test_the_export_commands():
     build("data/web/train", "raw")
     build("data/sft", "raw", pack={"length": 256}, split_into={"train": 0.9, "val": 0.1})
-    run_shell(example("docs/finetuning.md", "tokenmill export"))
+    run_shell(example("docs/outputs.md", "tokenmill export"))
     written = [str(path) for folder in ("megatron", "nemo") for path in Path(folder).glob("[!.]*")]
     assert sorted(written) == [
         *("megatron/web.bin", "megatron/web.idx"),

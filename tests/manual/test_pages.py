@@ -48,9 +48,30 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"\]\((docs/\w+\.md)", (ROOT / "README.md").read_text())
-    assert sorted(set(listed)) == PAGES[1:]
+def pages_in_tables(text):
+    return re.findall(r"^\| \[[^]]*\]\((?:docs/)?([\w-]+\.md)\)", text, re.M)
+
+
+def test_the_index_lists_every_page_once_and_the_readme_every_guide():
+    index, readme = ((ROOT / page).read_text() for page in ("docs/README.md", "README.md"))
+    listed = [f"docs/{name}" for name in ["README.md", *pages_in_tables(index)]]
+    assert sorted(listed) == PAGES[1:]
+    assert pages_in_tables(readme) == pages_in_tables(index.partition("## Reference")[0])
+    assert "(docs/README.md)" in readme
+
+
+def test_the_public_names_are_listed_exactly():
+    """The lists are read from the source, since one module needs transformers."""
+    page = (ROOT / "docs/running.md").read_text()
+    rows = re.findall(r"^\| `(tokenmill[\w.]*)` \| (.*) \|$", page, re.M)
+    exported = {}
+    for path in ROOT.glob("tokenmill/**/*.py"):
+        if names := re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S):
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            exported[module.removesuffix(".__init__")] = ast.literal_eval(names[1])
+    listed = {module: re.findall(r"`(\w+)`", names) for module, names in rows}
+    del exported["tokenmill.storage"]  # Its list is for the other folders.
+    assert listed == exported
 
 
 def test_the_architecture_page_names_every_folder_and_no_missing_file():

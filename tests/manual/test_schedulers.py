@@ -33,11 +33,11 @@ def submit(script, **keys):
 
 @pytest.mark.slow
 def test_an_array():
-    script = replaced(example("docs/schedulers.md", "--array=0-15"), {"0-15": "0-1"})
+    script = replaced(example("docs/scaling.md", "--array=0-15"), {"0-15": "0-1"})
     assert submit(script) == [["1 of 1"] * 2, []]
 
 
 @pytest.mark.slow
 def test_an_array_for_each_pass():
-    script = replaced(example("docs/schedulers.md", "for pass in"), {"1-16": "1-2"})
+    script = replaced(example("docs/scaling.md", "for pass in"), {"1-16": "1-2"})
     assert submit(script, dedup=True) == [["1 of 2"] * 2, ["2 of 2"] * 2, []]

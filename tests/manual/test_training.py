@@ -92,7 +92,7 @@ def test_lightning():
 @pytest.mark.slow
 def test_a_dataloader_with_workers():
     data = windows("data", 16)
-    code = example("docs/training.md", "as_dataset()")
+    code = example("docs/loader.md", "as_dataset()")
     ran = run_python(code, loader=TokenLoader(data, WINDOW, 8), epochs=2)
     expected = firsts(epoch_after_epoch(TokenLoader(data, WINDOW, 8)), 6)
     (resumed := TokenLoader(data, WINDOW, 8)).load_state_dict(ran.state)

@@ -13,7 +13,7 @@ def test_the_commands_give_the_local_runners_bytes(flink, inputs, local, tmp_pat
     assert setting in (flink.folder / "left/flink-conf.yaml").read_text()
     monkeypatch.chdir(write_recipe(tmp_path, inputs, datasets=["web"]).parent)
     expected = {name: digest for name, digest in local[0].items() if name.startswith("web/")}
-    jobs = replaced(example("docs/engines.md", "--runner flink"), {"jobmanager:8081": flink.master})
+    jobs = replaced(example("docs/scaling.md", "--runner flink"), {"jobmanager:8081": flink.master})
     serve = shlex.split(example("docs/engines.md", "worker-pool"), comments=True)
 
     with started(serve, env=shell_environment()) as pool:

@@ -105,7 +105,7 @@ def test_the_manual_trains_with_dpo(tmp_path, monkeypatch):
     built(tmp_path, TEXTS, TEMPLATES).rename("data/dpo")
     args = comparing(tmp_path, TokenDPOTrainer, TokenLoader("data/dpo")).args
     given = {"model": tiny(), "reference": tiny(), "args": args, "tokenizer": tokenizer()}
-    trainer = run_python(example("docs/trainers.md", "class TokenDPOTrainer"), **given).trainer
+    trainer = run_python(example("docs/finetuning.md", "class TokenDPOTrainer"), **given).trainer
     assert trainer.train().global_step == 2
 
 

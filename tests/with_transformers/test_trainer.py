@@ -358,7 +358,7 @@ def sft_folders(tmp_path, monkeypatch, packed):
 @pytest.mark.usefixtures("sft_folders")
 def test_the_manuals_trainers(tmp_path):
     args = arguments("saved", save_strategy="epoch")
-    ran = run_python(example("docs/trainers.md", "TokenTrainer(\n"), model=tiny(), args=args)
+    ran = run_python(example("docs/finetuning.md", "TokenTrainer(\n"), model=tiny(), args=args)
     assert json.loads((tmp_path / "saved/checkpoint-1/loader_state.json").read_text())["step"] == 1
 
     skipping = {"dataset_kwargs": {"skip_prepare_dataset": True}}
@@ -372,7 +372,7 @@ def test_the_manuals_trainers(tmp_path):
 @pytest.mark.usefixtures("sft_folders")
 def test_sft_trainer_takes_the_rows_of_to_huggingface(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    rows = run_python(example("docs/trainers.md", ".to_huggingface()")).rows
+    rows = run_python(example("docs/outputs.md", ".to_huggingface()")).rows
     trainer = make(tmp_path, rows, trl.SFTTrainer, per_device_eval_batch_size=11)
     expected = loss_of_each_alone(tiny(), EXAMPLES)
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-5)

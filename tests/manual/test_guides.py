@@ -1,0 +1,78 @@
+"""The guides' recipes and commands, from files to results."""
+
+import re
+import shlex
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.curation.whole_crawl import write_inputs, write_recipe
+from tests.inspection.support import printed
+from tests.jobs.schedulers import InProcess
+from tests.manual.test_examples import SMOL, TURNS, targets
+from tests.support.datasets import GPT2, SMALL_TOKENIZER, documents, ledger, write_jsonl
+from tests.support.manual import ROOT, example, replaced
+from tests.support.texts import decoded, sentences, stored
+
+
+@pytest.fixture
+def commands(capsys, monkeypatch):
+    """Run each line in this process and without Beam, and give what each one printed."""
+    monkeypatch.setattr(
+        "tokenmill.runners.launch.start_engine", lambda *_: nullcontext(InProcess())
+    )
+    return lambda code: [
+        printed(capsys, *shlex.split(line, comments=True)[1:]) for line in code.splitlines()
+    ]
+
+
+def test_pretraining(commands):
+    texts, small = sentences(400), {GPT2: SMALL_TOKENIZER}
+    write_jsonl(Path("raw/a.jsonl.zst"), [{"title": "T", "text": text} for text in texts])
+    commands(replaced(example("docs/pretraining.md", "tokenmill tokenize"), small))
+    assert documents("data/all") == stored(texts)
+
+    pages = [f"T\n{text}" for text in texts]
+    write_jsonl(Path("books.jsonl"), [{"text": "A book"}, {"text": pages[0]}])
+    Path("recipe.yaml").write_text(replaced(example("docs/pretraining.md", "datasets:"), small))
+    *_, verified = commands(example("docs/pretraining.md", "tokenmill run"))
+    found, expected = documents("data/web/train") + documents("data/web/val"), ["A book", *pages]
+    assert sorted(found) == sorted(stored(expected))
+    assert found[:10] != stored(expected[:10])
+    assert ledger("data/web/train")["dropped"]["duplicate"] == 1
+    assert verified.count("checksums match") == 2
+    assert "books" in Path("web.html").read_text()
+
+
+def test_a_cleaned_crawl(commands, tmp_path):
+    shipped = yaml.safe_load((ROOT / "recipes/fineweb.yaml").read_text())
+    assert yaml.safe_load(example("docs/crawls.md", "datasets:")) == shipped
+    kept, _ = write_inputs(tmp_path)
+    write_recipe(Path("fineweb.yaml"), tmp_path)
+    previewed, *_, listed = commands(example("docs/crawls.md", "tokenmill run"))
+    assert sorted(documents("data/fineweb/web")) == sorted(stored(kept))
+    assert "language drops" in previewed
+    assert "near_dedup" in Path("report.html").read_text()
+    assert re.findall(r"row (\d+)", listed) == ["24"]  # Each page has three records.
+
+
+def test_fine_tuning_with_an_export(commands):
+    rows = [{"question": f"Why {number}?", "answer": "Because."} for number in range(60)]
+    write_jsonl(Path("qa.jsonl"), rows)
+    write_jsonl(Path("chats.jsonl"), [{"messages": TURNS}])
+    write_jsonl(Path("pairs.jsonl"), [{"prompt": TURNS[:1], "chosen": "Yes.", "rejected": "No."}])
+    recipe = example("docs/finetuning.md", "datasets:") + example("docs/outputs.md", "export:")
+    Path("recipe.yaml").write_text(recipe)
+    previewed, _ = commands(example("docs/finetuning.md", "tokenmill run"))
+    assert "⟦Yes.<|im_end|>⟧" in previewed
+
+    splits = [targets(f"data/sft/{split}") for split in ("train", "val")]
+    trained = "".join(decoded(tokens[mask], SMOL) for tokens, mask in splits)
+    assert sorted(trained.split("<|im_end|>")) == ["", *["Because."] * 60, "Yes."]
+    tokens, mask = targets("data/dpo")
+    assert decoded(tokens[mask], SMOL) == "Yes.<|im_end|>\nNo.<|im_end|>\n"
+    (pack,) = np.load("data/nemo/training.npy", allow_pickle=True)
+    assert list(pack["input_ids"]) == splits[0][0].tolist()
