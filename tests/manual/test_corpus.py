@@ -1,13 +1,18 @@
 from pathlib import Path
 
-import pytest
-
-from tests.support.datasets import GPT2, cli, documents, ledger, write_jsonl
-from tests.support.manual import example
+from tests.support.datasets import (
+    GPT2,
+    SMALL_TOKENIZER,
+    documents,
+    ledger,
+    run_without_beam,
+    write_jsonl,
+)
+from tests.support.manual import example, replaced
 from tests.support.texts import decoded
+from tokenmill import Recipe
 
 
-@pytest.mark.slow
 def test_the_recipe_does_what_the_page_says():
     for name, texts in {
         "held-out.jsonl": ["secret"],
@@ -15,9 +20,10 @@ def test_the_recipe_does_what_the_page_says():
         "crawl/a.jsonl.zst": ["book", "page", "secret", "page"],
     }.items():
         write_jsonl(Path(name), [{"text": text} for text in texts])
-    Path("recipe.yaml").write_text(example("docs/duplicates.md", "held-out.jsonl"))
-    assert cli("run", "recipe.yaml").returncode == 0
+    recipe = example("docs/duplicates.md", "held-out.jsonl")
+    Path("recipe.yaml").write_text(replaced(recipe, {GPT2: SMALL_TOKENIZER}))
+    run_without_beam(Recipe.load("recipe.yaml"))
 
-    texts = sorted(decoded(ids[:-1], GPT2) for ids in documents("data/web"))
+    texts = sorted(decoded(ids[:-1]) for ids in documents("data/web"))
     assert texts == ["book", "book", "page"]
     assert ledger("data/web")["dropped"] == {"duplicate": 4, "excluded": 1}

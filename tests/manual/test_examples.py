@@ -48,6 +48,7 @@ def test_a_recipe_file():
     assert documents("data/sft") == with_gpt2(["Why?\nBecause."])
 
 
+@pytest.mark.usefixtures("without_beam")
 def test_a_recipe_in_python():
     run_python(example("docs/recipes.md", "import Recipe"))
     assert documents("cleaned/web") == with_gpt2(TEXTS)

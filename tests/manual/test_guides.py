@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ import yaml
 
 from tests.curation.whole_crawl import write_inputs, write_recipe
 from tests.inspection.support import printed
-from tests.jobs.schedulers import InProcess
 from tests.manual.test_examples import SMOL, TURNS, targets
 from tests.support.datasets import GPT2, SMALL_TOKENIZER, documents, ledger, write_jsonl
 from tests.support.manual import ROOT, example, replaced
@@ -19,11 +17,8 @@ from tests.support.texts import decoded, sentences, stored
 
 
 @pytest.fixture
-def commands(capsys, monkeypatch):
-    """Run each line in this process and without Beam, and give what each one printed."""
-    monkeypatch.setattr(
-        "tokenmill.runners.launch.start_engine", lambda *_: nullcontext(InProcess())
-    )
+def commands(capsys, without_beam):
+    """Run each line in this process, and give what each one printed."""
     return lambda code: [
         printed(capsys, *shlex.split(line, comments=True)[1:]) for line in code.splitlines()
     ]

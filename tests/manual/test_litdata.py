@@ -22,6 +22,7 @@ def trained_by(code):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_beam")
 def test_either_writes_and_either_reads_the_same_tokens(tmp_path, monkeypatch):
     for name in ("DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER"):
         monkeypatch.setenv(name, str(tmp_path / name))
