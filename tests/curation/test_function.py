@@ -29,9 +29,12 @@ def test_a_function_reads_and_fills_metadata():
         (lambda b: b.filter([True]).values("tag"), "has 'tag' as the column 'keep.tag'"),
         (lambda b: b.with_column("score", [1]), "has 'score' as the column '__metadata__.score'"),
         (lambda b: b.values("other"), "no column 'other', only .*list it under metadata"),
+        (lambda b: b.with_column("text", [1]), "left int64 in the column 'text'"),
+        (lambda b: b.filter([False], "other_split"), "cannot be 'other_split'"),
+        (lambda b: b.filter([False], 5), "cannot be 5"),
     ],
 )
-def test_a_wrong_name_neither_reads_nulls_nor_fills_a_column_that_is_lost(function, message):
+def test_a_functions_mistakes_are_named(function, message):
     with pytest.raises(TokenmillError, match=message):
         applied(function)
 

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from tokenmill.batch import KEPT, METADATA, Batch
+from tokenmill.cells import TEXT
 from tokenmill.curation.step import CleaningStep
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds import KINDS
 from tokenmill.settings import Location
+from tokenmill.shards.inputs import OTHER_SPLIT
 from tokenmill.sources.functions import FunctionError, UserFunction, load_function
 from tokenmill.storage import Options
 from tokenmill.wording import excerpt, listing
@@ -50,11 +54,19 @@ class _Loaded:
                 f"{place}: {self.function.name} gave {excerpt(cleaned)}. It must return the batch "
                 "that it is given, changed with Batch.filter and Batch.with_column."
             )
+        kind, schema = KINDS.get(batch.kind or ""), cleaned.rows.schema
+        for name in kind.templates if kind else ():
+            found = schema.field(name).type if name in schema.names else "nothing"
+            if found not in (TEXT, pa.string(), pa.null()):
+                raise TokenmillError(
+                    f"{place}: {self.function.name} left {found} in the column {name!r}, which "
+                    "must hold strings. Fix the function."
+                )
         return Batch(**vars(cleaned))
 
 
 class _CheckedBatch(Batch):
-    """A function gets this, so that a wrong name neither reads nulls nor fills a lost column."""
+    """The batch that a function gets. It refuses the mistakes that would otherwise be silent."""
 
     def values(self, column: str) -> list[Any]:
         names, kind = self.rows.schema.names, KINDS.get(self.kind or "")
@@ -73,6 +85,11 @@ class _CheckedBatch(Batch):
         if name not in self.rows.schema.names:
             self._check_prefix(name)
         return super().with_column(name, values)
+
+    def filter(self, keep: Sequence[bool] | Any, reason: str = "filtered") -> Batch:
+        if not isinstance(reason, str) or reason in ("", OTHER_SPLIT):
+            raise ValueError(f"a reason is one name, and cannot be {excerpt(reason)}")
+        return super().filter(keep, reason)
 
     def _check_prefix(self, name: str) -> None:
         for whole in (METADATA + name, KEPT + name):
