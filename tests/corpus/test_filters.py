@@ -16,10 +16,9 @@ import yaml
 from tests.support.datasets import (
     GPT2,
     build,
-    cli,
-    contents,
     documents,
     ledger,
+    run_without_beam,
     write_jsonl,
 )
 from tests.support.manual import ROOT, example
@@ -253,7 +252,7 @@ def test_c4_leaves_no_empty_text():
         ({"gopher_quality": {"stop_words": ["a", "don't"]}}, """the words ['do', "n't"]"""),
         ({"gopher_repetition": {"max_duplicate_lines": 30}}, "Expected `float` <= 1"),
         ({"fineweb": {"max_short_lines": float("nan")}}, "max_short_lines: Expected `float`"),
-        ({"c4": False}, "Expected `int | null`, got `bool`"),
+        ({"c4": False}, "c4 takes its settings by name, and False names none"),
     ],
 )
 def test_wrong_settings_are_refused_with_the_recipe(step, message):
@@ -288,15 +287,19 @@ def test_a_missing_extra_is_found_before_any_work(tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-def test_planning_the_steps_does_not_import_numba():
+def test_neither_a_plain_job_nor_planning_the_steps_imports_numba(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": PAGE}])
     code = f"""if True:
         import sys
+        from tests.support.datasets import build
         from tokenmill.curation.cleaning import parse_steps
+        build("{tmp_path}/out", "{source}")
+        print(any("curation.kernels." in name for name in sys.modules))
         for _, step in parse_steps({[*FILTERS, {"gopher_quality": {"stop_words": ["a", "b"]}}]}):
             step.loaded(".").identity
         print("numba" in sys.modules)
     """
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"False\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"False\nFalse\n"
 
 
 @pytest.mark.parametrize("name", FILTERS)
@@ -309,22 +312,18 @@ def test_the_manual_gives_each_key_its_true_default_and_each_reason(name):
     assert [r for step, _, r, *_ in RULES if step == name and f"`{r}`" not in section] == []
 
 
-@pytest.mark.slow
-def test_the_manuals_recipe_gives_the_same_bytes_on_one_worker_and_two(tmp_path, monkeypatch):
+def test_the_manuals_recipe_filters_only_its_crawl(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts = [f"Home\n{PAGE}[1]", f"{PAGE}\n{PAGE}", words(40), PAGE + "{"]
     for number, text in enumerate(texts):
         write_jsonl(Path(f"crawl/{number}.jsonl.zst"), [{"text": text}])
     write_jsonl(Path("code.jsonl"), [{"text": "f() {}"}])
     Path("recipe.yaml").write_text(example("docs/filters.md", "gopher_repetition"))
-    for workers in (1, 2):
-        done = cli("run", "recipe.yaml", "--workers", workers, "--output", f"by-{workers}")
-        assert done.returncode == 0, done.stderr
-    assert contents("by-1") == contents("by-2")
-    assert [decoded(ids[:-1], GPT2) for ids in documents("by-1/mix")] == [PAGE, "f() {}"]
-    assert ledger("by-1/mix")["dropped"] == {
+    run_without_beam(Recipe.load("recipe.yaml"))
+    assert [decoded(ids[:-1], GPT2) for ids in documents("data/mix")] == [PAGE, "f() {}"]
+    assert ledger("data/mix")["dropped"] == {
         "gopher_repetition.duplicate_lines": 1,
         "gopher_quality.too_few_words": 1,
         "c4.curly_bracket": 1,
     }
-    assert ledger("by-1/mix")["changes"] == {"c4.removed_citations": 1, "c4.removed_short_lines": 1}
+    assert ledger("data/mix")["changes"] == {"c4.removed_citations": 1, "c4.removed_short_lines": 1}

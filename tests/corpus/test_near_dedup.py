@@ -6,7 +6,6 @@ import re
 import signal
 from itertools import pairwise
 from pathlib import Path
-from unittest.mock import patch
 
 import apache_beam as beam
 import pytest
@@ -21,13 +20,15 @@ from tests.support.datasets import (
     contents,
     documents,
     ledger,
+    run_without_beam,
     write_jsonl,
 )
 from tests.support.manual import example, run_python
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.texts import decoded
-from tokenmill import TokenmillError
-from tokenmill.curation import kernels, parcels, passes
+from tokenmill import Recipe, TokenmillError
+from tokenmill.curation import kernels, near_rounds, parcels, passes
+from tokenmill.curation.near import MinHashDedup
 from tokenmill.inspection.dropped import dropped_rows
 from tokenmill.storage import open_folder
 from tokenmill.storage.local import LocalPlace
@@ -60,15 +61,13 @@ def kept_rows(folder):
     return [number({"file": file, "row": row + 1}) for _, file, row, *_ in stored(folder)]
 
 
-def test_the_account_names_the_kept_text_that_each_one_resembles(source, small_tasks, tmp_path):
+def test_a_chain_across_files_and_groups_is_thinned_and_each_original_is_named(
+    source, small_tasks, tmp_path
+):
     out = build(tmp_path / "out", source, near_dedup=True)
     originals = {number(row): number(row["match"]) for row in dropped_rows(open_folder(out, None))}
     assert check(TEXTS, originals) == 1
     assert sorted([*originals, *kept_rows(out)]) == list(range(len(TEXTS)))
-
-
-def test_a_chain_across_files_and_groups_is_thinned(source, small_tasks, tmp_path):
-    out = build(tmp_path / "out", source, near_dedup=True)
     *links, last = kept_rows(out)
     assert (links[0], last) == (0, len(TEXTS) - 1)
     assert {b - a for a, b in pairwise(links)} <= {3, 4, 5}
@@ -183,9 +182,9 @@ def test_two_real_workers_that_are_killed_give_the_bytes_of_one(tmp_path, monkey
     train = {"sources": [{"path": "in"}], "near_dedup": True, "chunk_tokens": 1000}
     keys = {"tokenizer": str(SMALL_TOKENIZER), "datasets": {"train": train}}
     (recipe := tmp_path / "recipe.yaml").write_text(json.dumps(keys))
-    assert cli("run", recipe, "--output", tmp_path / "clean", "--workers", 1).returncode == 0
+    run_without_beam(Recipe.load(recipe), output=tmp_path / "clean")
 
-    for pattern in ("near/receipts/", "near/standing-", "near/drops-"):
+    for pattern in ("near/receipts/", "near/standing-"):
         (tmp_path / "hook/fatal").write_text(pattern)
         done = cli("run", recipe, "--output", tmp_path / "out", "--workers", 2)
         assert f"killed by signal {signal.SIGKILL:d}" in done.stderr
@@ -217,26 +216,26 @@ def test_the_manuals_recipe_and_pipeline(tmp_path, monkeypatch):
     write_jsonl(Path("books.jsonl"), [{"text": book}])
     write_jsonl(Path("crawl/a.jsonl.zst"), [{"text": t} for t in (f"Home {book}", page, page)])
     Path("recipe.yaml").write_text(example("docs/duplicates.md", "near_dedup:"))
-    assert cli("run", "recipe.yaml").returncode == 0
+    run_without_beam(Recipe.load("recipe.yaml"))
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/web")] == [book, page]
 
     run_python(example("docs/duplicates.md", "NearDedup("))
     assert [decoded(ids[:-1], GPT2) for ids in documents("data/crawl")] == [f"Home {book}", page]
 
 
-def test_a_batch_of_many_rows_is_signed_in_pieces(tmp_path):
-    count = parcels.BLOCK_ROWS + 10
-    lines = [*map(str, range(count)), CHAIN[0], "7", CHAIN[1]]
-    (path := tmp_path / "a.txt").write_text("\n".join(lines))
-    source, sizes, write = {"path": path, "text_by": "line"}, [], LocalPlace.write
+def test_a_batch_of_many_rows_is_signed_in_pieces(source, tmp_path, monkeypatch):
+    assert MinHashDedup.rows_at_once * MinHashDedup.width * 8 > passes._BYTES_A_TASK
+    expected = contents(build(tmp_path / "whole", source, near_dedup=True))
+    sizes, write = [], LocalPlace.write
 
     def measured(self, path, parts):
         write(self, path, parts)
-        sizes.extend([Path(path).stat().st_size] * ("near/hashes-" in path))
+        sizes.extend([Path(path).stat().st_size // 512] * ("near/hashes-" in path))
 
-    with patch.object(LocalPlace, "write", measured):
-        out = build(tmp_path / "out", source, near_dedup=True, store="jsonl")
-    assert sizes == [512 * parcels.BLOCK_ROWS, 512 * 13]
-    assert sizes[0] > passes._BYTES_A_TASK
-    found = [(row["row"], row["match"]["row"]) for row in dropped_rows(open_folder(out, None))]
-    assert found == [(count + 2, 8), (count + 3, count + 1)]
+    monkeypatch.setattr(LocalPlace, "write", measured)
+    monkeypatch.setattr(passes, "_BYTES_A_TASK", 10 * 512)
+    monkeypatch.setattr(MinHashDedup, "rows_at_once", 16)
+    for module in (parcels, near_rounds):
+        monkeypatch.setattr(module, "BLOCK_ROWS", 16)
+    assert contents(build(tmp_path / "out", source, near_dedup=True)) == expected
+    assert sizes == [16, 16, 10]

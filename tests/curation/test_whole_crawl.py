@@ -44,13 +44,20 @@ def test_the_shipped_recipe_keeps_the_right_pages(hub, tmp_path):
     assert sorted(documents(tmp_path / "data/fineweb/web")) == sorted(stored(kept))
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The recipe, and the bytes of a run that nothing stopped."""
+    write_inputs(folder := tmp_path_factory.mktemp("crawl"))
+    recipe = Recipe.load(write_recipe(folder / "recipe.yaml", folder))
+    run_without_beam(recipe, output=folder / "out")
+    return recipe, contents(folder / "out")
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_kill_in_any_stage_changes_no_byte_and_repeats_no_finished_cleaning(
-    tmp_path, monkeypatch, stage
+    whole, tmp_path, monkeypatch, stage
 ):
-    write_inputs(tmp_path)
-    recipe, write = Recipe.load(write_recipe(tmp_path / "recipe.yaml", tmp_path)), LocalPlace.write
-    run_without_beam(recipe, output=tmp_path / "clean")
+    (recipe, expected), write = whole, LocalPlace.write
 
     def dying(self, path, parts):
         write(self, path, parts)
@@ -63,20 +70,19 @@ def test_a_kill_in_any_stage_changes_no_byte_and_repeats_no_finished_cleaning(
     if stage in STAGES[2:-1]:
         monkeypatch.setattr(type(ExtractHtml().loaded(".")), "apply", pytest.fail)
     run_without_beam(recipe, output=tmp_path / "out", workers=2)
-    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+    assert contents(tmp_path / "out") == expected
     assert not work_files(tmp_path / "out/web")
 
 
 @pytest.mark.slow
-def test_the_command_gives_the_same_bytes_on_one_worker_and_two_and_names_each_dropped_page(
-    tmp_path,
+def test_the_command_gives_the_same_bytes_on_two_workers_and_names_each_dropped_page(
+    whole, tmp_path
 ):
     _, fates = write_inputs(tmp_path)
     recipe = write_recipe(tmp_path / "recipe.yaml", tmp_path)
-    for workers in (1, 2):
-        done = cli("run", recipe, "--output", tmp_path / str(workers), "--workers", workers)
-        assert done.returncode == 0, done.stderr
-    assert contents(tmp_path / "1") == contents(tmp_path / "2")
+    done = cli("run", recipe, "--output", tmp_path / "2", "--workers", 2)
+    assert done.returncode == 0, done.stderr
+    assert contents(tmp_path / "2") == whole[1]
     rows = map(json.loads, cli("dropped", tmp_path / "2/web", "--json").stdout.splitlines())
     found = {(r["file"], r["row"]): r["reason"] for r in rows if not r["reason"].startswith("warc")}
     assert {place: re.split("[._]", reason)[0] for place, reason in found.items()} == fates

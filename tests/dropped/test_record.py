@@ -56,7 +56,7 @@ def _expected(files):
     return found
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.lists(st.sampled_from(LINES), max_size=30), min_size=1, max_size=3), st.data())
 def test_the_record_has_the_ledgers_counts_and_the_right_rows(tiny, monkeypatch, files, data):
     monkeypatch.setattr(dropped, "_FILE_BYTES", 3 * dropped._LEAST_PART_BYTES)

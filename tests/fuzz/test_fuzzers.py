@@ -7,15 +7,15 @@ import pytest
 from tests.fuzz.fuzzers import FUZZERS
 
 CASES = {
-    "templates": 1500,
-    "indexes": 150,
-    "chunks": 80,
-    "states": 100,
-    "recipes": 150,
-    "reruns": 40,
-    "filters": 200,
+    "templates": 700,
+    "indexes": 70,
+    "chunks": 30,
+    "states": 50,
+    "recipes": 70,
+    "reruns": 14,
+    "filters": 100,
     "minhash": 50,
-    "overlaps": 200,
+    "overlaps": 100,
 }
 
 

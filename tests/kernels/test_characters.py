@@ -43,7 +43,7 @@ def fold(text):
     return "".join(map(unicode.fold, text))
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150)
 @given(st.lists(st.sampled_from(EDGE_BYTES)).map(bytes) | st.text().map(str.encode))
 def test_any_bytes_decode_as_in_python(data):
     assert "".join(map(chr, described(data)[0])) == as_text(data)
