@@ -26,12 +26,18 @@ from tokenmill import TokenLoader, TokenmillError, open_dataset, trace
 from tokenmill.shards.dataset import Shards
 from tokenmill.storage import open_folder
 
+SHORT_CHAT = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+ASKED = [{"role": "user", "content": "{q}"}]
 KINDS = {
     "text": {},
     "completion": {"prompt": "{q}", "completion": "{text}"},
     "pair": {"encoder_text": "{q}", "decoder_text": "{text}"},
     "encoder": {"encoder_text": "{text}"},
     "preference": {"prompt": "{q}", "chosen": " {text}", "rejected": " not {q}"},
+    "chat": {"messages": [*ASKED, {"role": "assistant", "content": "{text}"}]},
     "prompt": {"prompt": "{text}", "train_on": "none"},
 }
 ROWS = st.fixed_dictionaries(
@@ -50,7 +56,8 @@ SELECTIONS = st.fixed_dictionaries(
     optional={
         "where": st.sampled_from(CONDITIONS),
         "sample": st.just(0.7),
-        "repeat": st.just(2),
+        "repeat": st.sampled_from([2, 1.5]),
+        "max_tokens": st.integers(40, 200),
         "limit": st.integers(5, 20),
     },
 )
@@ -70,6 +77,9 @@ def check_against_raw_files(kind, sources, own, limits, keep, chunk_tokens):
     with tempfile.TemporaryDirectory() as scratch:
         folder, raw, derived = Path(scratch), [], []
         stores = {"metadata": ["score?", "lang?", "is_new?"], "keep": keep}
+        if kind == "chat":
+            (template := folder / "chat.jinja").write_text(SHORT_CHAT)
+            stores["chat_template"] = template
         for number, (rows, selection) in enumerate(sources):
             source = {"path": write_jsonl(folder / f"{number}.jsonl", rows), **KINDS[kind]}
             parent = build(folder / str(number), source, chunk_tokens=chunk_tokens, **stores)
