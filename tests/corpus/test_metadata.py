@@ -127,7 +127,7 @@ def test_text_that_keep_made_into_examples_is_refused_with_the_remedy(tmp_path):
     for refused in (
         lambda: TokenLoader(kept, 2, 1),
         lambda: TokenLoader({kept: 1, plain: 1}, 64, 1),
-        lambda: export(exported, "megatron", tmp_path / "export", False, False),
+        lambda: export(exported, "megatron", f"{tmp_path}/export"),
     ):
         with pytest.raises(TokenmillError, match="list 'score' under metadata instead of keep"):
             refused()

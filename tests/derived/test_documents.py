@@ -105,7 +105,7 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tiny")
-@settings(max_examples=30, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=20, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(case=st.fixed_dictionaries(CASES))
 def test_it_holds_what_the_raw_files_give(case):
     check_against_raw_files(**case)

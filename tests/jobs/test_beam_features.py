@@ -136,7 +136,7 @@ def test_every_dropped_row_comes_out_with_its_place_and_reason(pipeline, tmp_pat
         pipeline
         | Read(
             path,
-            batch_bytes=200,
+            batch_bytes=500,
             max_bad_rows=150,
             map=lambda r: None if r["text"] == "skip" else r,
         )

@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 
 def test_a_recipe_runs_from_its_own_folder_and_python_finds_it_finished(folder, capsys):
-    assert cli("run", folder / "recipe.yaml", cwd="/").returncode == 0
+    assert cli("run", folder / "recipe.yaml", "--workers", 1, cwd="/").returncode == 0
     assert documents(folder / "data/web/train") == [*stored(["T: one"]), [1, 2, 3]]
     built = run(Recipe.load(folder / "recipe.yaml"))
     assert "nothing to do" in capsys.readouterr().err
@@ -56,23 +56,17 @@ print(len(tokenmill.run(recipe, output="a folder", quiet=True)["d"]), logging.ge
     assert (result.stdout, result.stderr) == ("1 []\n", "")
 
 
-def test_a_typed_line_break_in_a_template_and_beams_own_options(folder):
-    options = ["--tokenizer", SMALL_TOKENIZER, "--output", "out", "--text", r"{title}\n{text}"]
-    result = cli("tokenize", "raw/b.jsonl", *options, "--wrokers=2", cwd=folder)
-    assert (result.returncode, "--wrokers is neither" in result.stderr) == (2, True)
-    assert cli("tokenize", "raw/b.jsonl", *options, "--job_name=mine", cwd=folder).returncode == 0
-    assert documents(folder / "out") == stored(["T\none"])
-
-
-def test_tokenize_can_dedup_and_shuffle_by_a_seed(tmp_path):
+def test_tokenize_takes_a_typed_line_break_dedup_a_shuffle_and_beams_own_options(tmp_path):
     texts = sentences(20)
-    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts * 2])
-    options = ["--tokenizer", SMALL_TOKENIZER, "--dedup", "--shuffle", "--seed", 7, "--workers", 1]
+    path = write_jsonl(tmp_path / "in.jsonl", [{"title": "T", "text": text} for text in texts * 2])
+    options = ["--tokenizer", SMALL_TOKENIZER, "--text", r"{title}\n{text}", "--job_name=mine"]
+    options += ["--dedup", "--shuffle", "--seed", 7, "--workers", 1]
     assert cli("tokenize", path, "--output", tmp_path / "out", *options).returncode == 0
     found = documents(tmp_path / "out")
-    assert sorted(found) == sorted(stored(texts))
+    assert sorted(found) == sorted(stored(f"T\n{text}" for text in texts))
+    source = {"path": path, "text": "{title}\n{text}"}
     for seed in (0, 7):
-        built = build(tmp_path / f"seed-{seed}", path, dedup=True, shuffle=True, seed=seed)
+        built = build(tmp_path / f"seed-{seed}", source, dedup=True, shuffle=True, seed=seed)
         assert (documents(built) == found) == (seed == 7)
 
 

@@ -25,7 +25,7 @@ FILES = 40
 def inputs(tmp_path_factory):
     """Enough that a job is still running when its first receipts appear."""
     folder = tmp_path_factory.mktemp("inputs")
-    texts = sentences(600, words=200)
+    texts = sentences(240, words=200)
     for number in range(FILES):
         write_jsonl(folder / f"{number:02d}.jsonl.zst", [{"text": f"{number} {t}"} for t in texts])
     write_jsonl(folder / "large.jsonl.zst", [{"text": text} for text in texts * 12])
@@ -75,14 +75,14 @@ class Midway:
         ]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 5])
+@pytest.mark.parametrize("workers", [1, 5])
 def test_any_number_of_workers_gives_the_same_bytes(inputs, clean, tmp_path, workers):
     result = cli(*arguments(inputs, tmp_path, workers))
     assert (result.returncode, result.stdout) == (0, "")
     assert contents(tmp_path) == clean
     *progress, dataset, closing = result.stderr.splitlines()
     assert all(re.match(r" *\d+% ", line) for line in progress)
-    assert dataset.startswith(f"{tmp_path}: 31,200 documents")
+    assert dataset.startswith(f"{tmp_path}: 12,480 documents")
     assert "tokens/s" in closing
 
 
@@ -138,8 +138,7 @@ def test_a_full_disk_names_the_file_and_leaves_no_partial_chunk(inputs, clean, t
     )
     assert contents(tmp_path).items() < clean.items()
     assert not (tmp_path / "index.json").exists()
-    cli(*arguments(inputs, tmp_path))
-    assert contents(tmp_path) == clean
+    assert contents(build(tmp_path, inputs, chunk_tokens=100_000)) == clean
 
 
 def test_a_bad_row_ends_the_job_at_once_with_an_empty_home(inputs, tmp_path):

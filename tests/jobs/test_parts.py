@@ -32,7 +32,7 @@ JOBS = {
     "shuffled splits": ({"shuffle": True, "split_into": {"a": 0.5, "b": 0.5}}, {}, 1),
     "dedup": ({"dedup": True, "exclude": "test"}, {}, 2),
     "spooled dedup": ({"dedup": True, "clean": [{"function": f"{__name__}:same"}]}, {}, 2),
-    "budget": ({"pack": {"length": 8}}, {"repeat": 1.5}, 2),
+    "budget": ({"pack": {"length": 8}}, {"repeat": 0.5}, 2),
     "spooled budget": ({"exclude": "test", "pack": {"length": 8}}, {"max_tokens": 60}, 3),
 }
 

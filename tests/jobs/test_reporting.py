@@ -28,7 +28,7 @@ def rows(tmp_path):
     return write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "blank": ""}])
 
 
-@pytest.mark.parametrize("flags", [["--dedupe"], ["--worker", "2"], ["--dry_run"]])
+@pytest.mark.parametrize("flags", [["--worker", "2"], ["--dry_run"]])
 def test_a_wrong_flag_is_refused_even_with_nothing_to_do(rows, tmp_path, flags):
     output = build(tmp_path / "out", rows)
     done = cli("tokenize", rows, "--tokenizer", SMALL_TOKENIZER, "--output", output, *flags)

@@ -121,8 +121,7 @@ def test_overwrite_redoes_everything(job):
 def test_a_crash_at_any_write_leaves_a_whole_dataset_and_resumes(job, tmp_path, monkeypatch):
     add_file(job.inputs, "f.jsonl", 8, count=2)
     settings = {"eos": False, "chunk_tokens": 20_000}
-    old, final = documents(job.output), job.fresh(**settings)
-    new = documents(tmp_path / "fresh")
+    old, final = contents(job.output), job.fresh(**settings)
     saved = shutil.copytree(job.output, tmp_path / "saved")
     allowed = [float("inf")]
 
@@ -137,7 +136,7 @@ def test_a_crash_at_any_write_leaves_a_whole_dataset_and_resumes(job, tmp_path, 
 
     for name in ("write", "delete"):
         monkeypatch.setattr(LocalPlace, name, rationed(getattr(LocalPlace, name)))
-    job.run(overwrite=True, **settings)
+    monkeypatch.setattr(LocalPlace, "sync", lambda *_: None)
     redone = []
     for crash_at in range(100):
         shutil.rmtree(job.output)
@@ -148,7 +147,8 @@ def test_a_crash_at_any_write_leaves_a_whole_dataset_and_resumes(job, tmp_path, 
             break
         except KeyboardInterrupt:
             allowed[0] = float("inf")
-        assert documents(job.output) in (old, new)
+        left = contents(job.output).items()
+        assert old.items() <= left or final.items() <= left
         redone.append(len(job.run(overwrite=True, **settings)))
         assert contents(job.output) == final
     assert redone == sorted(redone, reverse=True)

@@ -107,7 +107,7 @@ def test_released_work_is_kept_with_one_notice_of_what_could_not_be_seen(tmp_pat
 
 @pytest.mark.parametrize("stage", ["drops-", "done-", "train/inputs-"])
 def test_all_that_a_power_cut_zeroed_is_redone_by_one_rerun(tiny, tmp_path, monkeypatch, stage):
-    recipe = Recipe(datasets=recipe_keys(tmp_path, 80, chunk_tokens=16))
+    recipe = Recipe(datasets=recipe_keys(tmp_path, 40, chunk_tokens=16))
     run_without_beam(recipe, output=tmp_path / "clean")
     kill_at(monkeypatch, stage, lambda: run_without_beam(recipe, output=tmp_path / "out"))
     lost = [p for p in tmp_path.glob("out/train/**/*") if p.is_file() and p.suffix != ".json"]

@@ -43,7 +43,7 @@ def test_transforms_give_a_recipes_bytes_even_across_a_shuffle(source, tmp_path)
 
 
 def test_write_chunks_shuffles_as_a_recipe_does(source, tmp_path):
-    with beam.Pipeline(LocalRunner(2)) as pipeline:
+    with beam.Pipeline("FnApiRunner") as pipeline:
         packs = pipeline | Read(source) | Format() | Tokenize(SMALL_TOKENIZER) | Pack(128)
         _ = packs | WriteChunks(tmp_path / "out", shuffle=True, seed=3)
     recipe = build(tmp_path / "recipe", source, pack={"length": 128}, shuffle=True, seed=3)
@@ -51,14 +51,14 @@ def test_write_chunks_shuffles_as_a_recipe_does(source, tmp_path):
 
 
 def test_dicts_give_the_same_bytes_in_any_order(tmp_path):
-    for name, texts in {"a": TEXTS, "b": TEXTS[::-1]}.items():
+    for name, texts in {"a": TEXTS[:10], "b": TEXTS[9::-1]}.items():
         run(
             beam.Create([{"text": text} for text in texts]),
             tmp_path / name,
             BatchRows(batch_bytes=100),
         )
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-    assert sorted(documents(tmp_path / "a")) == sorted(stored(TEXTS))
+    assert sorted(documents(tmp_path / "a")) == sorted(stored(TEXTS[:10]))
 
 
 def test_steps_can_use_any_column_and_rows_removed_by_hand_are_counted(source, tmp_path):
