@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -76,7 +77,7 @@ class _Extractor:
         tags = html.count("<")
         if is_costly_to_parse(html, tags):
             return None
-        tree = HTMLTree.parse(html)
+        tree: Any = HTMLTree.parse(html)
         depth = most_depth(html, tags)
         if tags > depth and tree.document.query_selector("*" + ">*" * depth) is not None:
             return None
