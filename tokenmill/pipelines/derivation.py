@@ -105,7 +105,7 @@ def plan_derivation(
 ) -> Derivation:
     """Open a dataset's parents, check that they fit together, and settle what it inherits."""
     settings: DatasetSettings = recipe.datasets[name]
-    enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
+    enabled = settings.enabled_sources
     derived = {number: source for number, source in enabled.items() if source.from_}
     if not derived:
         return Derivation({}, settings, tokenizer)
@@ -236,7 +236,7 @@ def _dtype(parents: list[Parent], tokenizer: Tokenizer | None, has_raw: bool) ->
 
 
 def _tell_of_earlier_limits(parents: list[Parent], settings: DatasetSettings) -> None:
-    length = settings.max_length or (settings.pack.length if settings.pack else None)
+    length = settings.limit_on_length
     for parent in parents:
         if not length or not (stored := parent.shards.index.tokenmill):
             continue

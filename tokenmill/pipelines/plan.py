@@ -72,46 +72,27 @@ def _plan_job(
     overwrite: bool,
     scratch: Path,
 ) -> Job:
-    settings, tokenizer, parents = derivation.settings, derivation.tokenizer, derivation.parents
-    enabled = {number: source for number, source in enumerate(settings.sources) if source.enabled}
+    settings, parents = derivation.settings, derivation.parents
     cleaners = {
-        n: Cleaner.create(s.clean + settings.clean, recipe.folder, recipe.storage)
-        for n, s in enabled.items()
+        number: Cleaner.create(source.clean + settings.clean, recipe.folder, recipe.storage)
+        for number, source in settings.enabled_sources.items()
     }
-    as_text = settings.store != "tokens"
-    formatters = {
-        n: s.formatter(settings.keep, as_text or bool(tokenizer), _metadata(settings, cleaners[n]))
-        if n not in parents
-        else derivation.formatter(n)
-        for n, s in enabled.items()
-    }
-    for number, formatter in formatters.items():
-        _check_text(name, settings, number, formatter, cleaners[number])
-    if as_text:
-        encoding = text_encoding(name, settings, formatters.values())
-    else:
+    formatters = {n: _formatter(name, derivation, n, cleaner) for n, cleaner in cleaners.items()}
+    if settings.store == "tokens":
         encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], derivation)
-    splitter = Splitter.create(settings.split_into, recipe.seed) if settings.split_into else None
-    tables = [parent.raw for parent in parents.values()]
-    splitter = splitter and splitter_for(splitter, tables, f"datasets.{name}: split_into")
-    length = settings.max_length or (settings.pack.length if settings.pack else None)
-    limits = Limits(length, settings.max_decoder_length, settings.overlong)
+    else:
+        encoding = text_encoding(name, settings, formatters.values())
+    splitter = _splitter(name, derivation, recipe.seed)
+    limits = Limits(settings.limit_on_length, settings.max_decoder_length, settings.overlong)
     shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
     recorded, sources, units = shared | derivation.making, {}, []
-    for number, source in enabled.items():
-        formatter = formatters[number]
-        if tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
-            chosen_tokens(tokenizer, formatter.special_tokens)
-        pinned = _pin(
-            recipe, settings, source, formatter, encoding.encoder, scratch, parents.get(number)
-        )
+    for number, source in settings.enabled_sources.items():
+        formatter, encoder = formatters[number], encoding.encoder
+        pinned = _pin(recipe, settings, source, formatter, encoder, scratch, parents.get(number))
         check_text_survives(pinned, workspace, settings)
         warn_of_held_out_files(pinned)
-        warn_of_doubtful_ids(pinned, formatter, encoding.encoder)
-        if function := pinned.rules.function:
-            function = as_known_in(workspace, number, function)
-            pinned = pinned._replace(rules=replace(pinned.rules, function=function))
-        sources[number] = pinned
+        warn_of_doubtful_ids(pinned, formatter, encoder)
+        sources[number] = pinned = _with_known_function(pinned, number, workspace)
         own = identity.source_settings(number, formatter, cleaners[number], pinned.rules, encoding)
         salt = identity.unit_salt(shared, own, encoding, settings)
         units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
@@ -122,29 +103,86 @@ def _plan_job(
         files=[(number, file) for number, source in sources.items() for file in source.raw_names],
         plan=identity.whole_plan(units, settings, sources.values()),
         revision=REVISION,
-        making=making_of(recipe, name, not as_text),
+        making=making_of(recipe, name, settings.store == "tokens"),
     )
-    steps: dict[str, Step | CorpusPass | None] = {
+    steps = _steps(settings, cleaners, splitter, encoding, limits)
+    sink = _sink(settings, sources, workspace, overwrite, recipe.seed)
+    return Job(
+        name,
+        settings,
+        sources,
+        units,
+        formatters,
+        cleaners,
+        splitter,
+        encoding,
+        steps,
+        sink,
+        record,
+    )
+
+
+def _formatter(name: str, derivation: Derivation, number: int, cleaner: Cleaner) -> Formatter:
+    settings, tokenizer = derivation.settings, derivation.tokenizer
+    if number in derivation.parents:
+        return derivation.formatter(number)
+    takes_text = settings.store != "tokens" or bool(tokenizer)
+    metadata = _metadata(settings, cleaner)
+    formatter = settings.sources[number].formatter(settings.keep, takes_text, metadata)
+    _check_text(name, settings, number, formatter, cleaner)
+    return formatter
+
+
+def _splitter(name: str, derivation: Derivation, seed: int) -> Splitter | None:
+    if not (shares := derivation.settings.split_into):
+        return None
+    tables = [parent.raw for parent in derivation.parents.values()]
+    return splitter_for(Splitter.create(shares, seed), tables, f"datasets.{name}: split_into")
+
+
+def _with_known_function(source: PinnedSource, number: int, workspace: Workspace) -> PinnedSource:
+    if not source.rules.function:
+        return source
+    function = as_known_in(workspace, number, source.rules.function)
+    return source._replace(rules=replace(source.rules, function=function))
+
+
+def _steps(
+    settings: DatasetSettings,
+    cleaners: dict[int, Cleaner],
+    splitter: Splitter | None,
+    encoding: ExampleEncoder,
+    limits: Limits,
+) -> dict[str, Step | CorpusPass]:
+    """List the steps that work on each batch by itself, in order."""
+    has_limit = limits.length or limits.decoder_length
+    steps: dict[str, Step | None] = {
         "Clean": BySource(cleaners) if any(each.steps for each in cleaners.values()) else None,
         "Split": splitter,
-        "Tokenize": None if as_text else encoding,
-        "LimitLength": limits if (length or limits.decoder_length) and not settings.pack else None,
+        "Tokenize": encoding if settings.store == "tokens" else None,
+        "LimitLength": limits if has_limit and not settings.pack else None,
         "Pack": Packer(settings.pack.length, limits) if settings.pack else None,
     }
-    seed = recipe.seed if settings.shuffle else None
+    return {name: step for name, step in steps.items() if step}
+
+
+def _sink(
+    settings: DatasetSettings,
+    sources: dict[int, PinnedSource],
+    workspace: Workspace,
+    overwrite: bool,
+    seed: int,
+) -> ChunkSink:
     inputs = [Input([own.record(n) for n, own in sources.items()], settings.max_bad_rows)]
-    sink = ChunkSink(workspace, settings.chunk_tokens, overwrite, seed, inputs)
     if settings.store != "tokens":
-        sink = TextSink(workspace, settings.chunk_tokens, overwrite, None, inputs, settings.store)
-    used = {name: step for name, step in steps.items() if step}
-    return Job(
-        name, settings, sources, units, formatters, cleaners, splitter, encoding, used, sink, record
-    )
+        return TextSink(workspace, settings.chunk_tokens, overwrite, None, inputs, settings.store)
+    shuffle_seed = seed if settings.shuffle else None
+    return ChunkSink(workspace, settings.chunk_tokens, overwrite, shuffle_seed, inputs)
 
 
 def _metadata(settings: DatasetSettings, cleaner: Cleaner) -> list[str]:
     """List a source's metadata. A column is optional if a step or another source may give it."""
-    has_others = sum(source.enabled for source in settings.sources) > 1
+    has_others = len(settings.enabled_sources) > 1
     return [
         name.removesuffix("?") + "?" if has_others or cleaner.may_provide(name) else name
         for name in settings.metadata
@@ -178,6 +216,8 @@ def _pin(
     scratch: Path,
     parent: Parent | None,
 ) -> PinnedSource:
+    if encoder.tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
+        chosen_tokens(encoder.tokenizer, formatter.special_tokens)
     shared = replace(
         settings.rules(batch_bytes_for(settings.chunk_tokens), recipe.seed),
         columns=formatter.columns,

@@ -128,7 +128,7 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
         parse_steps(self.clean)
         if self.split_into:
             Splitter.create(self.split_into, seed=0)
-        if not any(source.enabled for source in self.sources):
+        if not self.enabled_sources:
             raise UsageError("Every source is switched off.")
         names = [source.name for source in self.sources if source.name and source.enabled]
         for name in (name for name in names if names.count(name) > 1):
@@ -137,6 +137,15 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
             raise UsageError("max_length cannot be more than the length of a pack.")
         if self.overlong and not self.given("pack", "max_length", "max_decoder_length"):
             raise UsageError("overlong needs a limit: pack or max_length.")
+
+    @property
+    def enabled_sources(self) -> dict[int, Source]:
+        """Give them by their places in the recipe, which switching one off leaves as they are."""
+        return {number: source for number, source in enumerate(self.sources) if source.enabled}
+
+    @property
+    def limit_on_length(self) -> int | None:
+        return self.max_length or (self.pack.length if self.pack else None)
 
     @property
     def test_sets(self) -> tuple[str, ...]:
@@ -205,9 +214,6 @@ class Recipe:
                     f"only with what max_tokens or repeat leaves of them. In {other}, use sample "
                     "or limit instead."
                 )
-
-    def parents(self, name: str) -> list[str]:
-        return parents_of(self, name)
 
     @classmethod
     def load(cls, path: Location) -> "Recipe":
