@@ -21,17 +21,19 @@ from tokenmill.storage import open_folder
 
 
 class Dataset:
-    """`dataset[i]` is document `i`, as a NumPy array of token ids."""
+    """`dataset[i]` is document `i`, as a NumPy array of token ids. `open_dataset` makes one."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
 
     @property
     def tokens(self) -> int:
+        """This counts the tokens of all documents."""
         return self._shards.tokens
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """This is the type in which the ids are stored."""
         return self._shards.dtype
 
     def __len__(self) -> int:
@@ -42,7 +44,7 @@ class Dataset:
         return chunk.read("tokens", *chunk.bounds[within : within + 2].tolist()).copy()
 
     def mask(self, document: SupportsIndex) -> NDArray[np.bool_]:
-        """For each token of a document, whether it is trained. All of plain text is."""
+        """Tell for each token of a document whether it is trained. All of plain text is."""
         _, chunk, within = self._find(document)
         start, stop = chunk.bounds[within : within + 2].tolist()
         if chunk.metadata is None or chunk.metadata.content.stored.is_stream:
@@ -50,7 +52,7 @@ class Dataset:
         return read_mask(chunk, start, stop)
 
     def columns(self, document: SupportsIndex) -> dict[str, Any]:
-        """A document's kept columns. An innermost list of numbers is an array."""
+        """Return a document's kept columns by name. An innermost list of numbers is an array."""
         _, chunk, within = self._find(document)
         return {
             name: read_column(chunk, name, column, within, within + 1)[0]
@@ -58,7 +60,7 @@ class Dataset:
         }
 
     def metadata(self, document: SupportsIndex) -> dict[str, Any]:
-        """A document's metadata, as plain values. One that is missing is None."""
+        """Return a document's metadata by name, as plain values. A missing value is None."""
         _, chunk, within = self._find(document)
         return {
             name: read_cells(chunk, METADATA + name, column, within, within + 1)[0]
@@ -66,14 +68,14 @@ class Dataset:
         }
 
     def origin(self, document: SupportsIndex) -> SourceRow:
-        """The source, file and row that a document came from, as `trace` gives them."""
+        """Return the source, file and row that a document came from, as `trace` gives them."""
         number, chunk, within = self._find(document)
         if self._provenance is None:
             return NO_ORIGIN.copy()
         return self._provenance.origins(number, chunk, within, within + 1)[0]
 
     def to_huggingface(self, cache_dir: str | os.PathLike[str] | None = None) -> Any:
-        """A `datasets.Dataset` of the documents: `input_ids`, `labels` and the kept columns.
+        """Return the documents as a `datasets.Dataset` of `input_ids`, `labels` and kept columns.
 
         Any metadata is one column, `metadata`, of dicts.
         Preferences have `chosen_ids`, `rejected_ids`, `chosen_labels` and `rejected_labels`.
@@ -89,7 +91,7 @@ class Dataset:
         return Provenance(self._shards, metadata) if metadata else None
 
     def _find(self, document: SupportsIndex) -> tuple[int, Chunk, int]:
-        """The number of a document's chunk, that chunk, and the document's number within it."""
+        """Return the number of a document's chunk, that chunk, and its number within the chunk."""
         number = operator.index(document)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no document {number}; the dataset has {len(self):,}.")

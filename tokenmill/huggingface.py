@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -16,13 +17,23 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from tokenmill.dataset import Dataset
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.adapters.feeds import EvaluationFeed, Feed, Prepare, TrainingFeed
 from tokenmill.reader.adapters.model_inputs import check_loader, model_inputs, shares_rows
 from tokenmill.reader.adapters.packs import check_attention, check_layers
 from tokenmill.reader.adapters.preferences import as_trl_collates, check_kind, compares_pairs
+from tokenmill.reader.adapters.vocabulary import (
+    check_ids,
+    check_same_ids,
+    embedded_ids,
+    size_warning,
+)
 from tokenmill.reader.loader import TokenLoader
 from tokenmill.reader.tensors import TorchBatch
+from tokenmill.reader.torch_dataset import BatchDataset
+from tokenmill.shards.index import read_named_by_digest
+from tokenmill.tokenizing.definition import vocabulary
 
 __all__ = ["TokenLoaderMixin", "TokenTrainer"]
 
@@ -33,14 +44,18 @@ if not hasattr(Trainer, "get_resumed_dataloader"):
 
 
 class TokenLoaderMixin(Trainer):
-    """Lets a trainer take a `TokenLoader` wherever it takes a dataset.
+    """Let a trainer take a `TokenLoader` wherever it takes a dataset.
 
-    List it first, as in `class Mine(TokenLoaderMixin, SFTTrainer)`. Other datasets work as they do
-    without it. `docs/trainers.md` describes what it guarantees.
+    List it first, as in `class Mine(TokenLoaderMixin, SFTTrainer)`. The model sees the loader's
+    order on any number of ranks, each checkpoint holds the loader's state, and the examples of a
+    pack never attend to each other. Other datasets work as they do without it.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         loader = kwargs.get("train_dataset")
+        self._has_own_collator = kwargs.get("data_collator") is not None
+        for name in () if self._has_own_collator else ("train_dataset", "eval_dataset"):
+            _refuse_lookalike(name, kwargs.get(name))
         self._is_trl = hasattr(super(), "_prepare_dataset")
         self._stand_in = None
         if isinstance(loader, TokenLoader) and self._is_trl:
@@ -48,13 +63,13 @@ class TokenLoaderMixin(Trainer):
         super().__init__(*args, **kwargs)
         if self._stand_in is not None:
             self.train_dataset = loader
-        self._has_own_collator = kwargs.get("data_collator") is not None
         self._progress = _Progress()
         # It goes first, so that the other callbacks see the epoch that it sets.
         self.callback_handler.callbacks.insert(0, self._progress)
         self._evaluation: EvaluationFeed | None = None
         self._resumed = TrainerState()
         self._is_attention_checked = False
+        self._matching_tokenizers: set[str] = set()
 
     # TRL tokenizes, cuts and packs its datasets. A loader's have been through all that.
 
@@ -228,12 +243,16 @@ class TokenLoaderMixin(Trainer):
             )
         if shares_rows(loader):
             check_layers(self.model)
+        embedded = embedded_ids(self.model)
+        self._check_tokenizers(loader, embedded)
         self._set_signature_columns_if_needed()
         columns = self._signature_columns
-        check_kind(self, columns, loader._stream._batching.rows.content.kind)
+        check_kind(self, columns, loader._stream.batching.rows.content.kind)
         wanted = columns if self.args.remove_unused_columns else None
 
         def prepare(batch: TorchBatch) -> TorchBatch:
+            if "input_ids" in batch:
+                check_ids(batch["input_ids"], embedded)
             inputs = model_inputs(batch, loader, self.model, wanted)
             if compares_pairs(columns):
                 pad_id = self.model.config.get_text_config().pad_token_id
@@ -243,6 +262,19 @@ class TokenLoaderMixin(Trainer):
             return inputs
 
         return prepare
+
+    def _check_tokenizers(self, loader: TokenLoader, embedded: int | None) -> None:
+        given = getattr(self.processing_class, "tokenizer", self.processing_class)
+        for shards in (source.shards for source in loader._stream.sources):
+            info = shards.content.tokenizer
+            if info is None or info.vocabulary in self._matching_tokenizers:
+                continue
+            if hasattr(given, "get_vocab"):
+                definition = json.loads(read_named_by_digest(shards.folder, info.file))
+                check_same_ids(shards, vocabulary(definition), given)
+            elif warning := size_warning(shards, embedded):
+                _warn_once(warning)
+            self._matching_tokenizers.add(info.vocabulary)
 
     def _check_ranks(self, loader: TokenLoader) -> None:
         if self.args.n_gpu > 1:
@@ -282,7 +314,7 @@ class TokenLoaderMixin(Trainer):
 
 
 class TokenTrainer(TokenLoaderMixin, Trainer):
-    """transformers' `Trainer`, with a `TokenLoader` for each dataset."""
+    """This is transformers' `Trainer`, and also takes a `TokenLoader` for each dataset."""
 
 
 class _Progress(TrainerCallback):
@@ -305,11 +337,20 @@ class _Progress(TrainerCallback):
         control.should_training_stop |= not feed.samples_left
 
 
+def _refuse_lookalike(name: str, data: object) -> None:
+    """Trainer would take these for datasets of rows, and fail far from the cause."""
+    if isinstance(data, str | os.PathLike | Dataset | BatchDataset):
+        raise UsageError(
+            f"{name} is a {type(data).__name__}. Give the loader itself, as in "
+            "TokenLoader(path, batch_size=8)."
+        )
+
+
 def _one_row_dataset() -> Any:
     """TRL's trainers insist on a `datasets.Dataset` while they are made, and read its first row."""
-    from datasets import Dataset
+    import datasets
 
-    return Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+    return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
 
 
 @cache

@@ -105,7 +105,8 @@ def _direct_requirement(name: str, extras: Iterable[str]) -> str | None:
 
 
 def _packages_of(extra: str) -> list[str]:
-    packages, pattern = [], rf"""^Requires-Dist: (.*?) *; *extra == ["']{extra}["']$"""
+    packages: list[str] = []
+    pattern = rf"""^Requires-Dist: (.*?) *; *extra == ["']{extra}["']$"""
     for package in re.findall(pattern, _installed("tokenmill", "METADATA"), re.MULTILINE):
         other = re.fullmatch(r"tokenmill\[(\w+)\]", package)
         packages += _packages_of(other[1]) if other else [package]

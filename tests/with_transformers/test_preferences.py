@@ -67,7 +67,9 @@ def test_ids_and_masks_are_those_of_trl(tmp_path, shape):
         given = {"processing_class": loaded(name)}
         theirs = comparing(tmp_path, kind, datasets.Dataset.from_list(rows), given)
         loader = TokenLoader(folder, batch_size=len(rows), shuffle=False)
-        batch = next(iter(comparing(tmp_path, ours, loader, given).get_train_dataloader()))
+        trainer = comparing(tmp_path, ours, loader, given)
+        trainer.model.resize_token_embeddings(len(loaded(name)), mean_resizing=False)
+        batch = next(iter(trainer.get_train_dataloader()))
         assert plain(batch) == plain(theirs.data_collator(list(theirs.train_dataset)))
 
 

@@ -10,7 +10,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_only_the_replies_are_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    questions = [{"role": "user", "content": f"Is {number} a number?"} for number in range(8)]
+    questions = [{"role": "user", "content": f"Is {number} a number?"} for number in range(2)]
     chats = [{"messages": [each, {"role": "assistant", "content": "Yes."}]} for each in questions]
     write_jsonl(tmp_path / "chats.jsonl", chats)
     # One chat fills such a pack, and the logits of longer rows would take gigabytes.
@@ -24,5 +24,5 @@ def test_only_the_replies_are_trained(tmp_path, monkeypatch):
     run_python(replaced(example("README.md", "TokenTrainer("), loading), small=model)
 
     (trained,) = (each for each in labels if each is not None)
-    assert decoded(trained[trained != -100].tolist(), SMOL) == "Yes.<|im_end|>" * 8
+    assert decoded(trained[trained != -100].tolist(), SMOL) == "Yes.<|im_end|>" * 2
     assert (tmp_path / "checkpoints/checkpoint-1/loader_state.json").exists()

@@ -16,7 +16,7 @@ from tokenmill.reader.sources import filler_id
 from tokenmill.reader.state import OrderSettings
 from tokenmill.shards.columns import describe, metadata_advice
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.index import ColumnType, Content
+from tokenmill.shards.index import ColumnType
 from tokenmill.shards.samples import count_targets
 from tokenmill.wording import counted
 
@@ -63,7 +63,7 @@ def plan_batching(
     datasets: Sequence[Shards], order: OrderSettings, options: BatchOptions
 ) -> Batching:
     forms = _forms_that_mix(datasets)
-    content = _content(datasets[0])
+    content = datasets[0].content
     by_document = options.position_ids or options.varlen or "packs" in forms
     if not content.stored.is_causal and (by_document or order.shift_labels):
         raise UsageError(f"position_ids, varlen and shift_labels do not apply to {min(forms)}.")
@@ -96,7 +96,7 @@ def plan_batching(
         options.varlen,
         options.pad_labels,
     )
-    columns = _columns(datasets[0])
+    columns = datasets[0].columns
     if options.source_ids and "source_ids" in columns:
         raise UsageError(
             f"{datasets[0].folder} keeps a column named source_ids. Leave out source_ids=True, or "
@@ -115,7 +115,7 @@ def samples_a_token(shards: Shards) -> Fraction:
 def samples_a_trained_token(
     sources: Mapping[str, Shards], seq_len: int | None
 ) -> dict[str, Fraction]:
-    """For weights that are shares of trained tokens. Every mask is read once to count them."""
+    """Scale weights that are shares of trained tokens. Every mask is read once to count them."""
     row = seq_len or max(map(_pack_length, sources.values())) or 1
 
     def scale(shards: Shards) -> Fraction:
@@ -135,7 +135,7 @@ def samples_a_trained_token(
 
 def _forms_that_mix(datasets: Sequence[Shards]) -> set[str]:
     def about(shards: Shards) -> str:
-        kept = ", ".join(f"{name} ({describe(c)})" for name, c in sorted(_columns(shards).items()))
+        kept = ", ".join(f"{name} ({describe(c)})" for name, c in sorted(shards.columns.items()))
         return f"{_form(shards)}{kept and ' with '}{kept}"
 
     first = datasets[0]
@@ -165,28 +165,14 @@ def _check_fit(shards: Shards, width: int | None) -> None:
 
 
 def _advice(shards: Shards) -> str:
-    return metadata_advice(_form(shards), _columns(shards))
+    return metadata_advice(_form(shards), shards.columns)
 
 
 def _form(shards: Shards) -> str:
-    content = _content(shards)
-    return (
-        "packs"
-        if content.pack_length
-        else "plain text"
-        if content.stored.is_stream
-        else content.kind
-    )
-
-
-def _content(shards: Shards) -> Content:
-    """litdata's own datasets are plain text."""
-    return shards.index.content or Content("int32", None)
+    if shards.content.pack_length:
+        return "packs"
+    return "plain text" if shards.content.stored.is_stream else shards.content.kind
 
 
 def _pack_length(shards: Shards) -> int:
-    return _content(shards).pack_length or 0
-
-
-def _columns(shards: Shards) -> dict[str, ColumnType]:
-    return shards.index.tokenmill.columns if shards.index.tokenmill else {}
+    return shards.content.pack_length or 0

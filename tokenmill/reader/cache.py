@@ -54,7 +54,7 @@ class Cache:
         return _CachedFile(self, entry, origin, parts) if is_kept else origin
 
     def read_whole(self, datasets: Sequence[Shards]) -> list[Shards]:
-        """These datasets, opened for a reader that will need all of each, in any order.
+        """Open these datasets for a reader that will need all of each, in any order.
 
         If they fit in the cache together, a few large requests take the place of one for each run.
         """

@@ -23,7 +23,7 @@ class Carried(NamedTuple):
 def carry_over(
     legs: Sequence[Leg], sources: Mapping[str, Samples], settings: OrderSettings
 ) -> list[Carried]:
-    """`sources` are by digest. No other dataset is needed, and nothing is read.
+    """Replay the legs for these `sources`, which are keyed by digest. Nothing is read.
 
     A source that sat out some legs goes on from where it left.
     """
@@ -69,7 +69,7 @@ def _resized(progress: Progress, before: Size, size: Size) -> Carried:
 
 
 def check_no_restart(paths: Sequence[str], carried: Sequence[Carried], now: list[int]) -> None:
-    """For a loader that must stop before any sample repeats. `now` holds its present weights."""
+    """Refuse a new pass in a loader that must not repeat. `now` holds its present weights."""
     for path, each, weight in zip(paths, carried, now, strict=True):
         if each.restarts and weight:
             raise TokenmillError(
@@ -79,7 +79,7 @@ def check_no_restart(paths: Sequence[str], carried: Sequence[Carried], now: list
 
 
 def announce(last: Leg, paths: Mapping[str, str], carried: Sequence[Carried]) -> None:
-    """`paths` are by digest. These are warnings, since Python shows no lower level by default."""
+    """Log what the change does, as a warning, since Python shows no lower level by default."""
     notes = [
         f"{path} leaves the run."
         for digest, path in zip(last.data, last.paths, strict=True)

@@ -16,11 +16,12 @@ from tokenmill.reader.consumers import NOT_INDEXED, check_consumer
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.outage import DEFAULT_OUTAGE_SECONDS, patiently
 from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
-from tokenmill.reader.sources import Location, Weights, by_name, open_sources
+from tokenmill.reader.sources import Weights, by_name, open_sources
 from tokenmill.reader.state import OrderSettings, decode_state, encode_state
 from tokenmill.reader.stream import Stream
 from tokenmill.reader.tensors import TorchBatch, delivered
 from tokenmill.reader.weights import make_timeline
+from tokenmill.settings import Location
 
 if TYPE_CHECKING:
     import torch
@@ -28,10 +29,38 @@ if TYPE_CHECKING:
 
 
 class TokenLoader:
-    """Batches for one rank, from one global order that depends only on the data and the seed.
+    """Iterate over one rank's batches, in an order that depends only on the data and the seed.
 
     Each step takes the next `world_size * batch_size` samples, so a saved state resumes exactly on
-    any number of ranks, with any batch size. `docs/training.md` describes the arguments.
+    any number of ranks, with any batch size. A batch is a dict of tensors, such as `input_ids` and
+    `labels`.
+
+    Args:
+        data: A dataset's path or URL, or for a mixture a dict of them and their weights.
+        seq_len: The tokens in a row. Only plain text needs it.
+        batch_size: The rows that each rank gets in a step.
+        seed: Another seed gives another order.
+        shuffle: With False, each dataset keeps its stored order.
+        evaluate: Whether each loop reads all of one dataset once, in stored order.
+        rank: The data-parallel rank. By default, `torch.distributed` or torchrun tells it.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
+        shift_labels: Whether each input's label is the next token, instead of the same one.
+        position_ids: Whether to add positions that restart at each document.
+        varlen: Whether to add those, and the boundaries that variable-length attention needs.
+        pad_to_multiple_of: The width of a batch of examples is rounded up to a multiple of this.
+        pad_labels: Whether the labels of pairs are filled with the padding id instead of -100.
+        source_ids: Whether to add each row's place in the mixture.
+        weigh_by: Whether a mixture's weights are shares of `tokens` or of `trained_tokens`.
+        schedule: Later weights, by the sample at which they start, or by a ramp's start and end.
+        epoch_samples: The samples in an epoch, over all ranks. A mixture has no end without it.
+        on_exhausted: With `stop`, the run ends before any source repeats a sample.
+        shuffle_width: How many runs of samples are shuffled together, as a multiple of 64.
+        pin_memory: Whether to pin the batches, if CUDA is available.
+        device: The device on which to deliver the batches.
+        storage_options: The options for a URL.
+        cache_dir: The folder for copies of remote chunks. The default is `~/.cache/tokenmill`.
+        cache_bytes: The most bytes in that folder. With 0, nothing is cached.
+        outage_seconds: How long to wait for remote storage that does not answer.
     """
 
     def __init__(
@@ -107,9 +136,9 @@ class TokenLoader:
             self._stream.step_size(self._given_rank)
 
     def __iter__(self) -> Iterator[TorchBatch]:
-        """The rest of this epoch. A seek or a loaded state takes effect at the next batch."""
+        """Yield the rest of this epoch. A seek or a loaded state takes effect at the next batch."""
         stream, rank = self._stream, self._rank()
-        check_consumer(stream._batching.rows, rank)
+        check_consumer(stream.batching.rows, rank)
         if stream.settings.evaluate and not self._is_placed:
             stream.position = stream.step = 0
         while True:
@@ -125,7 +154,7 @@ class TokenLoader:
                 return
 
     def __len__(self) -> int:
-        """The steps of this epoch, those already taken included."""
+        """Count the steps of this epoch, including those already taken."""
         stream = self._stream
         size = stream.step_size(self._rank())
         if stream.settings.evaluate:
@@ -142,18 +171,18 @@ class TokenLoader:
 
     @property
     def step(self) -> int:
-        """How many steps have been taken, over all epochs and resumes."""
+        """This counts the steps that have been taken, over all epochs and resumes."""
         return self._stream.step
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next step, from 0."""
+        """This is the epoch of the next step, counted from 0."""
         stream = self._stream
         return stream.epochs.number(stream.position, stream.step_size(self._rank()))
 
     @property
     def remainder(self) -> int:
-        """How many samples do not fill this epoch's last step, and so open the next epoch."""
+        """This many samples do not fill this epoch's last step, and so open the next epoch."""
         stream = self._stream
         size = stream.step_size(self._rank())
         _, stop = stream.epochs.bounds(stream.position, size)
@@ -162,7 +191,7 @@ class TokenLoader:
 
     @property
     def passes(self) -> dict[str, float]:
-        """How many times each source has been read so far, by all ranks together."""
+        """This maps each source to how many times all ranks together have read it so far."""
         return self._stream.passes()
 
     def seek(self, step: int) -> None:
@@ -181,25 +210,29 @@ class TokenLoader:
         stream.position, stream.step, self._is_placed = position, step, True
 
     def state_dict(self) -> dict[str, Any]:
-        """Small, JSON-safe and the same on every rank. It counts only the batches handed out."""
+        """Return the position after the batches handed out so far.
+
+        The state is small, can be saved as JSON, and is the same on every rank.
+        """
         return encode_state(self._stream.state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state. One that was saved for other data or settings is refused."""
         self._stream.restore(decode_state(state))
         self._is_placed = True
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
-        """Like `load_state_dict`, but the state's sources and `seq_len` may differ from these.
+        """Resume as `load_state_dict` does, but allow other sources and another `seq_len`.
 
         No token comes again before its source's pass ends. A new `seq_len` skips at most the runs
-        that were in progress. Returns, and logs, how many tokens each source skips.
+        that were in progress. It returns, and logs, how many tokens each source skips.
         """
         skipped = self._stream.continue_from(decode_state(state))
         self._is_placed = True
         return skipped
 
     def as_dataset(self) -> "IterableDataset[TorchBatch]":
-        """The same batches, for `DataLoader(..., batch_size=None)` with workers."""
+        """Give the same batches as a dataset, for `DataLoader(..., batch_size=None)`."""
         from tokenmill.reader.torch_dataset import BatchDataset
 
         return BatchDataset(self)

@@ -70,11 +70,11 @@ class Mixture:
         return sources, draws, strays
 
     def drawn(self, source: int, position: int) -> int:
-        """How many samples a source gives before a position."""
+        """Return how many samples a source gives before a position."""
         return self._already[source] + int(self._counts_at(source, position).sum())
 
     def taken(self, source: int, position: int) -> tuple[int, Integers]:
-        """The pass that a source is in at a position, and the turns that each lane had in it."""
+        """Return a source's pass at a position, and the turns that each lane has had in it."""
         drawn = self.drawn(source, position)
         number = drawn // self._sizes[source]
         if not self._has_lanes(source):
@@ -88,7 +88,7 @@ class Mixture:
         return number, then - start + lent
 
     def first_repeat(self) -> int:
-        """The first position at which any source would start its second pass."""
+        """Return the first position at which any source would start its second pass."""
         firsts = (max(size, at) + 1 for size, at in zip(self._sizes, self._already, strict=True))
         return min(self._reaches(source, draws) for source, draws in enumerate(firsts)) - 1
 
@@ -125,7 +125,7 @@ class Mixture:
         return sources
 
     def _lane_counts(self, source: int, positions: Integers) -> Integers:
-        """For each position and each lane, the source's draws before that position."""
+        """Count, for each position and each lane, the source's draws before that position."""
         node, draws = self._root, _turns_before(positions)
         periods = self._periods(positions)[:, None]
         while node:
@@ -136,12 +136,12 @@ class Mixture:
         return draws
 
     def _reaches(self, source: int, draws: int) -> int:
-        """The first position before which the source has given this many."""
+        """Return the first position before which the source has given this many."""
         draws -= self._already[source]
         return self._first(source, lambda counts: counts.sum(axis=1) >= draws)
 
     def _first(self, source: int, is_reached: Callable[[Integers], Any]) -> int:
-        """The first position whose lane counts pass a test that all later ones pass too."""
+        """Find the first position whose lane counts pass a test that all later ones pass too."""
         low, high = 0, LAST_POSITION
         while low < high:
             probes = low + (high - low) * np.arange(_PROBES) // _PROBES
@@ -162,7 +162,7 @@ class Mixture:
         return max(number * self._sizes[source], self._already[source])
 
     def _pass_counts(self, source: int, number: int) -> tuple[Integers, Integers]:
-        """The lanes' counts when a pass starts, and those at which each would run out."""
+        """Return the lanes' counts when a pass starts, and those at which each would run out."""
         if self._latest_pass.get(source, (None,))[0] != number:
             position = self._reaches(source, number * self._sizes[source])
             self._latest_pass[source] = number, self._counts_at(source, position)
@@ -207,5 +207,5 @@ def _has_run_out(counts: Integers, end: Integers) -> Any:
 
 
 def _turns_before(positions: Integers) -> Integers:
-    """For each position and each lane, how many earlier positions belong to that lane."""
+    """Count, for each position and each lane, the earlier positions that belong to that lane."""
     return (positions[:, None] + (LANES - 1 - _ALL_LANES)) >> (LANES.bit_length() - 1)

@@ -75,11 +75,11 @@ class Order:
         return sources, picks
 
     def drawn(self, source: int, position: int) -> int:
-        """How many samples a source gives before a position."""
+        """Return how many samples a source gives before a position."""
         return self._mixture.drawn(source, position - self.start)
 
     def first_repeat(self) -> int:
-        """The first position at which any source would draw from a later pass than its first."""
+        """Find the first position at which any source would go beyond its first pass."""
         return min(self.start + self._mixture.first_repeat(), LAST_POSITION)
 
     def progress(self, source: int, position: int) -> Progress:

@@ -11,7 +11,7 @@ _ROUNDS = 10
 
 
 def permuted(index: Integers, size: Integers | int, key: Keys) -> Integers:
-    """Where each index goes, in the permutation of `range(size)` that its key selects."""
+    """Return where each index goes, in the permutation of `range(size)` that its key selects."""
     size, key = np.broadcast_to(size, index.shape), np.broadcast_to(key, index.shape)
     # Even, since rounds on an odd side can only give even permutations.
     side = 2 * np.ceil(np.sqrt(size) / 2).astype(np.uint64)
@@ -25,7 +25,7 @@ def permuted(index: Integers, size: Integers | int, key: Keys) -> Integers:
 
 
 def unpermuted(image: int, size: int, key: Keys) -> int:
-    """The index that `permuted` sends to `image`."""
+    """Return the index that `permuted` sends to `image`."""
     side = 2 * int(np.ceil(np.sqrt(size) / 2))
     while True:
         left, right = divmod(image, side)
@@ -37,7 +37,7 @@ def unpermuted(image: int, size: int, key: Keys) -> int:
 
 
 def _feistel(index: Integers, side: Keys, key: Keys) -> Integers:
-    """A permutation of `range(side * side)`."""
+    """Permute `range(side * side)`."""
     left, right = np.divmod(index.astype(np.uint64), side)
     for round_ in range(1, _ROUNDS + 1):
         noise = mixed(key + right + np.uint64(round_ * GOLDEN % 2**64))

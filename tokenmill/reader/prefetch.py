@@ -33,7 +33,7 @@ class Prefetcher:
         self._start_pool()
 
     def batches(self, pages: Iterable[Integers], size: int) -> Generator[list[Sample]]:
-        """The samples at these positions, so many at a time. Only the last batch may be short."""
+        """Yield the samples at these positions, `size` at a time. Only the last may be fewer."""
         planned = self._planned
         try:
             for positions in pages:

@@ -43,7 +43,7 @@ def process_group_rank() -> Rank | None:
 
 
 def launcher_rank() -> Rank:
-    """From torchrun's variables."""
+    """Read the rank from the variables that torchrun sets."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not world_size:
         _warn_of_other_launchers()

@@ -88,7 +88,7 @@ class ReadPlanner:
         return plan
 
     def _keep(self, key: _Key, position: int, plan: Plan) -> PlannedRead | None:
-        """A new read of a whole run, unless that would be wasted or there is no room for it."""
+        """Plan to read a whole run, unless that would be wasted or there is no room for it."""
         source, start, stop = key
         size, lane = self._sizes[source], position % self._lanes
         tokens = (stop - start) * size.tokens // size.samples
@@ -132,7 +132,7 @@ class ReadPlanner:
 
 
 def _is_sparse(source: Samples, ranks_a_run: int, shuffle: bool) -> bool:
-    """Whether a rank needs so little of each run that it should read its samples one by one."""
+    """Tell whether a rank needs so little of each run that it should read single samples."""
     sample_bytes = source.size.tokens * source.dtype.itemsize // source.size.samples
     in_remote_order = not shuffle and not source.shards.folder.place.is_local
     widest = _WIDEST_GAP_BYTES_IN_REMOTE_ORDER if in_remote_order else _WIDEST_GAP_BYTES

@@ -45,7 +45,7 @@ class WholePass:
 
     @property
     def group(self) -> int:
-        """How many slots are shuffled together."""
+        """Return how many slots are shuffled together."""
         return self.shuffle.run * self.shuffle.runs_a_lane if self.shuffle.key else 1
 
     @property
@@ -59,11 +59,11 @@ class WholePass:
         return self.shuffle.pick(self.number * self.samples + index)
 
     def on_line(self, start: int, stop: int) -> Iterator[Range]:
-        """The tokens of these whole groups of slots."""
+        """Yield the tokens of these whole groups of slots, as ranges of the line."""
         yield start * self.width, stop * self.width
 
     def stored_at(self, tokens: Integers) -> Integers:
-        """Where these tokens of the line lie in the dataset."""
+        """Return where these tokens of the line lie in the dataset."""
         slots, within = np.divmod(tokens, self.width)
         return self.shuffle.samples_at(slots, self.number) * self.width + within
 
@@ -114,7 +114,7 @@ class Recut:
         return Picks(slots + self.first, start + self.first, stop + self.first)
 
     def on_line(self, start: int, stop: int) -> Iterator[Range]:
-        """The tokens of these whole groups of slots, and the runs' ends between them."""
+        """Yield the tokens of these whole groups of slots, and the runs' ends between them."""
         start, stop = start * self.width, stop * self.width
         while start < stop:
             end = min(self._bounds[bisect_right(self._bounds, start)], stop)
@@ -122,7 +122,7 @@ class Recut:
             start = end
 
     def stored(self, start: int, stop: int) -> list[Range]:
-        """The ranges of the dataset's tokens that these windows hold, in order."""
+        """Return the ranges of the dataset's tokens that these windows hold, in order."""
         at, end = (start - self.first) * self.width, (stop - self.first) * self.width
         firsts, lengths = [], []
         while at < end:
@@ -134,7 +134,7 @@ class Recut:
         return [(first, first + length) for first, length in zip(found, lengths, strict=True)]
 
     def _locate(self, token: int) -> tuple[int, int]:
-        """Where a token of the windows lies on the line, and how much of its piece is left."""
+        """Find a token of the windows on the line, and tell how much of its piece is left."""
         number = bisect_right(self._bounds, token) - 1
         start, length, _ = self._pieces[number]
         runs, within = divmod(token - self._bounds[number], length)
@@ -142,7 +142,7 @@ class Recut:
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """In order, with neighbours joined."""
+    """Sort the ranges, and join those that touch."""
     found: list[Range] = []
     for start, stop in sorted(ranges):
         found.append((found.pop()[0] if found and found[-1][1] == start else start, stop))

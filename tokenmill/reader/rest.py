@@ -28,7 +28,7 @@ class Rest:
 
     @property
     def tokens(self) -> int:
-        """Those of plain text, whose samples are equally long."""
+        """This holds only for plain text, whose samples are equally long."""
         return self.samples * self.cut.width
 
     def pick(self, index: Integers) -> Picks:
@@ -39,12 +39,12 @@ class Rest:
         return self.cut.pick(slots)
 
     def after(self, taken: Integers) -> "Rest":
-        """What is left once each lane has had so many turns. Stored order has only one lane."""
+        """Return what is left after each lane has had so many turns. Stored order has one lane."""
         turns = taken.reshape(self.cut.lanes, -1).sum(axis=1).tolist()
         return Rest(self.cut, [_split(*each)[1] for each in zip(self._lanes, turns, strict=True)])
 
     def recut(self, width: int, first: int) -> "Rest":
-        """The same tokens in windows of another width, less the runs that are in progress."""
+        """Cut the same tokens into windows of another width, but for the runs in progress."""
         untouched = chain.from_iterable(self.cut.on_line(*each) for each in self._whole_groups())
         return Rest(Recut(self.cut.whole, untouched, width, first, self.tokens))
 
@@ -69,7 +69,7 @@ def _evened(lanes: Sequence[list[Range]], shares: list[int]) -> list[list[Range]
 
 
 def _split(ranges: list[Range], count: int) -> tuple[list[Range], list[Range]]:
-    """The first `count` slots, and the others. Neither part has an empty range."""
+    """Return the first `count` slots, and the others. Neither part has an empty range."""
     head, tail = [], []
     for start, stop in ranges:
         middle = min(start + count, stop)

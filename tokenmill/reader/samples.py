@@ -65,7 +65,7 @@ class Windows:
         return Size(tokens // self.length, tokens - tokens % self.length)
 
     def read(self, samples: Sequence[Range]) -> Stretch:
-        """The samples of these ranges, numbered on from 0."""
+        """Read the samples of these ranges, and number them from 0."""
         tokens, starts, offset, ranges = [], [], 0, self._ranges(samples)
         for number, low, high in self._overlaps(ranges):
             chunk = self.shards.chunk(number)
@@ -93,7 +93,7 @@ class Windows:
             yield Extent(number, after - 1, [low, *bounds[after:end].tolist(), high])
 
     def _ranges(self, samples: Sequence[Range]) -> list[Range]:
-        """The ranges of tokens that these ranges of samples hold."""
+        """Return the ranges of tokens that these ranges of samples hold."""
         ranges = []
         for start, stop in samples:
             if self.recut and start >= self.recut.first:
@@ -107,7 +107,7 @@ class Windows:
 
 
 def _seams(ranges: list[Range]) -> Iterator[int]:
-    """Where these ranges, laid end to end, join tokens that are not neighbours in the dataset."""
+    """Yield where these ranges, laid end to end, join tokens that are not stored side by side."""
     offset = 0
     for (start, stop), (following, _) in pairwise(ranges):
         offset += stop - start
@@ -134,8 +134,8 @@ class Examples:
         return Size(samples, self.shards.tokens or samples * _TOKENS_A_ROW_OF_COLUMNS)
 
     def read(self, samples: Sequence[Range]) -> Stretch:
-        """The samples of these ranges, numbered on from 0."""
-        columns = self.shards.index.tokenmill.columns if self.shards.index.tokenmill else {}
+        """Read the samples of these ranges, and number them from 0."""
+        columns = self.shards.columns
         tokens, masks, bounds, starts, offset = [], [], [0], [], 0
         cells: dict[str, list[Any]] = {name: [] for name in columns}
         for number, low, high in _overlaps_of(self._sample_bounds, samples):
@@ -170,7 +170,7 @@ Samples = Windows | Examples
 
 
 def _overlaps_of(bounds: Integers, ranges: Sequence[Range]) -> Iterator[tuple[int, int, int]]:
-    """Like `overlaps`, with one search for all the ranges, most of which lie within a chunk."""
+    """Do what `overlaps` does, with one search for all ranges. Most lie within one chunk."""
     numbers = bounds.searchsorted([start for start, _ in ranges], "right") - 1
     chunks = zip(
         numbers.tolist(), bounds[numbers].tolist(), bounds[numbers + 1].tolist(), strict=True
@@ -192,7 +192,7 @@ def _segments(document_starts: list[Integers], samples: Integers) -> Segments:
 
 
 def _read_samples(chunk: Chunk, start: int, stop: int) -> tuple[list[int] | None, Integers]:
-    """If these samples are packs, their bounds in documents; and those documents' bounds."""
+    """Return the samples' bounds in documents if they are packs, and those documents' bounds."""
     if not chunk.entry.packs:
         return None, read_bounds(chunk, start, stop)
     packs, documents = read_packs(chunk, start, stop)

@@ -49,7 +49,7 @@ class LaneShuffle:
 
     @property
     def run_tokens(self) -> int:
-        """About how many tokens a stretch holds, unless it was cut short."""
+        """Return about how many tokens a stretch holds, unless it was cut short."""
         if self.key is None:
             return min(self.tokens, _LONGEST_RUN_TOKENS)
         return self.tokens if self.is_full_shuffle else self.run * self.tokens // self.samples
@@ -59,14 +59,14 @@ class LaneShuffle:
         return self.key is not None and self.tokens < _SMALL_DATASET_TOKENS
 
     def samples_at(self, slots: Integers, number: int) -> Integers:
-        """The samples in these slots of a pass by runs, before each lane shuffles its own."""
+        """Return the samples in these slots of a pass by runs, before the lanes shuffle them."""
         if self.key is None:
             return slots
         key = hashed(*self.key, number)
         return (slots + self._shifts(slots // self.run, key) + self._turn(key)) % self.samples
 
     def slot_of_first_sample(self, number: int) -> int:
-        """Here a run may wrap around from the dataset's end to its start."""
+        """Find the slot at which a run may wrap around from the dataset's end to its start."""
         if self.key is None:
             return 0
         key, whole_runs = hashed(*self.key, number), self.samples // self.run
@@ -79,7 +79,7 @@ class LaneShuffle:
 
     @property
     def run(self) -> int:
-        """How many samples a run holds."""
+        """Return how many samples a run holds."""
         wanted = min(max(self.tokens // (8 * LANES), _SHORTEST_RUN_TOKENS), _LONGEST_RUN_TOKENS)
         return max(1, min(self._samples_in(wanted), self.samples // LANES))
 
@@ -100,7 +100,7 @@ class LaneShuffle:
         return Picks(slot + shift, start + shift, stop + shift)
 
     def _shifts(self, number: Integers, key: Keys) -> Integers:
-        """How far the permutation moves each of these runs. A last partial run stays."""
+        """Return how far the permutation moves each of these runs. A last partial run stays."""
         whole_runs = self.samples // self.run
         moved = permuted(np.minimum(number, whole_runs - 1), whole_runs, hashed(key, 2))
         return np.where(number < whole_runs, moved - number, 0) * self.run

@@ -10,12 +10,12 @@ from typing import Any
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.cache import Cache
 from tokenmill.reader.outage import patiently
+from tokenmill.settings import Location
 from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
 from tokenmill.shards.index import TokenizerInfo
 from tokenmill.storage import Options, open_folder
 from tokenmill.wording import printable
 
-Location = str | os.PathLike[str]
 Weights = Mapping[Any, float]  # by path
 _OPEN_CHUNKS_IN_ALL = 8192  # each holds its checksums in memory
 _OPENING_THREADS = 16
@@ -33,7 +33,7 @@ def by_name(data: Location | Weights) -> dict[str, float]:
 def open_sources(
     names: Collection[str], options: Options, cache: Cache, outage_seconds: float
 ) -> dict[str, Shards]:
-    """Ordered by content, so that the order of samples ignores where they lie or are listed."""
+    """Sort them by content, so that the order of samples ignores their paths and listing."""
     open_chunks = min(OPEN_CHUNKS, _OPEN_CHUNKS_IN_ALL // len(names) + 1)
 
     def open_one(name: str) -> Shards:
@@ -82,7 +82,7 @@ def _check_one_vocabulary(sources: Collection[Shards]) -> None:
 
 
 def tokenizer_of(shards: Shards) -> TokenizerInfo | None:
-    return shards.index.content.tokenizer if shards.index.content else None
+    return shards.content.tokenizer
 
 
 def filler_id(sources: Iterable[Shards]) -> int:

@@ -53,13 +53,13 @@ class State(msgspec.Struct, frozen=True):
 
     @property
     def legs(self) -> tuple[Leg, ...]:
-        """The earlier ones, and this one so far."""
+        """Return the earlier ones, and this one so far."""
         seq_len = self.settings.seq_len
         own = Leg(seq_len, self.data, self.paths, self.weights, self.position, self.step)
         return (*self.earlier, own)
 
     def at_end_of(self, number: int) -> "State":
-        """The state with which one of the legs ended."""
+        """Return the state with which one of the legs ended."""
         leg = msgspec.structs.asdict(self.legs[number])
         settings = msgspec.structs.replace(self.settings, seq_len=leg.pop("seq_len"))
         earlier = self.earlier[:number]

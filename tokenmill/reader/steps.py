@@ -19,11 +19,11 @@ class Epochs:
     origin: int = 0  # where epoch 0 starts, or would have if the run had never changed course
 
     def start(self, number: int) -> int:
-        """The first position of an epoch."""
+        """Return the first position of an epoch."""
         return self.origin + number * (self.length or 0)
 
     def number(self, position: int, step_size: int) -> int:
-        """The epoch of the step that starts here."""
+        """Return the epoch of the step that starts here."""
         return (position - self.origin + step_size - 1) // self.length if self.length else 0
 
     def bounds(self, position: int, step_size: int) -> tuple[int, int]:
@@ -42,7 +42,7 @@ class Epochs:
 def positions_of(
     step_starts: range, rank: Rank, batch_size: int, steps_a_page: int, end: int
 ) -> Iterator[Integers]:
-    """One rank's positions below `end`, a page at a time. Ranks take them in turn."""
+    """Yield one rank's positions below `end`, a page at a time. Ranks take them in turn."""
     offsets = rank.rank + rank.world_size * np.arange(batch_size)
     for first in range(0, len(step_starts), steps_a_page):
         page = step_starts[first : first + steps_a_page]

@@ -58,21 +58,21 @@ class Stream:
                 "evaluate=True reads one dataset, whole. Use a loader for each dataset, "
                 "without epoch_samples."
             )
-        self._batching = plan_batching(list(sources.values()), order, options)
+        self.batching = plan_batching(list(sources.values()), order, options)
         self.names, self.options = list(sources), options
         self._digests = [digest_in_state(shards) for shards in sources.values()]
-        self.settings = msgspec.structs.replace(order, seq_len=self._batching.seq_len)
+        self.settings = msgspec.structs.replace(order, seq_len=self.batching.seq_len)
         self.position = self.step = 0
         self._planned = timeline
         self._follow(timeline, earlier, self._carried(earlier))
 
     def _carried(self, earlier: tuple[Leg, ...]) -> list[Carried]:
-        sources = dict(zip(self._digests, self._batching.sources, strict=True))
+        sources = dict(zip(self._digests, self.batching.sources, strict=True))
         return carry_over(earlier, sources, self.settings)
 
     def _follow(self, timeline: Timeline, earlier: tuple[Leg, ...], carried: list[Carried]) -> None:
         self._timeline, self.earlier, settings = timeline, earlier, self.settings
-        self.sources = list(map(_with_recut, self._batching.sources, carried))
+        self.sources = list(map(_with_recut, self.batching.sources, carried))
         sizes, progress = [s.size for s in self.sources], [each.progress for each in carried]
         self.order = order = Order(
             sizes, timeline, settings.seed, settings.shuffle, settings.shuffle_width, progress
@@ -96,7 +96,7 @@ class Stream:
         return size
 
     def step_starts(self, rank: Rank) -> range:
-        """The first position of each step that is left in this epoch."""
+        """Return the first position of each step that is left in this epoch."""
         size = self.step_size(rank)
         if self.settings.evaluate:
             return range(self.position, self.epochs.end, size)
@@ -104,7 +104,7 @@ class Stream:
         return range(self.position, self.position + steps * size, size)
 
     def batches(self, rank: Rank, step_starts: range) -> Iterator[NumpyBatch]:
-        """Moves no position: the caller counts a batch once it has been consumed."""
+        """This moves no position, since the caller counts a batch only once it is consumed."""
         batch_size = self.options.batch_size
         width = max(source.size.tokens // source.size.samples for source in self.sources)
         per_page = min(_TOKENS_A_PAGE // width, _MOST_SAMPLES_A_PAGE) // batch_size
@@ -118,7 +118,7 @@ class Stream:
         prefetcher = Prefetcher(planner, threads, self.options.outage_seconds)
         with closing(prefetcher.batches(pages(), batch_size)) as samples:
             for _ in step_starts:
-                batch = self._batching.collate(next(samples, []))
+                batch = self.batching.collate(next(samples, []))
                 if ids := self.options.source_ids:
                     found = [ids[source] for source in islice(sources, batch_size)]
                     # Only an evaluation has filler rows, and its one source is 0.
@@ -161,7 +161,7 @@ class Stream:
         self.position, self.step = saved.position, saved.step
 
     def continue_from(self, saved: State) -> dict[str, int]:
-        """Returns the tokens that each source skips. With no change, this only restores."""
+        """Return the tokens that each source skips. If nothing changed, this only restores."""
         if (saved.data, saved.settings) == (self._digests, self.settings):
             self.restore(saved)
             return dict.fromkeys(self.names, 0)

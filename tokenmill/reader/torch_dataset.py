@@ -1,32 +1,17 @@
 """A loader's batches as a torch dataset, with its steps dealt to the DataLoader's workers."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tokenmill.errors import TokenmillError
 from tokenmill.reader.consumers import check_consumer, refuse_second_sharding
-from tokenmill.reader.ranks import Rank
-from tokenmill.reader.stream import Stream
 from tokenmill.reader.tensors import TorchBatch, to_tensors
 
-
-class _Loader(Protocol):
-    """The parts of `TokenLoader` that its dataset uses."""
-
-    _stream: Stream
-
-    @property
-    def step(self) -> int: ...
-    @property
-    def epoch(self) -> int: ...
-    def __len__(self) -> int: ...
-    def _rank(self) -> Rank: ...
-    def seek(self, step: int) -> None: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+if TYPE_CHECKING:
+    from tokenmill.reader.loader import TokenLoader
 
 
 class _Progress(msgspec.Struct):
@@ -40,7 +25,7 @@ class _Progress(msgspec.Struct):
 class BatchDataset(IterableDataset[TorchBatch]):
     """Workers get copies of the loader, so it is `set_epoch` that moves on to the next epoch."""
 
-    def __init__(self, loader: _Loader) -> None:
+    def __init__(self, loader: "TokenLoader") -> None:
         self._loader = loader
         self._progress: _Progress | None = None
         self._is_resumed = self._has_served_as_worker = False
@@ -90,7 +75,7 @@ class BatchDataset(IterableDataset[TorchBatch]):
         self, starts: range, progress: _Progress, moves_loader: bool
     ) -> Iterator[TorchBatch]:
         loader = self._loader
-        check_consumer(loader._stream._batching.rows, loader._rank())
+        check_consumer(loader._stream.batching.rows, loader._rank())
         for step, batch in enumerate(loader._stream.batches(loader._rank(), starts), loader.step):
             progress.yielded += 1
             if moves_loader:
@@ -98,7 +83,7 @@ class BatchDataset(IterableDataset[TorchBatch]):
             yield to_tensors(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """For torchdata's StatefulDataLoader, which keeps one of these for each worker."""
+        """Return this worker's progress, which torchdata's StatefulDataLoader saves."""
         progress = self._progress or _Progress(self._loader.state_dict(), 0, self._step_size())
         return msgspec.structs.asdict(progress)
 
@@ -122,7 +107,7 @@ class BatchDataset(IterableDataset[TorchBatch]):
 
 
 def _refusal() -> Iterator[TorchBatch]:
-    """A generator, since an error in `__iter__` would end the worker without its message."""
+    """This is a generator, since an error in `__iter__` would end the worker unexplained."""
     yield from ()
     raise TokenmillError(
         "Persistent workers cannot start a second pass over a mixture without epochs. "

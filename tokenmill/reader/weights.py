@@ -54,7 +54,7 @@ def _span(key: Any) -> tuple[int, int]:
 def _ramp(
     before: Mapping[str, Any], after: Mapping[str, Any], start: int, stop: int
 ) -> Iterator[tuple[int, dict[str, float]]]:
-    """Equal stages, each with the shares that a straight line has at its middle."""
+    """Yield equal stages, each with the shares that a straight line has at its middle."""
     if stages := min(_RAMP_STAGES, stop - start):
         first, last = _shares(before), _shares(after)
         for stage in range(stages):
@@ -69,7 +69,7 @@ def _shares(weights: Mapping[str, Any]) -> dict[str, float]:
 
 
 def continued(past: Timeline, position: int, planned: Timeline) -> Timeline:
-    """What really applied before the position, and what is now planned from there on."""
+    """Join the weights that applied before the position to those planned from there on."""
     now = [weights for start, weights in planned if start <= position][-1]
     timeline = [(start, weights) for start, weights in past if start < position]
     if not timeline or timeline[-1][1] != now:
@@ -100,7 +100,7 @@ def _integers(names: Mapping[str, int], weights: Mapping[str, Any]) -> list[int]
 
 
 def _numerators(ratios: list[tuple[int, int]]) -> list[int]:
-    """Over a common denominator. Fractions would reduce huge numbers at every step."""
+    """Bring them to a common denominator. `Fraction` would reduce huge numbers at every step."""
     common = lcm(*(denominator for _, denominator in ratios))
     return [numerator * (common // denominator) for numerator, denominator in ratios]
 

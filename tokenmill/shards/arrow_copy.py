@@ -33,7 +33,7 @@ def arrow_copy(shards: Shards, cache_dir: str | os.PathLike[str] | None) -> Any:
     """Ranks that ask at once wait for the first one's copy."""
     folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "tokenmill"
     schema = _schema(shards)
-    name = fingerprint(_COPY_VERSION, shards.identity, _content(shards).kind, str(schema))
+    name = fingerprint(_COPY_VERSION, shards.identity, shards.content.kind, str(schema))
     path = folder / f"{name}.arrow"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,7 +65,7 @@ def _write(shards: Shards, schema: pa.Schema, path: Path) -> None:
 
 
 def _schema(shards: Shards) -> pa.Schema:
-    stored = _content(shards).stored
+    stored = shards.content.stored
     ids = pa.list_(pa.from_numpy_dtype(np.promote_types(shards.dtype, np.int32)))
     fields = {"input_ids": ids} if stored.has_tokens else {}
     fields |= {"labels": ids} if stored.has_mask or stored.is_stream else {}
@@ -100,7 +100,7 @@ def _batch_ranges(bounds: Array) -> Iterator[tuple[int, int]]:
 
 
 def _batch(shards: Shards, chunk: Chunk, first: int, end: int, schema: pa.Schema) -> Any:
-    arrays = _token_arrays(_content(shards), chunk, read_bounds(chunk, first, end))
+    arrays = _token_arrays(shards.content, chunk, read_bounds(chunk, first, end))
     for name, column in shards.columns.items():
         arrays[name] = pa.array(read_column(chunk, name, column, first, end), _arrow_type(column))
     if shards.metadata and _METADATA not in arrays:
@@ -140,8 +140,3 @@ def _side_arrays(ids: Array, mask: Array) -> dict[str, Any]:
 
 def _lists(values: Array, cuts: Array) -> Any:
     return pa.ListArray.from_arrays(pa.array(cuts, pa.int32()), values)
-
-
-def _content(shards: Shards) -> Content:
-    """litdata's own datasets are plain text."""
-    return shards.index.content or Content("int32", None)

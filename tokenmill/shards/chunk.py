@@ -36,7 +36,7 @@ Check = Callable[[ByteArray], object]
 
 class ChunkFile(Protocol):
     def read(self, start: int, stop: int, check: Check | None) -> ByteArray:
-        """Exactly this range. `check` raises if given other bytes than were written."""
+        """Read exactly this range. `check` raises if it is given other bytes than were written."""
 
 
 Opener = Callable[[Folder, str], ChunkFile]
@@ -120,13 +120,13 @@ class Chunk:
 
     @property
     def bounds(self) -> NDArray[np.int64]:
-        """The index of each document's first token, then the number of tokens."""
+        """Return the index of each document's first token, then the number of tokens."""
         with self._lock:
             self._bounds = self._read_bounds() if self._bounds is None else self._bounds
             return self._bounds
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
-        """Items `start` to `stop` of the named array, read-only."""
+        """Read the items from `start` to `stop` of the named array. The result is read-only."""
         spec = self.head.arrays.get(name)
         if spec is None or (stop or 0) > spec.count:
             raise self.damaged(f"its array {name!r} is missing or too short")
@@ -143,7 +143,7 @@ class Chunk:
         return data[first - begin : last - begin].view(spec.dtype)
 
     def read_cuts(self, name: str, start: int, stop: int, total: int) -> NDArray[np.int64]:
-        """Items of an array that cuts `total` things into runs, so must rise from 0 to that."""
+        """Read from an array that cuts `total` things into runs, and so rises from 0 to that."""
         stored = self.read(name, start, stop)
         if stored.dtype.kind in "iu":
             cuts = stored.astype(np.int64, copy=False)
@@ -152,7 +152,7 @@ class Chunk:
         raise self.damaged(f"its array {name!r} does not rise from 0 to {total:,}")
 
     def read_bounds(self, start: int, stop: int) -> NDArray[np.int64]:
-        """`bounds[start:stop]`, without reading the rest."""
+        """Return `bounds[start:stop]`, without reading the rest."""
         header = self.read("header", start + 1, stop + 1)  # it opens with a count
         return self._as_bounds(header, start == 0, stop > self.entry.chunk_size)
 
@@ -160,7 +160,7 @@ class Chunk:
         return damaged(self._paths[file], cause)
 
     def document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
-        """The `bounds` from `start` to before `stop`, found without reading all of them.
+        """Return the `bounds` from `start` to before `stop`, without reading all of them.
 
         With short documents, the whole header would outweigh the tokens that a rank wants.
         """
@@ -256,7 +256,7 @@ class Chunk:
 
 
 def _rises(cuts: NDArray[np.int64], total: int, has_first: bool, has_last: bool) -> bool:
-    """Whether these could be part of an array that rises from 0 to `total`."""
+    """Tell whether these could be part of an array that rises from 0 to `total`."""
     first, last = int(cuts[0]), int(cuts[-1])
     return (
         (first == 0 if has_first else first >= 0)

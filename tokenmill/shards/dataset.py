@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tokenmill.shards.chunk import FETCHES, Chunk, Opener, open_chunk_file
 from tokenmill.shards.index import (
     INDEX,
     ColumnType,
+    Content,
     DamageError,
     Index,
     damaged,
@@ -25,8 +27,10 @@ from tokenmill.shards.layout import check_entries
 from tokenmill.shards.text_layout import is_text, no_tokens, read_text_index, records_of
 from tokenmill.storage import Folder
 from tokenmill.storage.base import WORK_FOLDER
+from tokenmill.wording import listing
 
 OPEN_CHUNKS = 1024
+_LITDATA_CONTENT = Content("int32", None)
 
 
 class Shards:
@@ -42,10 +46,8 @@ class Shards:
         self.folder, self._opener, self._open_chunks = folder, opener, open_chunks
         self.index = index or _fetch_index(folder) or _no_index(folder)
         self.dtype = token_dtype(self.index, folder.file(INDEX))
-        self.is_text, self.records = (
-            is_text(self.index.content),
-            records_of(folder, self.index.content),
-        )
+        self.is_text = is_text(self.index.content)
+        self.records = records_of(folder, self.index.content)
         if not self.is_text:
             check_entries(self.index, self.dtype.itemsize, folder.file(INDEX))
         self.document_bounds = _running([chunk.chunk_size for chunk in self.index.chunks])
@@ -75,10 +77,15 @@ class Shards:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for copies of a dataset, wherever they lie."""
+        """This is the same for all copies of a dataset, wherever they lie."""
         chunks = [(chunk.filename, chunk.dim) for chunk in self.index.chunks]
         # Our chunk names are digests already; litdata's are the same in every dataset.
         return fingerprint(chunks, None if self.index.tokenmill else self.index.updated_at)
+
+    @property
+    def content(self) -> Content:
+        """A dataset that litdata wrote does not describe itself, and counts as plain text."""
+        return self.index.content or _LITDATA_CONTENT
 
     @property
     def columns(self) -> dict[str, ColumnType]:
@@ -89,7 +96,7 @@ class Shards:
         return (self.index.tokenmill.metadata or {}) if self.index.tokenmill else {}
 
     def locate(self, document: int) -> tuple[int, int]:
-        """The chunk that holds a document, and the document's number within it."""
+        """Return the chunk that holds a document, and the document's number within it."""
         number = int(np.searchsorted(self.document_bounds, document, side="right")) - 1
         return number, document - int(self.document_bounds[number])
 
@@ -128,11 +135,21 @@ def _fetch_index(folder: Folder) -> Index | None:
 def _no_index(folder: Folder) -> Index:
     if text := read_text_index(folder):
         raise no_tokens(folder, text)
-    started = (folder / WORK_FOLDER).sizes()
-    remedy = (
-        "If the job that writes it did not finish, run the same command again. If it has splits, "
-        "name one of their folders."
-        if started
-        else "Name a dataset's own folder: a recipe writes each to <output>/<name>."
-    )
-    raise TokenmillError(f"{folder} has no {INDEX}. {remedy}")
+    raise TokenmillError(f"{folder} has no {INDEX}. {_way_to_a_dataset(folder)}")
+
+
+def _way_to_a_dataset(folder: Folder) -> str:
+    if (folder / WORK_FOLDER).sizes():
+        return (
+            "If the job that writes it did not finish, run the same command again. If it has "
+            "splits, name one of their folders."
+        )
+    if folder.place.is_local:
+        path = Path(folder.path)
+        if not os.path.exists(path):
+            return "There is no such folder."
+        if not path.is_dir():
+            return "It is a file, and a dataset is the folder that `tokenmill tokenize` writes."
+        if inside := [index.parent.name for index in path.glob(f"*/{INDEX}")]:
+            return f"Name one of the datasets inside it: {listing(inside)}."
+    return "Name a dataset's own folder: a recipe writes each to <output>/<name>."

@@ -58,8 +58,7 @@ def export(
     if "://" in folder:
         raise UsageError("An export goes to a local folder. Copy it from there.")
     for name, shards in datasets.items():
-        kept = shards.index.tokenmill.columns if shards.index.tokenmill else {}
-        check_exportable(format_, shards.index.content, str(shards.folder), kept)
+        check_exportable(format_, shards.index.content, str(shards.folder), shards.columns)
         if not name or "/" in name or name.startswith("."):
             raise UsageError(f"The export name {name!r} is not a plain file name.")
     files = {
@@ -88,7 +87,7 @@ def _files(
             yield name + SUFFIXES[format_], partial(writer, shards, shift), [shards]
     if format_ != "megatron":
         every = list(datasets.values())
-        lengths = {shards.index.content.pack_length for shards in every if shards.index.content}
+        lengths = {shards.content.pack_length for shards in every}
         if len(lengths) > 1:
             raise UsageError("NeMo's splits share one pack length. Export these one by one.")
         yield f"{lengths.pop()}_metadata.jsonl", partial(_write_nemo_metadata, every), every
@@ -144,7 +143,7 @@ def _write_megatron_tokens(shards: Shards, file: BinaryIO) -> None:
 
 
 def _write_megatron_index(shards: Shards, file: BinaryIO) -> None:
-    """One sequence for each document."""
+    """Write each document as one sequence."""
     dtype, count = _megatron_dtype(shards), shards.documents
     file.write(
         b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, _MEGATRON_TYPES[dtype.name], count, count + 1)
@@ -205,7 +204,7 @@ def _nemo_metadata(shards: Shards) -> dict[str, Any]:
         lengths.append(np.diff(bounds[packs]) - examples[-1])
         longest = max(longest, int(np.diff(bounds).max()) - 1)
     in_each, filled = np.concatenate(examples), np.concatenate(lengths)
-    size = (shards.index.content.pack_length if shards.index.content else None) or 1
+    size = shards.content.pack_length or 1
     return {
         "dataset_max_seqlen": longest,
         "max_samples_per_bin": int(in_each.max()),

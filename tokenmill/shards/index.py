@@ -145,7 +145,7 @@ def make_index(chunks: list[ChunkEntry], metadata: Metadata) -> Index:
 
 
 def read_index(folder: Folder) -> Index | None:
-    """The folder's index, checked so far as that needs no other file; None if it has none."""
+    """Read the folder's index, if it has one, and check what needs no other file."""
     data = folder.read(INDEX)
     if data is None:
         return None
@@ -194,7 +194,7 @@ def _was_ours(index: Index) -> bool:
 
 
 def _is_sealed(data: bytes, updated_at: object) -> bool:
-    """Over the file's bytes, so that an index with keys that we do not know still passes."""
+    """Check the file's own bytes, so that an index with unknown keys still passes."""
     start, seal, end = data.rpartition(msgspec.json.encode(updated_at))
     return bool(seal) and digest(b"".join([start, b"null", end])) == updated_at
 

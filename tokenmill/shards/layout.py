@@ -168,7 +168,7 @@ def is_intact(filename: str, bin_bytes: bytes, side_bytes: bytes) -> bool:
 def _unexpected(
     arrays: Mapping[str, ArraySpec], entry: ChunkEntry, metadata: Metadata
 ) -> Iterator[str]:
-    """The arrays that are not as the index implies: missing, surplus or of another shape."""
+    """Yield the arrays that are missing, surplus or of another shape than the index implies."""
     for name, expected in litdata_head(entry, np.dtype(metadata.content.dtype)).arrays.items():
         spec = arrays.get(name)
         if spec is None or msgspec.structs.replace(spec, first_block=0) != expected:
@@ -185,7 +185,7 @@ def _unexpected(
 
 
 def litdata_head(entry: ChunkEntry, dtype: np.dtype[Any]) -> Head:
-    """The arrays of a `.bin` file, as far as the index alone describes them."""
+    """Return the arrays of a `.bin` file, as far as the index alone describes them."""
     start = header_bytes(entry.chunk_size)
     return Head(
         {

@@ -9,7 +9,7 @@ from tokenmill.shards.preferences import has_two_sides, side_lengths
 
 
 def read_bounds(chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:
-    """The first token of each of these documents, then the end of the last."""
+    """Return the first token of each of these documents, then the end of the last."""
     bounds, metadata = chunk.read_bounds(first, end + 1), chunk.metadata
     if metadata and not metadata.content.stored.is_stream and not chunk.entry.packs:
         lengths = bounds[1:] - bounds[:-1]
@@ -25,7 +25,7 @@ def read_bounds(chunk: Chunk, first: int, end: int) -> NDArray[np.int64]:
 
 
 def read_packs(chunk: Chunk, first: int, end: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The first example of each of these packs, then the end of the last; and their bounds."""
+    """Return the bounds of these packs in examples, and those examples' bounds in tokens."""
     packs = chunk.read_cuts("packs", first, end + 1, chunk.entry.chunk_size)
     if (packs[1:] == packs[:-1]).any():
         raise chunk.damaged("it has an empty pack")
@@ -37,7 +37,7 @@ def read_packs(chunk: Chunk, first: int, end: int) -> tuple[NDArray[np.int64], N
 
 
 def read_mask(chunk: Chunk, start: int, stop: int) -> NDArray[np.bool_]:
-    """For each of these tokens, whether it is a target."""
+    """Tell for each of these tokens whether it is a target."""
     if "mask" not in chunk.head.arrays:
         return np.zeros(stop - start, bool)  # an encoder's inputs have no targets
     bits = np.unpackbits(chunk.read("mask", start // 8, -(-stop // 8)), bitorder="little")
@@ -51,7 +51,7 @@ def count_targets(chunk: Chunk) -> int:
 
 
 def check_ids(chunk: Chunk, ids: Array) -> None:
-    """A pass over every token, which the loader leaves to `verify`."""
+    """This reads every token, so the loader leaves it to `verify`."""
     if chunk.metadata and len(ids):
         tokenizer = chunk.metadata.content.tokenizer
         if ids.min() < 0 or (tokenizer and int(ids.max()) >= tokenizer.vocab_size):
@@ -59,7 +59,7 @@ def check_ids(chunk: Chunk, ids: Array) -> None:
 
 
 def targets_in_each(chunk: Chunk, bounds: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Counted on the packed bits, which is several times as quick."""
+    """Count each document's targets on the packed bits, which is several times as quick."""
     bits = chunk.read("mask", int(bounds[0]) // 8, -(-int(bounds[-1]) // 8))
     bits = np.append(bits, np.uint8(0))  # for a bound at the very end
     byte, bit = np.divmod(bounds - bounds[0] // 8 * 8, 8)

@@ -9,8 +9,7 @@ import msgspec
 from tokenmill.shards.columns import describe
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.funnel import Path, funnel, matches_of, own_changes
-from tokenmill.shards.inputs import Inputs, read_inputs
-from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.shards.inputs import Inputs, SourceRecord, read_inputs
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.text_layout import FORMAT_NAMES
 from tokenmill.wording import bytes_text, counted
@@ -19,34 +18,31 @@ _LITDATA_BLOCK = 2049  # a common block size, to show what litdata would leave o
 
 
 def summarize(shards: Shards) -> dict[str, Any]:
-    """The result of `tokenmill inspect --json`."""
+    """Return the result of `tokenmill inspect --json`."""
     chunks, metadata = shards.index.chunks, shards.index.tokenmill
     unaccounted = Ledger(
         rows_read=shards.documents, documents=shards.documents, tokens=shards.tokens
     )
+    ledger = metadata.ledger if metadata else unaccounted
     inputs = read_inputs(shards.records, metadata) if metadata else Inputs([], [], [], [])
-    kind = shards.index.content.kind if shards.index.content else "text"
-    packs, pack_length = (
-        sum(c.packs for c in chunks),
-        shards.index.content and shards.index.content.pack_length,
-    )
+    packs, pack_length = sum(chunk.packs for chunk in chunks), shards.content.pack_length
     left_out = sum((chunk.dim or 0) % _LITDATA_BLOCK for chunk in chunks)
     return {
         "format_version": metadata and metadata.format_version,
-        "kind": kind,
-        **msgspec.to_builtins(metadata.ledger if metadata else unaccounted),
+        "kind": shards.content.kind,
+        **msgspec.to_builtins(ledger),
         "dtype": None if shards.is_text else shards.dtype.name,
         "chunks": len(chunks),
         "bytes": sum(chunk.chunk_bytes for chunk in chunks),
-        "tokenizer": msgspec.to_builtins(metadata and metadata.content.tokenizer),
+        "tokenizer": msgspec.to_builtins(shards.content.tokenizer),
         "packs": packs,
         "pack_length": pack_length,
         "pack_fill": shards.tokens / (packs * pack_length) if packs and pack_length else None,
-        "columns": {n: describe(c) for n, c in (metadata.columns if metadata else {}).items()},
-        "metadata": {n: describe(c) for n, c in ((metadata and metadata.metadata) or {}).items()},
+        "columns": {n: describe(c) for n, c in shards.columns.items()},
+        "metadata": {n: describe(c) for n, c in shards.metadata.items()},
         "steps": (steps := funnel(_paths(inputs))),
         "unrecorded": total(Ledger(dropped=each.unrecorded) for each in inputs.sources).dropped,
-        "test_sets": matches_of(steps, (metadata.ledger if metadata else unaccounted).changes),
+        "test_sets": matches_of(steps, ledger.changes),
         "made": None,  # Only the workspace knows this.
         "damaged_files": [
             {"source": f.source + 1, "path": f.path, "rows_kept": f.rows, "cause": f.damage}
@@ -59,7 +55,7 @@ def summarize(shards: Shards) -> dict[str, Any]:
             for p in inputs.problems
         ],
         "litdata": {"block_size": _LITDATA_BLOCK, "tokens_left_out": left_out}
-        if STORED_KINDS[kind].is_stream
+        if shards.content.stored.is_stream
         else None,
     }
 
@@ -76,7 +72,7 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
         {
             "source": record.source + 1,
             "name": record.name or None,
-            "label": record.name or _by_files(record.hub, paths[record.source]),
+            "label": record.name or _label(record, paths[record.source]),
             "hub": record.hub,
             "files": len(paths[record.source]),
             "first_file": next(iter(paths[record.source]), None),
@@ -84,6 +80,14 @@ def _sources(inputs: Inputs) -> list[dict[str, Any]]:
         }
         for record in inputs.sources
     ]
+
+
+def _label(record: SourceRecord, paths: Collection[str]) -> str:
+    """A parent's chunks would tell a user nothing, so its raw files stand for it."""
+    if raw := record.raw:
+        taken = dict.fromkeys(f.path for f in raw.files if not raw.sources[f.source].is_left_out)
+        return f"a dataset made from {_by_files(None, taken)}"
+    return _by_files(record.hub, paths)
 
 
 def _by_files(hub: str | None, paths: Collection[str]) -> str:

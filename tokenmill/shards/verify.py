@@ -20,7 +20,7 @@ _CELLS_AT_ONCE = 2**14
 
 
 def find_damage(shards: Shards) -> Iterator[str]:
-    """One message for each damaged file."""
+    """Yield one message for each damaged file."""
     checks: list[Callable[[], object]] = [
         partial(_check_chunk, shards, number) for number in range(len(shards.index.chunks))
     ]

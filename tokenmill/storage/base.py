@@ -15,7 +15,7 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s@]+@|\?[^\s'\"]*=[^\s'\"]*")
 
 
 def without_secrets(text: str) -> str:
-    """The text without the login and the query of any URL in it."""
+    """Return the text without the login and the query of any URL in it."""
     return _URL_SECRETS.sub("", text)
 
 
@@ -41,7 +41,7 @@ class Place(ABC):
         return self.info(file.path) != file
 
     def read_small(self, file: FileInfo) -> bytes:
-        """All of that version of a file."""
+        """Read all of that version of a file."""
         with self.open(file) as stream:
             return stream.read()
 
@@ -53,18 +53,18 @@ class Place(ABC):
 
     @abstractmethod
     def normalize(self, path: str) -> str:
-        """The path in a form that means the same in every process."""
+        """Return the path in a form that means the same in every process."""
 
     @abstractmethod
     def info(self, path: str) -> FileInfo | None:
-        """The file at this path; None for a folder or for nothing."""
+        """Describe the file at this path. Return None for a folder, or if nothing is there."""
 
     @abstractmethod
     def is_folder(self, path: str) -> bool: ...
 
     @abstractmethod
     def walk(self, folder: str, depth: int | None = None, *, prefix: str = "") -> list[FileInfo]:
-        """The files under a folder, down to `depth` levels.
+        """Return the files under a folder, down to `depth` levels.
 
         Of the files and folders directly in it, only those that start with `prefix` are taken.
         """
@@ -75,11 +75,11 @@ class Place(ABC):
 
     @abstractmethod
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        """A file or a range of it; None if there is no such file."""
+        """Read a file or a range of it. Return None if there is no such file."""
 
     @abstractmethod
     def open(self, file: FileInfo) -> AbstractContextManager[BinaryIO]:
-        """A seekable stream that fails rather than give another version of the file."""
+        """Open a seekable stream, which fails rather than give another version of the file."""
 
     @abstractmethod
     def write(self, path: str, parts: Sequence[Bytes]) -> None:

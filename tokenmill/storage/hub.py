@@ -80,7 +80,7 @@ class HubPlace(HttpPlace):
         return session
 
     def normalize(self, path: str) -> str:
-        """Pins the revision to a commit, so that every worker reads the same files."""
+        """Pin the revision to a commit, so that every worker reads the same files."""
         address = _parse(path.rstrip("/"))
         if not _COMMIT.fullmatch(address.revision or ""):
             url = f"{self._api_url(address, 'revision')}?expand=sha"

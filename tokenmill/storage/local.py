@@ -90,7 +90,7 @@ class LocalPlace(Place):
                 _check_unchanged(file, stream)
 
     def read_small(self, file: FileInfo) -> bytes:
-        """With the fewest system calls. Anything amiss is left to `open`, which explains it."""
+        """Use the fewest system calls. Anything amiss is left to `open`, which explains it."""
         with suppress(OSError):
             descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
@@ -139,7 +139,7 @@ class LocalPlace(Place):
 
 @contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A stream to a file that appears whole when the block ends, or not at all if that fails."""
+    """Open a file that appears whole when the block ends, or not at all if that fails."""
     folder = os.path.dirname(path) or "."
     unfinished = os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
     with _explained("write", os.fspath(path)):

@@ -30,7 +30,7 @@ class LocalRanges:
             weakref.finalize(self, _close, self._descriptor).atexit = False
 
     def read(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """Raises EOFError, with the file's size, if the file ends before `stop`."""
+        """Raise EOFError, with the file's size, if the file ends before `stop`."""
         if stop > self._size:  # or a wrong index could make us allocate any amount
             raise EOFError(self._size)
         if self._descriptor is not None:

@@ -89,7 +89,7 @@ class RemotePlace(Place):
 
     @abstractmethod
     def _list(self, client: Any, folder: str, prefix: str, recursive: bool, cursor: str) -> Page:
-        """A page of a folder's files. It may leave out those whose names lack `prefix`."""
+        """Return a page of a folder's files. It may leave out those whose names lack `prefix`."""
 
     @abstractmethod
     def _get(self, client: Any, path: str, start: int, stop: int | None) -> bytes: ...
@@ -103,7 +103,7 @@ class RemotePlace(Place):
 
     @abstractmethod
     def _as_request_error(self, error: Exception) -> RequestError | None:
-        """None for an error that is not about a request."""
+        """Return None for an error that is not about a request."""
 
     def _secrets(self) -> Sequence[str | None]:
         return ()
@@ -182,7 +182,7 @@ class RemotePlace(Place):
             return _clients[process, self]
 
     def _request(self, action: str, path: str, send: Callable[[Any], _T]) -> _T | None:
-        """None if there is nothing at the path."""
+        """Send a request, with retries. Return None if there is nothing at the path."""
         pauses, denials, started = iter(_PAUSES), 0, monotonic()
         while True:
             try:

@@ -21,10 +21,10 @@ SLOW_NOTICE = (
 
 class Backend(Protocol):
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        """The ids of each text alone: nothing is added, cut or padded."""
+        """Return the ids of each text alone. Nothing is added, cut or padded."""
 
     def encode_with_delimiters(self, text: str) -> list[int]:
-        """The ids with what the tokenizer's post-processor adds."""
+        """Return the ids with what the tokenizer's post-processor adds."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 

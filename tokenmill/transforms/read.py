@@ -31,7 +31,7 @@ _Names = str | Sequence[str] | None
 class Read(Transform):
     """Read files or a dataset as batches. Files are listed at once.
 
-    It can do all that a recipe's source can, and `docs/sources.md` describes those keys in full.
+    Its arguments mean what the same keys of a recipe's source do.
 
     Args:
         path: A file, folder, glob or URL, or a list of them.
@@ -53,10 +53,10 @@ class Read(Transform):
         backslash_escapes: Whether CSV escapes its quotes with backslashes, as Spark's does.
         encoding: The files' character encoding, if it is not UTF-8.
         trusted: Whether pickles may load any object, and so run code.
-        where: The tests that a row's columns must pass, as in `{"score": {"min": 3}}`.
         dtype: The type of the ids in a file of the format `tokens`, if it has no header.
         eos_id: The id after which such a file is cut into documents, or False for none.
         bos_id: Instead of `eos_id`, the id before which it is cut.
+        where: The tests that a row's columns must pass, as in `{"score": {"min": 3}}`.
         limit: How many rows to read at most.
         sample: The share of the rows to keep.
         repeat: How many times to read them all.

@@ -25,12 +25,12 @@ class Feed:
         self.loader, self.stream, self.rank = loader, loader._stream, loader._rank()
         self.batch_size = self.stream.options.batch_size
         self.step_size = self.stream.step_size(self.rank)
-        self.is_preference = self.stream._batching.rows.content.stored.is_preference
+        self.is_preference = self.stream.batching.rows.content.stored.is_preference
         self.own_samples = 0  # this rank's, in the latest batch
         self._prepare = prepare
 
     def batches_for(self, samples: int) -> int:
-        """How many batches each rank gets until all of them together have had so many samples."""
+        """Count the batches that each rank gets until all together have had so many samples."""
         whole, rest = divmod(samples, self.step_size)
         return whole + len(self._parts(rest))
 
@@ -60,7 +60,7 @@ class Feed:
             taken = slice(first, first + max(self.own_samples, 1))
             batch = _some_samples(batch, taken, self.batch_size)
         if not self.own_samples:  # This rank must still take part in the step's collectives.
-            batch = _blank(batch, self.stream._batching.rows.pad_id)
+            batch = _blank(batch, self.stream.batching.rows.pad_id)
         return batch
 
 
@@ -108,7 +108,7 @@ class TrainingFeed(Feed):
         self._state_before_update = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The loader's state, without the batches fetched for an update that is not yet made."""
+        """Return the loader's state, as it was before the batches of an unfinished update."""
         return self._state_before_update or self.loader.state_dict()
 
 
@@ -131,7 +131,7 @@ class EvaluationFeed(Feed):
         return self.batches_for(self.samples)
 
     def __iter__(self) -> Iterator[TorchBatch]:
-        first_target = int(self.stream._batching.rows.content.stored.is_causal)
+        first_target = int(self.stream.batching.rows.content.stored.is_causal)
         for step, (samples, batch) in enumerate(self.steps(0, self.samples), 1):
             self._samples_in_step, self.end_of_dataloader = samples, step == len(self)
             if self.is_preference:
@@ -147,7 +147,7 @@ class EvaluationFeed(Feed):
             self.targets += self._targets_in_batch
 
     def gathered(self, rows: torch.Tensor, gather: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """All ranks' rows for the latest step, in stored order and without any filler.
+        """Return all ranks' rows for the latest step, in stored order and without any filler.
 
         Each chosen row is followed by its rejected one, so that batches can be joined.
         """
@@ -170,7 +170,7 @@ def _some_samples(batch: TorchBatch, taken: slice, batch_size: int) -> TorchBatc
 
 
 def _blank(batch: TorchBatch, pad_id: int) -> TorchBatch:
-    """Rows that any model can run on, and that have no target."""
+    """Make rows that any model can run on, and that have no target."""
     fillers = {"input_ids": pad_id, "decoder_input_ids": pad_id, "labels": IGNORE}
     blank = dict(batch)
     for name, filler in (fillers | {"attention_mask": 1, "position_ids": 1}).items():

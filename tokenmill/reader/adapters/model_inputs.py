@@ -24,8 +24,8 @@ def check_loader(loader: TokenLoader, is_for_training: bool) -> None:
 
 
 def shares_rows(loader: TokenLoader) -> bool:
-    """Whether a row can hold several documents that must not see each other."""
-    batching = loader._stream._batching
+    """Tell whether a row can hold several documents that must not see each other."""
+    batching = loader._stream.batching
     return batching.is_packed or (
         batching.rows.position_ids and batching.rows.content.stored.is_stream
     )
@@ -35,7 +35,7 @@ def model_inputs(
     batch: TorchBatch, loader: TokenLoader, model: torch.nn.Module, wanted: Collection[str] | None
 ) -> TorchBatch:
     """Of the kept columns and `source_ids`, only those in `wanted` stay. None keeps them all."""
-    batching = loader._stream._batching
+    batching = loader._stream.batching
     # A feed takes filler rows out, which outdates the loader's boundaries and its `row_mask`.
     dropped = {"row_mask", *BOUNDARY_KEYS}
     if wanted is not None:

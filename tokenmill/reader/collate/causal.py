@@ -59,7 +59,7 @@ def _segment_lengths(samples: Sequence[Sample], lengths: list[int], width: int) 
 
 
 def _shifted(firsts: Integers, width: int) -> tuple[Integers, Integers]:
-    """Where segments start in inputs without the last column, and in labels without the first."""
+    """Find where segments start once inputs lose their last column, and labels their first."""
     row, column = np.divmod(firsts, width)
     return (firsts - row)[column < width - 1], (firsts - row - 1)[column > 0]
 

@@ -32,7 +32,7 @@ class Rows:
     pad_labels: bool
 
     def gather(self, samples: Sequence[Sample]) -> tuple[Any, Any | None, list[int]]:
-        """The samples' tokens end to end, their mask if any has one, and every row's length."""
+        """Return the samples' tokens end to end, any mask of them, and every row's length."""
         rows = [s.tokens[s.bounds[at] : s.bounds[at + 1]] for s, at in samples]
         lengths = [*map(len, rows), *[0] * (self.batch_size - len(rows))]
         tokens = np.frombuffer(b"".join(rows), self.dtype)
@@ -45,7 +45,7 @@ class Rows:
         return tokens, np.frombuffer(b"".join(masks), bool), lengths
 
     def real_places(self, lengths: Any, width: int | None, extra: int = 0) -> Any:
-        """Which places of a batch hold tokens. `extra` places are outside the multiple."""
+        """Mark the places of a batch that hold tokens. `extra` places are outside the multiple."""
         needed = max(int(np.max(lengths)) - extra, 1)
         fitted = needed + -needed % self.multiple + extra
         return np.arange(width or fitted) < np.asarray(lengths)[:, None]
