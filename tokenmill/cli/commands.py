@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli.arguments import DATASET_OPTIONS, SOURCE_OPTIONS
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.sources.file_formats import format_of_name
 from tokenmill.wording import printable
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def demo(arguments: Namespace) -> None:
 
 
 def tokenize(arguments: Namespace) -> None:
+    if not arguments.format and arguments.inputs[0].endswith((".yaml", ".yml")):
+        raise UsageError("`tokenize` takes data files. For a recipe, use `tokenmill run RECIPE`.")
     _build(_recipe_of_options, arguments)
 
 
@@ -54,6 +57,11 @@ def run(arguments: Namespace) -> None:
 def _recipe_of_file(arguments: Namespace) -> "Recipe":
     from tokenmill.pipelines.recipe import Recipe
 
+    if format_of_name(arguments.recipe) not in (None, "json", "text"):
+        raise UsageError(
+            f"{arguments.recipe} is a data file, and `{arguments.command}` takes a recipe. For "
+            "data, use `tokenmill tokenize INPUT --tokenizer T --output DIR`."
+        )
     return Recipe.load(arguments.recipe)
 
 
@@ -83,10 +91,8 @@ def export(arguments: Namespace) -> None:
         raise UsageError(
             "Two of the datasets have the same name. Export them to different folders."
         )
-    datasets, options = (
-        dict(zip(names, opened, strict=True)),
-        (arguments.unshifted_mask, arguments.overwrite),
-    )
+    datasets = dict(zip(names, opened, strict=True))
+    options = arguments.unshifted_mask, arguments.overwrite
     for path in export.export(datasets, arguments.format, folder, *options):
         print(printable(str(path)))
 

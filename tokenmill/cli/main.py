@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tokenmill.cli import commands
-from tokenmill.cli.arguments import build_parser
+from tokenmill.cli.arguments import about_unknown_option, build_parser
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.installing import own_environment
 from tokenmill.runners.startup import OBJECTS_BETWEEN_COLLECTIONS
@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(commands, arguments.command)(arguments)
         sys.stdout.flush()
     except TokenmillError as error:
-        _complain("\n".join([*getattr(error, "__notes__", []), f"error: {error}"]))
+        message = f"error: {error}{about_unknown_option(str(error), arguments)}"
+        _complain("\n".join([*getattr(error, "__notes__", []), message]))
         return 2 if isinstance(error, UsageError) else 1
     except ModuleNotFoundError as error:
         if error.name not in _PIPELINE_PACKAGES:
