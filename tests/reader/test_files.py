@@ -136,6 +136,7 @@ for batch in TokenLoader(sys.argv[1], 1, 4):
 """
 
 
+@pytest.mark.slow
 def test_readers_share_a_read_only_folder_and_a_killed_one_leaves_nothing(tmp_path):
     data = numbered(tmp_path / "data", [20, 20])
     data.chmod(0o555)

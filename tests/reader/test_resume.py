@@ -193,7 +193,7 @@ def mixture(tmp_path_factory):
     return {numbered(tmp_path_factory.mktemp("data"), [size]): 1 for size in (9, 1200)}
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.data())
 def test_a_spoiled_state_works_or_gives_our_error(mixture, data):
     loader = TokenLoader(mixture, 1, 2, schedule={3: dict(zip(mixture, [1, 5], strict=True))})

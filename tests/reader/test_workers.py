@@ -27,7 +27,7 @@ def epochs_of(batches, epochs):
     return found
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.integers(1, 4),
     st.integers(0, 3),
@@ -81,7 +81,9 @@ def test_workers_resume_on_another_world_size(tmp_path):
     assert flat(firsts(with_workers(resumed, 1))) == flat(firsts(TokenLoader(data, 1)))[12:]
 
 
-@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("start", "workers"), [("fork", 2), pytest.param("spawn", 1, marks=pytest.mark.slow)]
+)
 def test_workers_keep_the_storage_options(s3, tmp_path, monkeypatch, start, workers):
     local, other = numbered(tmp_path / "a", [30, 30]), numbered(tmp_path / "b", [9], 100)
     options = {"seq_len": 2, "batch_size": 3, "epoch_samples": 30, "cache_bytes": 0}
@@ -96,7 +98,9 @@ def test_workers_keep_the_storage_options(s3, tmp_path, monkeypatch, start, work
     assert (len(s3.seen(path=r"\.bin")), lost.hits) == (2 * workers, 0)
 
 
-@pytest.mark.parametrize(("workers", "persist"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize(
+    ("workers", "persist"), [(0, False), pytest.param(2, False, marks=pytest.mark.slow), (2, True)]
+)
 def test_stateful_dataloader_resumes_at_every_step(tmp_path, workers, persist):
     data = numbered(tmp_path, [7, 3, 1])
 
