@@ -6,21 +6,21 @@ PYTEST := -m pytest --numprocesses 2 --dist worksteal --quiet
 export AWS_EC2_METADATA_DISABLED := true
 export NO_GCE_CHECK := true
 
-.PHONY: demo install test test-slow test-others test-installs test-flink test-prism test-dataflow lint schema bench
+.PHONY: bytecode demo install test test-slow test-others test-installs test-flink test-prism test-dataflow lint schema bench
 
 demo: .venv/.product
 	$(BIN)/tokenmill demo
 
 install: .venv/.dev
 
-test: .venv/.dev
+test: .venv/.dev bytecode
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev bytecode
 	$(BIN)/python $(PYTEST) -m slow
 
 # Packages whose pins conflict with the main environment's.
-test-others: .venv-transformers/.ready .venv-litgpt/.ready
+test-others: .venv-transformers/.ready .venv-litgpt/.ready bytecode
 	.venv-transformers/bin/python $(PYTEST) tests/with_transformers tests/tokenizing tests/chat
 	.venv-litgpt/bin/python $(PYTEST) tests/with_litgpt
 
@@ -33,15 +33,15 @@ test-installs: .venv/.dev build/python3.13
 ALONE := unshare --map-root-user --net --pid --fork --kill-child --mount-proc
 # Otherwise, that network may give the worker pool's default port to an outgoing connection.
 RESERVE := echo 50000 > /proc/sys/net/ipv4/ip_local_reserved_ports
-test-flink: .venv/.dev build/flink/job-server.jar build/flink/home/plugins
+test-flink: .venv/.dev build/flink/job-server.jar build/flink/home/plugins bytecode
 	$(ALONE) sh -c '$(RESERVE); $(BIN)/python -m pytest --quiet --durations 5 tests/with_flink; exit $$?'
 
 # Beam's default local runner, which needs Go. It listens on every interface too.
-test-prism: .venv/.dev build/prism
+test-prism: .venv/.dev build/prism bytecode
 	$(ALONE) sh -c '$(BIN)/python -m pytest --quiet tests/with_prism; exit $$?'
 
 # Beam's own DataflowRunner against a stand-in for the service, and the image's install steps.
-test-dataflow: .venv-dataflow/.ready
+test-dataflow: .venv-dataflow/.ready bytecode
 	.venv-dataflow/bin/hadolint Dockerfile
 	.venv-dataflow/bin/python $(PYTEST) tests/with_dataflow
 
@@ -50,6 +50,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
+bytecode: .venv/.product
+	$(BIN)/python -m compileall -q tokenmill
 
 schema: .venv/.dev
 	$(BIN)/python -m tests.manual.schema

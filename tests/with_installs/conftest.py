@@ -8,6 +8,12 @@ from tests.with_installs.environments import uv
 _IGNORED = [".git", "shared", *(ROOT / ".gitignore").read_text().replace("/\n", "\n").split()]
 
 
+@pytest.fixture(autouse=True)
+def with_bytecode(monkeypatch):
+    """uv compiles nothing, so each command would otherwise compile all of Beam again."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 def _clone(folder):
     """Copy what a clone would hold, with any changes that are not committed yet."""
     ignore = shutil.ignore_patterns(*(pattern.rpartition("/")[2] for pattern in _IGNORED))
