@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from tests.curation.whole_crawl import prose
 from tests.support.crawls import crawl_records, write_crawl
 from tests.support.datasets import GPT2, documents, write_jsonl
@@ -33,6 +35,7 @@ def test_pretraining():
     assert (ran.loss, ran.state["step"]) == ((8, 2048), 1)
 
 
+@pytest.mark.slow
 def test_a_cleaned_crawl():
     short = "The miller went to the river and he did not come back for a week."
     pages = [prose(0), short, prose(0) + " The end.", prose(1) + " Write to anna@mill.org today."]
