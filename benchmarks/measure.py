@@ -1,5 +1,6 @@
 """Time whole commands in turn, and print tables."""
 
+import compileall
 import os
 import shutil
 import statistics
@@ -20,6 +21,10 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float  # the peak resident memory of the largest process
     was_refused: bool = False
+
+
+# An install holds bytecode, as the peers' do. A checkout may not, which would slow every start.
+compileall.compile_dir(ROOT / "tokenmill", quiet=1)
 
 
 def python(module, *arguments):

@@ -357,6 +357,11 @@ def no_such_column(
     place: str, name: str, known: Collection[str], records_key: str | None = None
 ) -> TokenmillError:
     remedy = f"If a file may lack it, write it as {name}? with the question mark."
+    if name == "text":
+        remedy = (
+            "To read another column, name it as in --text '{content}', or as in "
+            f'text: "{{content}}" in a recipe. {remedy}'
+        )
     return TokenmillError(
         f"{place}: there is no column {name!r} here or in the rows that follow."
         f"{suggestion(name, known)} The columns are {listing(known)}. "

@@ -14,6 +14,7 @@ from itertools import chain, pairwise
 from typing import Any
 from uuid import UUID
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -122,7 +123,18 @@ def to_json_column(values: Sequence[Any]) -> pa.Array:
 
 
 def to_json(value: Any) -> str:
+    """Write a value as `json.dumps` does, since the text is stored and hashed."""
+    if _is_conversation(value):
+        with suppress(UnicodeEncodeError):  # Only the slow way keeps half of a surrogate pair.
+            return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
     return json.dumps(value, ensure_ascii=False, default=_plain)
+
+
+def _is_conversation(value: Any) -> bool:
+    """Tell whether it lists objects that hold only text. msgspec spells numbers differently."""
+    if type(value) is not list or set(map(type, value)) != {dict}:
+        return False
+    return set(map(type, chain(*value, *map(dict.values, value)))) == {str}
 
 
 def _plain(value: Any) -> Any:

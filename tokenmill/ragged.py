@@ -7,6 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+_VALUES_A_SUM = 1 << 16
+_FLAT_TYPES = tuple(map(pa.large_list, [pa.uint16(), pa.int32(), pa.bool_()]))
+
 
 class Ragged(NamedTuple):
     values: NDArray[Any]
@@ -22,15 +25,21 @@ class Ragged(NamedTuple):
         if pa.types.is_null(column.type):
             return cls.of_lengths(np.empty(0, np.int64), np.zeros(len(column), np.int64))
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        return cls.of_lengths(column.flatten().to_numpy(zero_copy_only=False), lengths)
+        return cls.of_lengths(_to_numpy(column.flatten()), lengths)
 
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.bounds)
 
     def sums(self) -> NDArray[np.int64]:
-        """Of lists that are not empty."""
-        return np.add.reduceat(self.values, self.bounds[:-1], dtype=np.int64)
+        """Add up each list. None may be empty."""
+        sums = np.empty(len(self.bounds) - 1, np.int64)
+        # NumPy first copies the values as int64, which for a whole mask is eight times its size.
+        for start, stop in runs(self.bounds, _VALUES_A_SUM):
+            first, starts = self.bounds[start], self.bounds[start:stop]
+            values = self.values[first : self.bounds[stop]]
+            sums[start:stop] = np.add.reduceat(values, starts - first, dtype=np.int64)
+        return sums
 
     def first_in_each(self, is_marked: NDArray[Any]) -> dict[int, int]:
         """For each list with a marked value, the position of the first among all values."""
@@ -49,7 +58,20 @@ class Ragged(NamedTuple):
         return Ragged(np.frombuffer(data, self.values.dtype, bounds[-1]), bounds)
 
     def to_column(self) -> pa.Array:
-        return pa.LargeListArray.from_arrays(self.bounds, self.values)
+        values = self.values
+        if values.dtype == bool:
+            bits = pa.py_buffer(np.packbits(values, bitorder="little"))
+            values = pa.Array.from_buffers(pa.bool_(), len(values), [None, bits])
+        return pa.LargeListArray.from_arrays(self.bounds, values)
+
+
+def _to_numpy(values: pa.Array) -> NDArray[Any]:
+    """NumPy unpacks the bits of a mask many times as fast as Arrow does."""
+    if values.type != pa.bool_() or values.null_count or not len(values):
+        return np.asarray(values.to_numpy(zero_copy_only=False))
+    first, skipped = divmod(values.offset, 8)
+    bits = np.frombuffer(values.buffers()[1], np.uint8, offset=first)
+    return np.unpackbits(bits, count=skipped + len(values), bitorder="little")[skipped:].view(bool)
 
 
 def bounds_of(lengths: Any) -> NDArray[np.int64]:
@@ -59,17 +81,16 @@ def bounds_of(lengths: Any) -> NDArray[np.int64]:
 
 
 def take_rows(rows: pa.RecordBatch, order: NDArray[np.int64]) -> pa.RecordBatch:
-    """`rows.take`, but several times as fast on ids."""
+    """`rows.take`, but several times as fast on ids and masks."""
     columns = [
-        Ragged.of_column(c).take(order).to_column() if _is_ids(c) else c.take(order)
+        Ragged.of_column(c).take(order).to_column() if _is_flat(c) else c.take(order)
         for c in rows.columns
     ]
     return pa.record_batch(columns, schema=rows.schema)
 
 
-def _is_ids(column: pa.Array) -> bool:
-    is_stored_type = column.type in (pa.large_list(pa.uint16()), pa.large_list(pa.int32()))
-    return is_stored_type and not column.null_count and not column.values.null_count
+def _is_flat(column: pa.Array) -> bool:
+    return column.type in _FLAT_TYPES and not column.null_count and not column.values.null_count
 
 
 def runs(bounds: NDArray[np.int64], size: int) -> list[tuple[int, int]]:

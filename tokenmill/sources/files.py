@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tokenmill.errors import UsageError
+from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.sources.checksums import check_file, checksum_path
 from tokenmill.sources.crawls import check_crawl_extra
 from tokenmill.sources.file_formats import (
@@ -25,6 +26,7 @@ from tokenmill.storage import FileInfo, Options, Place, place_of
 from tokenmill.wording import listing
 
 _LOG = logging.getLogger("tokenmill")
+_HUB_ID = re.compile(r"[\w-]+/[\w-]+")
 _WILDCARD = re.compile(r"[*?\[]")
 _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names them
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)\b.*|dataset_infos?\.json")
@@ -161,14 +163,19 @@ def _match(place: Place, pattern: str, format_: FormatName | None) -> _Match:
     if not files:
         raise UsageError(
             f"No file matches {pattern}. Check the path; a glob matches files, not folders, "
-            f"and ** reaches into subfolders.{_prefix_advice(place, pattern)}"
+            f"and ** reaches into subfolders.{_path_advice(place, pattern)}"
         )
     return _Match(root, files, listed)
 
 
-def _prefix_advice(place: Place, pattern: str) -> str:
-    is_prefix = place.is_local and os.path.isfile(f"{pattern}.idx")
-    return " To read the .bin and .idx of this name, set format to megatron." if is_prefix else ""
+def _path_advice(place: Place, pattern: str) -> str:
+    if not place.is_local:
+        return ""
+    if os.path.isfile(f"{pattern}.idx"):
+        return " To read the .bin and .idx of this name, set format to megatron."
+    parent = os.path.dirname(pattern)
+    is_like_hub_id = _HUB_ID.fullmatch(os.path.relpath(pattern)) and not os.path.exists(parent)
+    return " For a dataset of the hub, use the key hub in a recipe." if is_like_hub_id else ""
 
 
 def _list_for_glob(place: Place, root: str, wanted: Sequence[str]) -> list[FileInfo]:
@@ -237,6 +244,12 @@ def _data_files(
         )
     data = by_format.pop(formats[0], []) if formats else []
     others = {names[info.path] for group in by_format.values() for info in group}
+    if not data and any(
+        path.endswith(".side") and DATASET_FILE.fullmatch(n) for path, n in names.items()
+    ):
+        raise UsageError(
+            f"{folder} is tokenized already. In a recipe, write from in place of path."
+        )
     if not data:
         raise UsageError(
             f"No file in {folder} is named like {wanted or 'a known format'}; it holds "

@@ -1,7 +1,10 @@
 """Bring the shapes that conversations are stored in to one: OpenAI's, without nulls."""
 
 import json
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from tokenmill.tokenizing.chat.errors import ChatError
 from tokenmill.tokenizing.chat.flags import is_switched_off
@@ -202,6 +205,8 @@ def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parsed(text: str, subject: str) -> Any:
+    with suppress(ValueError):  # msgspec is quicker, but refuses NaN, which Python writes.
+        return msgspec.json.decode(text)
     try:
         return json.loads(text)
     except ValueError as error:
