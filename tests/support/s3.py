@@ -24,6 +24,14 @@ def _moto():
     return create_backend_app("s3")
 
 
+@cache
+def _models(search_path=None):
+    """Each new client would otherwise parse megabytes of botocore's JSON again."""
+    from botocore.loaders import create_loader
+
+    return create_loader(search_path)
+
+
 def ask_moto(request):
     with _ONE_AT_A_TIME:
         reply = (
@@ -130,6 +138,7 @@ def s3(monkeypatch, tmp_path_factory):
     """Retries in this process do not pause, and the loader's cache is a new folder."""
     from tokenmill.storage import remote
 
+    monkeypatch.setattr("botocore.session.create_loader", _models)
     monkeypatch.setattr(remote, "_PAUSES", (0,) * len(remote._PAUSES))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     with S3() as server:
