@@ -12,6 +12,7 @@ from tokenmill.curation.passes import CorpusPass
 from tokenmill.pipelines.job import Job, Pass
 from tokenmill.runners.package import Versions, check_versions, versions
 from tokenmill.sources.source import PinnedSource
+from tokenmill.transforms.base import as_batches
 from tokenmill.transforms.corpus import CorpusTransform
 
 
@@ -77,8 +78,7 @@ class _Examples(beam.PTransform):
     def expand(self, start: beam.pvalue.PBegin) -> beam.PCollection:
         batches = start | self._read
         if self._expected:
-            check = beam.Map(_checked, self._expected).with_output_types(Batch)
-            batches |= "CheckVersions" >> check
+            batches = as_batches(batches | "CheckVersions" >> beam.Map(_checked, self._expected))
         return batches | transforms.Format._of(self._formatting)
 
 

@@ -38,6 +38,12 @@ class _BatchCoder(beam.coders.Coder):
 beam.coders.registry.register_coder(Batch, _BatchCoder)
 
 
+def as_batches(collection: beam.PCollection) -> beam.PCollection:
+    """Give it the coder above. Beam ignores `with_output_types` where type checks are off."""
+    collection.element_type = Batch
+    return collection
+
+
 class Transform(beam.PTransform):
     """Its constructor turns a user's arguments into plain objects, and hands those to `_set_up`.
 

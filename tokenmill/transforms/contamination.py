@@ -18,6 +18,7 @@ from tokenmill.errors import UsageError
 from tokenmill.settings import Location, convert
 from tokenmill.shards.ledger import Ledger, total
 from tokenmill.storage import Folder, Options, open_folder
+from tokenmill.transforms.base import as_batches
 from tokenmill.transforms.corpus import new_folder, remove_scratch
 from tokenmill.transforms.steps import StepTransform
 from tokenmill.wording import excerpt, printable
@@ -85,8 +86,7 @@ class Decontaminate(StepTransform):
         reporting = beam.Map(_report, step.names, AsIter(screened.counts))
         reported = start | "At the end" >> beam.Impulse() | "Report" >> reporting
         _ = reported | "RemoveScratch" >> beam.Map(remove_scratch, workspace, ())
-        screened.batches.element_type = Batch
-        return screened.batches
+        return as_batches(screened.batches)
 
 
 def _store(batch: Batch, folder: Folder) -> tuple[Any, NamedFile]:

@@ -9,13 +9,18 @@ import apache_beam as beam
 import msgspec
 from apache_beam.pvalue import AsIter
 
-from tokenmill.batch import Batch
 from tokenmill.curation.exact import ExactDedup
 from tokenmill.curation.passes import CorpusPass, CorpusStep
 from tokenmill.examples.derived import check_can_compare
 from tokenmill.settings import Location
 from tokenmill.storage import Folder, Options, open_folder
-from tokenmill.transforms.base import Transform, earlier_receipts, inputs_of, run_exchange
+from tokenmill.transforms.base import (
+    Transform,
+    as_batches,
+    earlier_receipts,
+    inputs_of,
+    run_exchange,
+)
 from tokenmill.transforms.derived import check_has_text, tables_of
 from tokenmill.work.workspace import Workspace, remove_empty_folders
 
@@ -66,7 +71,7 @@ class CorpusTransform(Transform):
         results = run_exchange(own, [*receipts, *earlier_receipts(start, own, self._earlier)])
         if self._again:
             batches = start | "Again" >> self._again(results)
-            return batches | "Apply" >> beam.Map(own.apply).with_output_types(Batch)
+            return as_batches(batches | "Apply" >> beam.Map(own.apply))
         kept = (
             results
             | "Missing" >> beam.Filter(lambda each: (each[0].unit, each[0].key[3]) not in done)
@@ -77,8 +82,7 @@ class CorpusTransform(Transform):
             # A side input is ready only once the bundles that read the spool cannot be retried.
             cleaning = beam.Map(remove_scratch, own.workspace, AsIter(kept.read))
             _ = start | beam.Impulse() | "RemoveScratch" >> cleaning
-        kept.batches.element_type = Batch
-        return kept.batches
+        return as_batches(kept.batches)
 
 
 def new_folder(scratch: Folder) -> Folder:

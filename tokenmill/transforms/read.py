@@ -20,7 +20,7 @@ from tokenmill.sources.rules import ReadRules, TextBy
 from tokenmill.sources.source import PinnedSource, SourceSettings, Tolerance, pin_source
 from tokenmill.sources.units import Task, plan_tasks, plan_units, workers_for
 from tokenmill.storage import Options
-from tokenmill.transforms.base import Transform, spread
+from tokenmill.transforms.base import Transform, as_batches, spread
 from tokenmill.writer.chunks import DEFAULT_CHUNK_TOKENS, batch_bytes_for
 from tokenmill.writer.sink import Input
 
@@ -158,8 +158,8 @@ class Read(Transform):
             tasks = plan_tasks(self._units, workers)
         # Rules can hold a large function, so they travel once instead of with every task.
         bare = [_with_rules(task, ReadRules(0)) for task in tasks]
-        reading = beam.FlatMap(_read, self._rules).with_output_types(Batch)
-        return spread(start, bare, self._after) | "Read" >> reading
+        reading = beam.FlatMap(_read, self._rules)
+        return as_batches(spread(start, bare, self._after) | "Read" >> reading)
 
 
 def rules_of(arguments: Mapping[str, Any]) -> ReadRules:

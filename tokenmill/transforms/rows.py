@@ -55,11 +55,11 @@ class BatchRows(Transform):
         )
         # A marker in every bucket yields its batch even if no row does, so none seems lost.
         markers = count | "Markers" >> beam.FlatMap(_markers)
-        return (
+        return as_batches(
             (rows | "Key" >> beam.Map(_keyed, AsSingleton(count)), markers)
             | beam.Flatten()
             | beam.GroupByKey()
-            | "Batch" >> beam.Map(batch, AsSingleton(count)).with_output_types(Batch)
+            | "Batch" >> beam.Map(batch, AsSingleton(count))
         )
 
 

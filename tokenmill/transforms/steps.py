@@ -21,7 +21,7 @@ from tokenmill.shards.index import TokenType
 from tokenmill.storage import Options
 from tokenmill.tokenizing.encoder import Delimiter, Encoder
 from tokenmill.tokenizing.tokenizer import load_tokenizer
-from tokenmill.transforms.base import Transform
+from tokenmill.transforms.base import Transform, as_batches
 from tokenmill.transforms.derived import check_has_text, tables_of
 
 
@@ -32,8 +32,7 @@ class StepTransform(Transform):
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         step = self._step if self._is_planned else self._fitted_to(batches)
-        applying = beam.ParDo(_Apply(step)).with_output_types(Batch)
-        return batches | type(self).__name__ >> applying
+        return as_batches(batches | type(self).__name__ >> beam.ParDo(_Apply(step)))
 
     def _fitted_to(self, batches: beam.PCollection) -> Step:
         """Allow for inputs that are tokenized already."""

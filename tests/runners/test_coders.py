@@ -1,0 +1,26 @@
+"""Beam samples the size of what passes between steps, and by default pickles it to do so."""
+
+import apache_beam as beam
+
+from tests.support.datasets import SMALL_TOKENIZER, documents, write_jsonl
+from tokenmill import Recipe
+from tokenmill.batch import Batch
+from tokenmill.pipelines.graph import add_job
+from tokenmill.pipelines.plan import plan_jobs
+from tokenmill.pipelines.resume import resumed
+from tokenmill.runners.engine import parse_options
+from tokenmill.storage import open_folder
+
+
+def test_a_recipe_never_pickles_a_batch(tmp_path, monkeypatch):
+    pickled = []
+    monkeypatch.setattr(
+        Batch, "__getstate__", lambda batch: pickled.append(batch.key) or vars(batch), False
+    )
+    source = {"path": write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in "aab"])}
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets={".": {"sources": [source], "dedup": True}})
+    (job,) = plan_jobs(recipe, open_folder(tmp_path / "out"), False, tmp_path)
+    with beam.Pipeline("FnApiRunner", parse_options([])) as pipeline:
+        add_job(resumed(job, 1), True, pipeline)
+    assert len(documents(tmp_path / "out")) == 2
+    assert pickled == []
