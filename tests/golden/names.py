@@ -4,6 +4,7 @@ Usage, to record a release: python -m tests.golden.names > tests/golden/vN/names
 """
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import json
@@ -15,11 +16,13 @@ from tokenmill.cli.arguments import build_parser
 MODULES = ["tokenmill", "tokenmill.transforms", "tokenmill.runners", "tokenmill.lightning"]
 _PRIVATE_CONSTRUCTORS = {"Batch", "Dataset", "TokenmillError"}
 _BATCH_FIELDS = {"key", "rows"}  # The manual calls a batch's other fields private.
+# Beam calls the first three, and the last one only refuses.
+_HOOKS = (".display_data", ".default_label", ".is_fnapi_compatible", "TokenLoader.__getitem__")
 
 
 def public_names():
     """One line for each, so that a later release must list every line of an earlier one."""
-    return sorted({*_python_names(), *_flags(), *_recipe_keys()})
+    return sorted({*_python_names(), *_trainer_names(), *_flags(), *_recipe_keys()})
 
 
 def _python_names():
@@ -31,6 +34,13 @@ def _python_names():
                 yield from _arguments(path, value)
             if inspect.isclass(value):
                 yield from _members(path, value)
+
+
+def _trainer_names():
+    """Read them from the source, since their module needs transformers."""
+    for statement in ast.parse((ROOT / "tokenmill/huggingface.py").read_text()).body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "__all__":
+            yield from (f"tokenmill.huggingface.{n}" for n in ast.literal_eval(statement.value))
 
 
 def _members(path, cls):
@@ -80,6 +90,8 @@ def _recipe_keys():
         for inner in (shape.get("items"), shape.get("additionalProperties")):
             yield from walk(inner, f"{path}[]") if isinstance(inner, dict) else ()
         yield from (f"{path}: {value}" for value in shape.get("enum", []))
+        if "default" in shape:
+            yield f"{path} defaults to {json.dumps(shape['default'])}"
         if isinstance(shape.get("type"), str):
             # Every integer is a number, so a key that comes to take fractions has lost nothing.
             kinds = ["integer", "number"] if shape["type"] == "number" else [shape["type"]]
@@ -89,4 +101,4 @@ def _recipe_keys():
 
 
 if __name__ == "__main__":
-    print("\n".join(public_names()))
+    print("\n".join(n for n in public_names() if not any(hook in n for hook in _HOOKS)))

@@ -64,8 +64,9 @@ def test_an_old_recipe_still_builds_the_same_bytes(job, tmp_path):
 
 
 def test_no_released_name_argument_flag_or_recipe_key_is_gone():
-    released = (work.FOLDER.parent / "names.txt").read_text().splitlines()
-    assert len(released) > 500
+    lists = [work.FOLDER.parents[1] / version / "names.txt" for version in ("v1", "v2")]
+    released = [name for path in lists for name in path.read_text().splitlines()]
+    assert len(released) > 1400
     # This default became None, which means the same for every argument that was released.
     widened = ["tokenmill.transforms.Read(text_by) defaults to 'file'"]
     assert sorted(set(released) - set(public_names())) == widened

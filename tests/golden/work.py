@@ -59,11 +59,11 @@ def recipe_of(job, url, appended=False):
 
 
 @contextmanager
-def input_server():
-    files = files_of(INPUTS)
+def input_server(folder=INPUTS):
+    files = files_of(folder)
 
     def answer(request):
-        reply, path = files(request), INPUTS / request.path.lstrip("/")
+        reply, path = files(request), folder / request.path.lstrip("/")
         if path.is_file():
             reply.headers["ETag"] = f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'
         return reply

@@ -1,0 +1,15 @@
+# Written by tokenmill.
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path:
+    - text-00000-b968a7d30509db6af605721dc97669be.parquet
+dataset_info:
+  features:
+  - name: text
+    dtype: string
+  - name: score
+    dtype: int64
+  - name: url
+    dtype: string
