@@ -23,6 +23,7 @@ from tokenmill.storage import Folder
 from tokenmill.writer import shuffle
 
 passes._BYTES_A_TASK, shuffle._BUCKET_BYTES, shuffle._FAN_OUT = 500 * 24, 4000, 2
+shuffle._LOCAL_FAN_OUT = 2
 write, fatal = Folder.write, Path(__file__).with_name("fatal")
 
 def write_and_die(self, name, *parts):
@@ -44,6 +45,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(shuffle, "_BUCKET_BYTES", 128)
     monkeypatch.setattr(shuffle, "_PARTITION_BYTES", 4000)
     monkeypatch.setattr(shuffle, "_FAN_OUT", 2)
+    monkeypatch.setattr(shuffle, "_LOCAL_FAN_OUT", 2)
 
 
 def write_hook(folder):

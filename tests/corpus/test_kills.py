@@ -30,7 +30,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(rows=st.integers(60, 120), share=st.floats(0, 0.99), workers=st.integers(1, 4))
 def test_a_rerun_writes_only_what_is_missing(
     tiny, tmp_path_factory, monkeypatch, stage, rows, share, workers

@@ -79,7 +79,7 @@ def test_dealing_and_slices_change_no_byte_but_the_seed_does(tiny, tmp_path, mon
     dealt = built("dealt")
     monkeypatch.setattr(spills, "_SLICE_BYTES", 64)
     assert contents(built("sliced")) == contents(dealt)
-    monkeypatch.setattr(shuffle, "_FAN_OUT", 1000)
+    monkeypatch.setattr(shuffle, "_LOCAL_FAN_OUT", 1000)
     assert contents(built("direct")) == contents(dealt)
     assert documents(built("other", seed=1)) != documents(dealt)
     assert sorted(documents(tmp_path / "other")) == sorted(documents(dealt)) == ids
@@ -146,7 +146,7 @@ def test_requests_and_memory_do_not_grow_as_batches_times_chunks(tmp_path, monke
     monkeypatch.setattr(spills, "_SLICE_BYTES", 256)
     monkeypatch.setattr(shuffle, "_BUCKET_BYTES", 8000)
     monkeypatch.setattr(shuffle, "_PARTITION_BYTES", 64_000)
-    monkeypatch.setattr(shuffle, "_FAN_OUT", 4)
+    monkeypatch.setattr(shuffle, "_LOCAL_FAN_OUT", 4)
     counts, held, read, fetched = Counter(), Counter(), LocalPlace.read, shuffle._fetched
 
     def counting(self, path, *where):

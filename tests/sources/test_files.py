@@ -72,3 +72,15 @@ def test_a_file_that_changes_after_planning_is_an_error(tmp_path):
     write_jsonl(path, [{"text": "longer"}])
     with pytest.raises(TokenmillError, match="changed while the job ran"):
         list(read_task(task))
+
+
+def test_three_common_mistakes_get_their_remedies(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"content": "a"}])
+    with pytest.raises(TokenmillError, match=r"name it as in --text '\{content\}'"):
+        build(tmp_path / "first", rows)
+    built = build(tmp_path / "first", {"path": rows, "text": "{content}"})
+    with pytest.raises(TokenmillError, match="write from in place of path"):
+        build(tmp_path / "second", built)
+    with pytest.raises(TokenmillError, match="use the key hub"):
+        build(tmp_path / "second", "HuggingFaceFW/fineweb")

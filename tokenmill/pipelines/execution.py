@@ -3,17 +3,21 @@
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenmill.curation.passes import CorpusPass
 from tokenmill.errors import WorkGoneError
+from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.parts import Assignment
 from tokenmill.pipelines.resume import is_committed, is_up_to_date, resumed
 from tokenmill.runners.engine import Engine, Graph, WorkerLostError
+from tokenmill.runners.local.saved import SavedBytes
 from tokenmill.runners.progress import Meter, show_progress, tell
 from tokenmill.shards.index import DamageError
 from tokenmill.tokenizing.backend import IS_FAST, SLOW_NOTICE
@@ -128,11 +132,23 @@ def _execute(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
     def add(job: Job, pipeline: Any) -> None:
         from tokenmill.pipelines.graph import add_job  # It imports Beam, as the workers now do.
 
+        with suppress(OSError):  # Without room for a copy, the graph carries the tokenizer.
+            job = _with_saved_tokenizer(job, Path(folder)) if engine.is_local else job
         add_job(job, not engine.is_local, pipeline)
 
     warm_ups = _warm_ups([job for job in jobs if job.passes[-1].tasks])
     parts = [partial(add, job) for job in jobs]
-    return engine.run(Graph(parts, warm_ups, _LOG.info if quiet else tell))
+    with TemporaryDirectory(prefix="tokenmill-") as folder:
+        return engine.run(Graph(parts, warm_ups, _LOG.info if quiet else tell))
+
+
+def _with_saved_tokenizer(job: Job, folder: Path) -> Job:
+    step = job.steps.get("Tokenize")
+    if not isinstance(step, ExampleEncoder) or not (tokenizer := step.encoder.tokenizer):
+        return job
+    saved = replace(tokenizer, definition=SavedBytes.save(tokenizer.definition, folder))
+    step = replace(step, encoder=replace(step.encoder, tokenizer=saved))
+    return replace(job, steps=job.steps | {"Tokenize": step})
 
 
 def _warm_ups(jobs: Sequence[Job]) -> list[Callable[[], object]]:

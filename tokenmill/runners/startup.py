@@ -13,9 +13,10 @@ WORKER_SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # One heap that keeps its pages, or each batch would spend a third of its time faulting them in.
+    # Buffers of many megabytes stay out of it, since the holes that they leave cost 60 MB or more.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 27),
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 22),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
 }
 # Beam imports these if they are installed. A recipe uses none of them through Beam.

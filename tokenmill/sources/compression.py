@@ -7,7 +7,8 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from threading import get_ident
 from typing import Any, BinaryIO
 
 import zstandard
@@ -87,7 +88,7 @@ def decompressed_whole(data: bytes, most: int) -> bytes | None:
         return data if len(data) <= most else None
     with suppress(zstandard.ZstdError):  # twice as quick, for one frame that states its size
         if decompress is _zstd_pieces and 0 < zstandard.frame_content_size(data) <= most:
-            return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+            return _zstd_context(get_ident()).decompress(data, allow_extra_data=False)
     try:
         for piece in decompress(io.BytesIO(data)):
             pieces.append(piece)
@@ -96,6 +97,12 @@ def decompressed_whole(data: bytes, most: int) -> bytes | None:
     except (EOFError, *_CORRUPT):
         return None
     return b"".join(pieces)
+
+
+@lru_cache(maxsize=16)
+def _zstd_context(thread: int) -> zstandard.ZstdDecompressor:
+    """Keep one for each thread, since a new one costs half as much as a small file does."""
+    return zstandard.ZstdDecompressor()
 
 
 def _decompressor(stream: BinaryIO) -> _Decompress | None:

@@ -45,6 +45,7 @@ from tokenmill.writer.spills import (
 
 _LEVELS = 2  # of partitioning, at most
 _FAN_OUT = 32  # A spill is read for no more ranges or buckets than this, while the levels allow.
+_LOCAL_FAN_OUT = 128  # On a disk, small reads cost less than another copy of all the tokens.
 _PARTITION_BYTES = 1 << 26
 _THREADS = 8
 
@@ -133,7 +134,7 @@ class Shuffle:
         rounds: dict[str, Round] = {}
         for level in range(_LEVELS, 0, -1):
             rounds[f"partition {level}"] = partial(self._partition, level)
-            rounds[f"join {level}"] = partial(_join, level)
+            rounds[f"join {level}"] = partial(_join, level, self._fan_out)
         return rounds | {"gather": self._gather}
 
     def start(self, receipts: Sequence[ChunkReceipt]) -> Iterator[Message]:
@@ -146,7 +147,11 @@ class Shuffle:
             documents = sum(receipt.splits[split].ledger.documents for receipt in receipts)
             chunks, each = _chunk_counts(weight, documents, room, self.chunk_tokens)
             buckets = Buckets(split, content.pack_length, chunks, each, 0, ceil(chunks / each))
-            yield from _plan(_Spills(buckets, spills), _LEVELS)
+            yield from _plan(_Spills(buckets, spills), _LEVELS, self._fan_out)
+
+    @property
+    def _fan_out(self) -> int:
+        return _LOCAL_FAN_OUT if self.workspace.scratch.place.is_local else _FAN_OUT
 
     def _partition(self, level: int, tasks: Iterable[_Fetch]) -> Iterator[Message]:
         (task,), scratch = tasks, self.workspace.scratch
@@ -193,10 +198,10 @@ def _chunk_counts(weight: int, documents: int, room: int, chunk_tokens: int) -> 
     return chunks, max(1, min(room // chunk_tokens, _BUCKET_DOCUMENTS * chunks // documents))
 
 
-def _plan(whole: _Spills, level: int) -> Iterator[Message]:
+def _plan(whole: _Spills, level: int, fan_out: int) -> Iterator[Message]:
     """Send some buckets to the first level of partitioning that they need, or to be gathered."""
     buckets = whole.buckets
-    while level and len(buckets) <= _FAN_OUT**level:
+    while level and len(buckets) <= fan_out**level:
         level -= 1
     count = ceil(len(buckets) ** (1 / (level + 1)))
     edges = [buckets.first + len(buckets) * number // count for number in range(count + 1)]
@@ -212,11 +217,11 @@ def _plan(whole: _Spills, level: int) -> Iterator[Message]:
             yield message(f"partition {level}", f"{some.name} {ordinal}", task)
 
 
-def _join(level: int, parts: Iterable[_Spills]) -> Iterator[Message]:
+def _join(level: int, fan_out: int, parts: Iterable[_Spills]) -> Iterator[Message]:
     """Join the spills of one range. Source order is kept, since it settles equal keys."""
     ordered = sorted(parts, key=lambda part: part.ordinal)
     spills = [spill for part in ordered for spill in part.spills]
-    return _plan(_Spills(ordered[0].buckets, spills), level - 1)
+    return _plan(_Spills(ordered[0].buckets, spills), level - 1, fan_out)
 
 
 def _fetched(task: _Fetch, scratch: Folder) -> pa.RecordBatch:
