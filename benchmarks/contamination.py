@@ -125,7 +125,7 @@ def main(megabytes):
             [name, f"{size:.1f}", f"{speeds[-1]:.2f}", found, len(dropped - planted.keys())]
         )
     table(["", "MB", "MB a CPU-second", "Planted items found", "Other pages dropped"], rows)
-    print(f"tokenmill is {speeds[0] / speeds[1]:.0f} times as fast. The target is 100.")
+    print(f"tokenmill is {speeds[0] / speeds[1]:.0f} times as fast.")
     if missed := Counter(name for row, name in planted.items() if row in own[1]):
         raise SystemExit(f"Some planted items were not found: {dict(missed)}")
 

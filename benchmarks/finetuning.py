@@ -73,7 +73,7 @@ def chats():
             *map(str, [FOLDER / "chats.jsonl", output]),
         ],
     }
-    costs = in_turn(commands, output, rounds=1)
+    costs = in_turn(commands, output, rounds=3)
     peer = list(costs.values())[-1].seconds
     table(
         [f"{CHATS:,} chats of {TURNS} turns, 2 workers", "Seconds", "Speed"],

@@ -55,7 +55,7 @@ def signing(texts):
     table(
         [f"Signatures of {megabytes:.0f} MB, with shingling", "Minima", "MB a CPU-second", "Ratio"],
         [
-            ["tokenmill", 512, f"{megabytes / ours:.0f}", f"{daft / ours:.1f}x (target: 4x)"],
+            ["tokenmill", 512, f"{megabytes / ours:.0f}", f"{daft / ours:.1f}x"],
             ["Daft", 112, f"{megabytes / daft:.0f}", "1x"],
         ],
     )
@@ -122,15 +122,14 @@ def decisions(pages):
     found = sum(a in gone or b in gone for a, b in close)
     best = [max([0, *(v for n, v in similar[row].items() if n not in gone)]) for row in gone]
     table(
-        [f"{len(texts):,} texts, of which {len(gone):,} went", "Result", "Target"],
+        [f"{len(texts):,} texts, of which {len(gone):,} went", "Result"],
         [
             [
                 f"Of {len(close):,} pairs above 0.9, those not both kept",
                 f"{found / len(close):.2%}",
-                "99%",
             ],
-            ["Removed though under 0.65 to every kept text", sum(v < 0.65 for v in best), 0],
-            ["The least similarity of a removed text to a kept one", f"{min(best):.3f}", ""],
+            ["Removed though under 0.65 to every kept text", sum(v < 0.65 for v in best)],
+            ["The least similarity of a removed text to a kept one", f"{min(best):.3f}"],
         ],
     )
 
@@ -155,7 +154,7 @@ def growth(page, count):
         kept = len(open_dataset(FOLDER / "data/web"))
         rows.append([name, *figures, f"{costs[1].seconds / costs[0].seconds:.1f}x", f"{kept:,}"])
     sizes = [f"{count // 10:,}", f"{count:,}"]
-    table(["Copies of 100 words", *sizes, "Time (target: 11x)", "Kept"], rows)
+    table(["Copies of 100 words", *sizes, "Time", "Kept"], rows)
 
 
 def main(count=1_000_000):

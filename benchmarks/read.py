@@ -33,7 +33,6 @@ def main(rounds=5):
         ["Local, one epoch, with labels", "Million tokens/s", "Against litdata's best"],
         [[name, f"{speed:.0f}", f"{speed / best:.2f}x"] for name, speed in speeds.items()],
     )
-    return speeds["tokenmill"], best, speeds["bare gather"]
 
 
 if __name__ == "__main__":

@@ -1,12 +1,19 @@
-"""The whole `tokenmill tokenize` command: against its peers, on other shapes, and at ten times."""
+"""The whole `tokenmill tokenize` command: against its peers, on other shapes, and at ten times.
+
+It also draws the chart of docs/performance.md.
+
+Usage: python -m benchmarks.write [ROUNDS]
+"""
 
 import sys
 
+from benchmarks.chart import bar_chart
 from benchmarks.corpus import corpus
 from benchmarks.measure import GPT2, ROOT, WORK, in_turn, python, table, tokenize, tokenizer_file
 from benchmarks.shapes import shaped
 
 OUTPUT = WORK / "output"
+CORPUS_MEGABYTES = 577
 BARE, OURS, WITH_DEDUP = "bare loop", "tokenmill", "tokenmill, with dedup and shuffle"
 LITDATA, DATASETS, DATATROVE = "litdata optimize", "datasets.map", "datatrove"
 SHAPES = {
@@ -36,22 +43,24 @@ def on_the_corpus(rounds=5):
     commands[DATASETS] = peer("peers", "datasets", corpus())
     costs = in_turn(commands, OUTPUT, rounds)
     slow = [ROOT / ".venv-datatrove/bin/python", *peer("peer_datatrove", corpus())[1:]]
-    return shown("580 MB", costs | in_turn({DATATROVE: slow}, OUTPUT, 1))
+    costs |= in_turn({DATATROVE: slow}, OUTPUT, 1)
+    show("580 MB", costs)
+    rates = {name: CORPUS_MEGABYTES / cost.seconds for name, cost in costs.items()}
+    title = "MB of JSON Lines a second: whole command, 2 workers, GPT-2"
+    chart = bar_chart(title, rates, lambda name: name.startswith(OURS))
+    (ROOT / "docs/performance.svg").write_text(chart)
 
 
 def at_ten_times(rounds=3):
-    commands = own_commands(shaped("tenfold"))
-    once = in_turn({WITH_DEDUP: commands.pop(WITH_DEDUP)}, OUTPUT, 1)
-    return shown("5.8 GB", in_turn(commands, OUTPUT, rounds) | once)
+    show("5.8 GB", in_turn(own_commands(shaped("tenfold")), OUTPUT, rounds))
 
 
-def shown(size, costs):
+def show(size, costs):
     rows = [
         [name, f"{seconds:.1f}", f"{seconds / costs[BARE].seconds:.2f}x", f"{megabytes:.0f} MB"]
-        for name, (seconds, megabytes) in costs.items()
+        for name, (seconds, megabytes, _) in costs.items()
     ]
     table([f"{size}, 2 workers", "Seconds", "Against the bare loop", "Largest process"], rows)
-    return costs
 
 
 if __name__ == "__main__":
