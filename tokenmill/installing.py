@@ -117,9 +117,9 @@ def _installed(name: str, file: str) -> str:
     """Read one of the installer's records of a package. A missing one is empty."""
     from importlib import metadata  # This takes long enough to delay every command.
 
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.distribution(name).read_text(file) or ""
-    return ""
+    # A build leaves an egg-info in the checkout, which may be found first and has no such records.
+    installs = (each for each in metadata.distributions(name=name) if each.read_text("METADATA"))
+    return next((each.read_text(file) or "" for each in installs), "")
 
 
 def _has(extra: str) -> bool:

@@ -1,6 +1,6 @@
 import gzip
 import zlib
-from itertools import accumulate
+from itertools import accumulate, count
 
 import brotli
 import pytest
@@ -98,7 +98,7 @@ def test_a_wet_file_gives_its_texts_with_no_step_and_no_notice(tmp_path):
         b"HTTP/1.1 100 Continue\r\n\r\n" + reply(BODY),
         b"HTTP/2 200\r\ncontent-type: text/html\r\n\r\n" + BODY,
     ],
-    ids=range(16),
+    ids=count(),
 )
 def test_a_body_is_read_however_it_was_sent(tmp_path, block):
     rows, account = read_one(tmp_path, record("response", block))
@@ -127,7 +127,7 @@ RUSSIAN = "Съешь же ещё этих мягких французских �
         ("<p>日本語", "iso2022_jp", "text/html; charset=iso-2022-jp"),
         ("<p>喆😀", "gb18030", "text/html; charset=gb2312"),
     ],
-    ids=range(14),
+    ids=count(),
 )
 def test_a_page_is_decoded_by_its_header_or_its_meta_tag_or_its_bytes(
     tmp_path, html, encoding, kind
@@ -172,7 +172,7 @@ def test_invalid_bytes_are_counted_or_refused_and_encoding_overrules_the_page(tm
         (response(gzip.compress(BODY * 100), "Content-Encoding: gzip"), "too_large"),
         (response(brotli.compress(BODY * 100), "Content-Encoding: br"), "too_large"),
     ],
-    ids=range(22),
+    ids=count(),
 )
 def test_what_is_no_page_is_dropped_under_its_own_reason(tmp_path, one, reason):
     path = write_crawl(tmp_path / "a.warc", [one, response(BODY)])
@@ -237,7 +237,7 @@ def test_a_cut_anywhere_inside_a_record_is_damage_and_skip_keeps_the_whole_pages
         (response(BODY).replace(b"Content-Length", b"Length"), "header of record 2 is cut"),
         (response(BODY)[:-100], "truncated inside record 2"),
     ],
-    ids=range(4),
+    ids=count(),
 )
 def test_damage_names_its_record(tmp_path, rest, cause):
     with pytest.raises(TokenmillError, match=cause):

@@ -90,3 +90,13 @@ def test_a_tool_keeps_all_that_it_was_installed_with(install, tmp_path):
     own = ["--editable", f"{checkout}[crawl,s3]"]
     assert command_for("crawl") == ["uv", "tool", "install", *others, *own]
     assert "uv tool install --reinstall " in own_environment()
+
+
+def test_what_a_build_left_in_the_checkout_does_not_hide_the_install(
+    install, tmp_path, monkeypatch
+):
+    install(modules=["pip"])
+    (left := tmp_path / "checkout" / "tokenmill.egg-info").mkdir(parents=True)
+    (left / "PKG-INFO").write_text("Name: tokenmill\n")
+    monkeypatch.syspath_prepend(left.parent)
+    assert command_for("gcs")[-1] == "google-cloud-storage>=3.0"
