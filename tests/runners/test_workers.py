@@ -1,5 +1,6 @@
 """What remote workers are sent, and what becomes of their failures."""
 
+import base64
 import re
 import tomllib
 import traceback
@@ -9,12 +10,14 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import grpc
+import psutil
 import pytest
 from apache_beam.portability.api import beam_fn_api_pb2 as api
 from apache_beam.portability.api import beam_fn_api_pb2_grpc as services
 
 from benchmarks.plan import LIMIT, graph_bytes
 from tests.support.datasets import SMALL_TOKENIZER, build, write_jsonl
+from tests.with_flink.cluster import until
 from tokenmill.errors import TokenmillError
 from tokenmill.runners.failures import failure_of_step
 from tokenmill.runners.package import check_versions, versions, wheel
@@ -48,6 +51,43 @@ def test_a_pool_with_another_python_says_so():
         request = api.StartWorkerRequest(params={"python": "3.0"})
         error = services.BeamFnExternalWorkerPoolStub(channel).StartWorker(request).error
     assert "submitted with 3.0" in str(failure_of_step([f"java.lang.Exception: {error}"]))
+
+
+def package_whose_workers_wait(name, notes):
+    """Stand in for a job's code. Each worker notes its process, and ends once that note is gone."""
+    harness = f"""
+import os, pathlib, time
+def main(address, worker):
+    note = pathlib.Path({str(notes)!r}, f"{name} {{worker}} {{os.getppid()}} {{os.getpid()}}")
+    note.touch()
+    while note.exists():
+        time.sleep(0.02)
+"""
+    with ZipFile(buffer := BytesIO(), "w") as archive:
+        for module in ("__init__", "transforms", "runners/__init__"):
+            archive.writestr(f"tokenmill/{module}.py", "")
+        archive.writestr("tokenmill/runners/startup.py", "def import_beam(lean): pass")
+        archive.writestr("tokenmill/runners/harness.py", harness)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def test_a_pools_workers_run_their_own_jobs_code_and_end_with_the_pool(tmp_path):
+    old, new = (package_whose_workers_wait(name, tmp_path) for name in ("old", "new"))
+    with worker_pool() as address, grpc.insecure_channel(address) as channel:
+        for worker, package in {"a": old, "b": old, "c": new}.items():
+            request = api.StartWorkerRequest(worker_id=worker, params={"package": package})
+            assert not services.BeamFnExternalWorkerPoolStub(channel).StartWorker(request).error
+        until(lambda: len(list(tmp_path.iterdir())) == 3)
+        notes = sorted(tmp_path.iterdir())
+        names, workers, parents, processes = zip(*(n.name.split() for n in notes), strict=True)
+        assert (names, workers) == (("new", "old", "old"), ("c", "a", "b"))
+        assert parents[0] != parents[1] == parents[2]
+
+        for note in notes[1:]:
+            note.unlink()
+        until(lambda: psutil.Process(int(parents[1])).status() == psutil.STATUS_ZOMBIE)
+        assert psutil.pid_exists(int(processes[0]))
+    assert not any(psutil.pid_exists(int(each)) for each in (*parents, *processes))
 
 
 @pytest.mark.parametrize(

@@ -32,5 +32,5 @@ def _end_with_pool() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # The pools of earlier releases start a worker in this way.
     main(*sys.argv[1:])

@@ -5,6 +5,7 @@ worker block once it has printed enough, and brings it no code.
 """
 
 import base64
+import json
 import os
 import re
 import subprocess
@@ -40,7 +41,8 @@ class _Workers(services.BeamFnExternalWorkerPoolServicer):
     def __init__(self, packages: Path, quiet: bool) -> None:
         self._errors = subprocess.DEVNULL if quiet else None
         self._packages, self._lock = packages, threading.Lock()
-        self._running: dict[tuple[str, str], subprocess.Popen[bytes]] = {}
+        self._parents: list[subprocess.Popen[bytes]] = []
+        self._package: str | None = None
 
     def StartWorker(self, request: Any, _: object) -> Any:
         if (wanted := request.params.get("python", PYTHON)) != PYTHON:
@@ -48,19 +50,9 @@ class _Workers(services.BeamFnExternalWorkerPoolServicer):
                 error=f"This worker pool has Python {PYTHON}, but the job was submitted with "
                 f"{wanted}. Use the same on both sides."
             )
-        key = request.control_endpoint.url, request.worker_id
         with self._lock:
-            self._running = {k: each for k, each in self._running.items() if each.poll() is None}
-            path = [self._unpacked(request.params.get("package")), os.environ.get("PYTHONPATH")]
-            self._running[key] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenmill.runners.harness", *key],
-                env=WORKER_SETTINGS
-                | os.environ
-                | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
-                stdin=subprocess.PIPE,
-                stderr=self._errors,
-                start_new_session=True,  # Ctrl-C reaches only the pool
-            )
+            parent = self._parent_for(request.params.get("package"))
+            _tell(parent, json.dumps([request.control_endpoint.url, request.worker_id]))
         return api.StartWorkerResponse()
 
     def StopWorker(self, request: Any, _: object) -> Any:
@@ -69,9 +61,26 @@ class _Workers(services.BeamFnExternalWorkerPoolServicer):
 
     def stop_all(self) -> None:
         with self._lock:
-            for worker in self._running.values():
-                worker.kill()
-                worker.communicate()
+            for parent in self._parents:
+                parent.communicate()  # With its input closed, it ends its workers.
+
+    def _parent_for(self, package: str | None) -> "subprocess.Popen[bytes]":
+        """Keep one parent ready, with the latest job's code. Others end with their last worker."""
+        if self._parents and self._parents[-1].poll() is None:
+            if package == self._package:
+                return self._parents[-1]
+            _tell(self._parents[-1], "")
+        path = [self._unpacked(package), os.environ.get("PYTHONPATH")]
+        parent = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("harness_parent.py")],
+            env=WORKER_SETTINGS | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+            stdin=subprocess.PIPE,
+            stderr=self._errors,
+            start_new_session=True,  # Ctrl-C reaches only the pool.
+        )
+        self._parents = [*(each for each in self._parents if each.poll() is None), parent]
+        self._package = package
+        return parent
 
     def _unpacked(self, package: str | None) -> str | None:
         if package is None:
@@ -80,6 +89,12 @@ class _Workers(services.BeamFnExternalWorkerPoolServicer):
         if not folder.exists():
             ZipFile(BytesIO(base64.b64decode(package))).extractall(folder)
         return str(folder)
+
+
+def _tell(parent: "subprocess.Popen[bytes]", line: str) -> None:
+    assert parent.stdin is not None
+    parent.stdin.write(f"{line}\n".encode())
+    parent.stdin.flush()
 
 
 @contextmanager
