@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 # Before any cloud client is imported: none may look for a metadata server or real credentials.
 os.environ.update(
@@ -8,6 +9,8 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
+# Many tests have a cache folder of their own, where each would compile the kernels again.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / "build"))
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -46,6 +46,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_sources_steps_run_before_its_datasets_and_before_dedup(folder):
     write_files(folder / "test", [[{"text": "held"}]])
     own = {"sources": [{"path": "in", "clean": [{"function": "steps.py:lower"}]}]}

@@ -56,6 +56,7 @@ def ids_source(folder, files, **keys):
     return {"path": write_files(folder, rows), "input_ids": "ids", **keys}
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     sources=st.lists(st.tuples(FILES, st.integers(1, 2)), min_size=1, max_size=3),

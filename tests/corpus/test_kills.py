@@ -29,6 +29,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @settings(max_examples=3)
 @given(rows=st.integers(60, 120), share=st.floats(0, 0.99), workers=st.integers(1, 4))

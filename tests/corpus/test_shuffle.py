@@ -37,6 +37,7 @@ def sorted_sources(folder, lengths, count):
     ]
 
 
+@pytest.mark.slow
 @given(
     lengths=st.lists(st.integers(2, 12), min_size=1, max_size=80),
     packed=st.booleans(),
@@ -70,6 +71,7 @@ def test_masks_columns_and_rows_move_with_their_documents(
         assert np.diff(arrays["header"][1:][arrays["packs"]]).max() <= 16 * 4
 
 
+@pytest.mark.slow
 def test_dealing_and_slices_change_no_byte_but_the_seed_does(tiny, tmp_path, monkeypatch):
     ids = [[n] * (1 + n % 7) for n in range(200)]
 
@@ -141,6 +143,7 @@ def test_cuts_are_even_to_within_a_document():
     assert np.ptp(np.diff(bounds[even_cuts(bounds, 10_000, 1)])) < 2 * 50
 
 
+@pytest.mark.slow
 def test_requests_and_memory_do_not_grow_as_batches_times_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.pipelines.plan.batch_bytes_for", lambda chunk_tokens: 8000)
     monkeypatch.setattr(spills, "_SLICE_BYTES", 256)

@@ -53,6 +53,7 @@ def check_equals_a_lone_job(s3, keys, folder):
     assert contents(s3.download("out", folder / "out")) == contents(folder / "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "path"),
     [
@@ -73,6 +74,7 @@ def test_a_job_that_is_overtaken_returns_the_same_dataset(s3, keys, tmp_path, me
     check_equals_a_lone_job(s3, keys, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_says_that_it_was_overtaken(s3, keys, tmp_path):
     (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(keys))
     overtake(s3, keys, "GET", "scratch/spill-")

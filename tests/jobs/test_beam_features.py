@@ -69,6 +69,7 @@ def finish(batches, output, **settings):
     return result
 
 
+@pytest.mark.slow
 def test_dedup_after_a_step_of_ones_own_gives_a_recipes_bytes(pipeline, tmp_path):
     def lower(batch):
         (tmp_path / f"ran-{batch.key.source}").touch(exist_ok=False)
@@ -92,6 +93,7 @@ def test_dedup_after_a_step_of_ones_own_gives_a_recipes_bytes(pipeline, tmp_path
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_two_dedups_share_a_scratch_folder_and_later_errors_still_name_the_row(pipeline, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": t} for t in ["a"] * 30 + ["b " * 99]])
     once = pipeline | Read(path, batch_bytes=100) | Format() | Dedup(tmp_path)
@@ -100,6 +102,7 @@ def test_two_dedups_share_a_scratch_folder_and_later_errors_still_name_the_row(p
         pipeline.run().wait_until_finish()
 
 
+@pytest.mark.slow
 def test_one_dedup_serves_two_branches_and_any_source_number(pipeline, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"q": q, "a": a} for q, a in ("ax", "ay", "by")])
     rows, dedup = pipeline | Read(path, source=-1), Dedup(tmp_path)

@@ -32,6 +32,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_recipe_runs_from_its_own_folder_and_python_finds_it_finished(folder, capsys):
     assert cli("run", folder / "recipe.yaml", "--workers", 1, cwd="/").returncode == 0
     assert documents(folder / "data/web/train") == [*stored(["T: one"]), [1, 2, 3]]
@@ -41,6 +42,7 @@ def test_a_recipe_runs_from_its_own_folder_and_python_finds_it_finished(folder, 
     assert built["plain"][0].tolist() == own_ids("one")
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_keeps_its_logging(folder):
     script = f"""
 import logging, tokenmill
@@ -56,6 +58,7 @@ print(len(tokenmill.run(recipe, output="a folder", quiet=True)["d"]), logging.ge
     assert (result.stdout, result.stderr) == ("1 []\n", "")
 
 
+@pytest.mark.slow
 def test_tokenize_takes_a_typed_line_break_dedup_a_shuffle_and_beams_own_options(tmp_path):
     texts = sentences(20)
     path = write_jsonl(tmp_path / "in.jsonl", [{"title": "T", "text": text} for text in texts * 2])

@@ -75,6 +75,7 @@ class Midway:
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 5])
 def test_any_number_of_workers_gives_the_same_bytes(inputs, clean, tmp_path, workers):
     result = cli(*arguments(inputs, tmp_path, workers))
@@ -112,6 +113,7 @@ def test_a_stopped_job_finishes_only_what_is_missing(inputs, clean, tmp_path, fa
     assert finished.items() < receipts(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_and_a_finished_one_changes_nothing(inputs, clean, tmp_path):
     job = Midway(inputs, tmp_path)
     second = cli(*arguments(inputs, tmp_path), "--eos", "false", "--overwrite")
@@ -127,6 +129,7 @@ def test_a_second_run_is_refused_and_a_finished_one_changes_nothing(inputs, clea
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == times
 
 
+@pytest.mark.slow
 def test_a_full_disk_names_the_file_and_leaves_no_partial_chunk(inputs, clean, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
@@ -141,6 +144,7 @@ def test_a_full_disk_names_the_file_and_leaves_no_partial_chunk(inputs, clean, t
     assert contents(build(tmp_path, inputs, chunk_tokens=100_000)) == clean
 
 
+@pytest.mark.slow
 def test_a_bad_row_ends_the_job_at_once_with_an_empty_home(inputs, tmp_path):
     folder, home = tmp_path / "in", tmp_path / "home"
     home.mkdir()
@@ -159,6 +163,7 @@ def test_a_bad_row_ends_the_job_at_once_with_an_empty_home(inputs, tmp_path):
     assert list(home.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_no_port_is_opened(inputs, tmp_path):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))

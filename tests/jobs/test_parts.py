@@ -80,6 +80,7 @@ def receipts_in(paths):
     return [path for path in paths if "/receipts/" in path and "/earlier-" not in path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "numbers"), list(zip(JOBS, cycle([(0, 1, 2), (3, 1, 2)]))))
 def test_one_array_for_each_pass_does_every_batch_once(tiny, tmp_path, writes, kind, numbers):
     recipe, passes = recipe_of(tmp_path, kind), JOBS[kind][2]

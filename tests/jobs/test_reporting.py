@@ -35,6 +35,7 @@ def test_a_wrong_flag_is_refused_even_with_nothing_to_do(rows, tmp_path, flags):
     assert (done.returncode, done.stderr.startswith(f"error: {flags[0]} ")) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_job_runs_with_its_standard_streams_closed(rows, tmp_path):
     job = command("tokenize", rows, "--tokenizer", SMALL_TOKENIZER, "--output", tmp_path / "out")
     assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *job]).returncode == 0

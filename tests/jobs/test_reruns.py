@@ -118,6 +118,7 @@ def test_overwrite_redoes_everything(job):
     assert job.run(overwrite=True) == job.run(overwrite=True) == ["a.jsonl", "c.jsonl", "e.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_write_leaves_a_whole_dataset_and_resumes(job, tmp_path, monkeypatch):
     add_file(job.inputs, "f.jsonl", 8, count=2)
     settings = {"eos": False, "chunk_tokens": 20_000}

@@ -50,6 +50,7 @@ def test_write_chunks_shuffles_as_a_recipe_does(source, tmp_path):
     assert contents(tmp_path / "out") == contents(recipe)
 
 
+@pytest.mark.slow
 def test_dicts_give_the_same_bytes_in_any_order(tmp_path):
     for name, texts in {"a": TEXTS[:10], "b": TEXTS[9::-1]}.items():
         run(
@@ -135,6 +136,7 @@ def test_an_existing_dataset_is_refused_when_the_transform_is_made(source, tmp_p
         WriteChunks(build(tmp_path / "out", source))
 
 
+@pytest.mark.slow
 def test_the_local_runner_keeps_metrics_and_reports_a_steps_error(source, tmp_path):
     def count(batch):
         Metrics.counter("test", "rows").inc(len(batch))

@@ -54,6 +54,7 @@ def test_a_cleaned_crawl(commands, tmp_path):
     assert re.findall(r"row (\d+)", listed) == ["24"]  # Each page has three records.
 
 
+@pytest.mark.slow
 def test_fine_tuning_with_an_export(commands):
     rows = [{"question": f"Why {number}?", "answer": "Because."} for number in range(60)]
     write_jsonl(Path("qa.jsonl"), rows)

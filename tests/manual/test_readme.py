@@ -23,6 +23,7 @@ def test_ci_runs_the_first_commands():
     assert [line for line in commands if line.partition("#")[0].strip() not in steps] == []
 
 
+@pytest.mark.slow
 def test_pretraining():
     texts = sentences(1200)
     write_jsonl(Path("raw/part-0.jsonl.zst"), [{"text": text} for text in texts])

@@ -73,6 +73,7 @@ LEG = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=5, deadline=None, derandomize=True)
 @given(st.lists(LEG, min_size=2, max_size=4), st.booleans(), st.integers(0, 99))
 @example([({"large": 1}, 2048, 10**6), ({"large": 1}, 70_000, 0)], True, 0)

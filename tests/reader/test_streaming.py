@@ -45,12 +45,14 @@ def fetched_share(folder, weights, world_size, **options):
     return server.bytes_sent() / stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "position_ids"), [(2, False), (64, False), (16, True)])
 def test_all_ranks_together_fetch_little_more_than_the_dataset(tmp_path, world_size, position_ids):
     numbered(tmp_path / "data", [[100] * (2**23 // 100)], dtype="uint16")
     assert fetched_share(tmp_path, {"data": 1}, world_size, position_ids=position_ids) <= 1.2
 
 
+@pytest.mark.slow
 def test_ranks_of_a_mixture_fetch_only_their_own_parts(tmp_path):
     numbered(tmp_path / "a", [2**23], dtype="uint16")
     numbered(tmp_path / "b", [2**23] * 2, dtype="uint16")

@@ -27,6 +27,7 @@ def epochs_of(batches, epochs):
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.integers(1, 4),

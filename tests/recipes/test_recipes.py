@@ -28,6 +28,7 @@ def run_recipe(name, output, **locations):
     return run(recipe, output=output, workers=2)
 
 
+@pytest.mark.slow
 def test_tinyllama(hub, s3, tmp_path):
     web, held_out, code = sentences(300, 0), sentences(20, 1), sentences(100, 2)
 
@@ -62,6 +63,7 @@ def test_tinyllama(hub, s3, tmp_path):
     assert drawn == pytest.approx(306, abs=3)
 
 
+@pytest.mark.slow
 def test_hub_mix(hub, tmp_path):
     def one_file(repo, **cells):
         hub.publish(repo, {"data/train-00000-of-00001.parquet": as_parquet([cells])})
@@ -162,6 +164,7 @@ def test_open_llama(tmp_path):
     assert len(set(rows)) == len(rows) == 4 * len(ranks[0]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "held_out"),
     [("govreport", ["test"]), ("govreport-whole-train", ["validation", "test"])],

@@ -29,6 +29,7 @@ def as_tensor(document):
     return torch.tensor(document, dtype=torch.int32)
 
 
+@pytest.mark.slow
 def test_we_read_what_optimize_wrote(tmp_path, monkeypatch):
     for name in ("DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER"):
         monkeypatch.setenv(name, str(tmp_path / name))

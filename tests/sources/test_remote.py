@@ -79,6 +79,7 @@ def test_settings_reach_every_worker_and_keys_reach_nothing(s3, local, tmp_path)
     assert SECRET.encode() not in everything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"), [(500, "Cannot write .*bin"), ("empty", "bin was written, but is now")]
 )

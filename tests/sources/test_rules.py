@@ -158,6 +158,7 @@ def write_code(folder, clean=CLEAN, helpers="def shout(text):\n    return text.u
     return folder
 
 
+@pytest.mark.slow
 def test_a_file_and_its_neighbours_reach_the_workers(tmp_path):
     folder = write_code(tmp_path / "job")
     write_jsonl(folder / "in.jsonl", [{"text": "a b"}, {"text": "x"}])

@@ -174,6 +174,7 @@ def test_half_a_surrogate_pair_is_replaced_and_counted(tmp_path):
         tokenized(tmp_path / "strict", texts, invalid_text="fail")
 
 
+@pytest.mark.slow
 def test_giant_documents_are_encoded_whole(tmp_path):
     scale = 20 if IS_FAST else 1  # 0.x takes a minute and gigabytes for the full size
     prose = " ".join(PROSE) * (scale * 700)

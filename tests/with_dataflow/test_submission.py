@@ -160,10 +160,11 @@ from apache_beam.runners.worker.sdk_worker_main import create_harness
 create_harness(os.environ, dry_run=True)
 libc = ctypes.CDLL(None)
 libc.sbrk.restype = libc.malloc.restype = ctypes.c_size_t
-block = libc.malloc(64 << 20)
-is_in_the_heap = block < libc.sbrk(0)
-libc.free(ctypes.c_size_t(block))
-is_kept = block + (64 << 20) <= libc.sbrk(0)
+blocks = [libc.malloc(2 << 20) for _ in range(64)]
+is_in_the_heap = max(blocks) < libc.sbrk(0)
+for block in blocks:
+    libc.free(ctypes.c_size_t(block))
+is_kept = max(blocks) + (2 << 20) <= libc.sbrk(0)
 print(is_in_the_heap, is_kept, pyarrow.default_memory_pool().backend_name, pyarrow.cpu_count())
 """
 

@@ -1,7 +1,9 @@
 """The README's fine-tuning job, from the command to the trainer."""
 
+import shlex
+
 from tests.support.datasets import write_jsonl
-from tests.support.manual import example, replaced, run_python, run_shell
+from tests.support.manual import ROOT, example, replaced, run_python, run_shell
 from tests.support.texts import decoded
 from tests.with_transformers.runs import tiny
 
@@ -14,7 +16,8 @@ def test_only_the_replies_are_trained(tmp_path, monkeypatch):
     chats = [{"messages": [each, {"role": "assistant", "content": "Yes."}]} for each in questions]
     write_jsonl(tmp_path / "chats.jsonl", chats)
     # One chat fills such a pack, and the logits of longer rows would take gigabytes.
-    run_shell(replaced(example("README.md", "--messages"), {"2048": 48}))
+    changes = {"2048": 48, "tokenmill": shlex.quote(str(ROOT / ".venv/bin/tokenmill"))}
+    run_shell(replaced(example("README.md", "--messages"), changes))
 
     labels, model = [], tiny(vocab_size=49152)
     model.register_forward_pre_hook(

@@ -1,6 +1,5 @@
 """Run on any Beam job server, such as Prism's or Spark's. Flink's engine builds on this too."""
 
-import json
 import logging
 import re
 import socket
@@ -11,6 +10,7 @@ import apache_beam as beam
 import grpc
 from apache_beam.options.pipeline_options import PortableOptions
 from apache_beam.runners.portability.portable_runner import PortableRunner
+from apache_beam.transforms.environments import ExternalEnvironment
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.runners.cores import worker_count
@@ -81,17 +81,24 @@ def check_remote(needs: Needs) -> None:
 def connect_workers(options: Any, stack: ExitStack, is_here: bool) -> None:
     """Name a worker pool in the options, and start one if the runner is on this machine."""
     portable = options.view_as(PortableOptions)
-    pool = portable.environment_config or ""
-    if portable.environment_type == "EXTERNAL" and not pool.startswith("{"):
-        pool = pool or (
+    if portable.environment_type == "EXTERNAL" and not portable.environment_config:
+        portable.environment_config = (
             stack.enter_context(worker_pool(quiet=True)) if is_here else DEFAULT_ADDRESS
         )
-        portable.environment_config = json.dumps({"url": pool, "params": job_parameters()})
+
+
+class _Runner(PortableRunner):
+    def default_environment(self, options: Any) -> Any:
+        """Add the job's code here. Among the options, Java would parse it again for each task."""
+        environment = super().default_environment(options)
+        if isinstance(environment, ExternalEnvironment) and environment.params is None:
+            environment.params = job_parameters()
+        return environment
 
 
 def errors_of(graph: Graph, options: Any) -> list[str] | None:
     """Run a job to its end, and return what the job server reported. None means success."""
-    graph.build(pipeline := beam.Pipeline(PortableRunner(), options))
+    graph.build(pipeline := beam.Pipeline(_Runner(), options))
     try:
         result = pipeline.run(test_runner_api=False)
     except grpc.RpcError as error:
