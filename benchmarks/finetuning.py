@@ -66,14 +66,9 @@ def chat_job(output):
 
 def chats():
     output = WORK / "output"
-    commands = {
-        "tokenmill, with masks and packing": chat_job(output),
-        "`datasets.map` with `apply_chat_template`, which needs 0.23": [
-            *(TRANSFORMERS_PYTHON, "-c", PEER, SMOL),
-            *map(str, [FOLDER / "chats.jsonl", output]),
-        ],
-    }
-    costs = in_turn(commands, output, rounds=3)
+    costs = in_turn({"tokenmill, with masks and packing": chat_job(output)}, output, rounds=3)
+    slow = [TRANSFORMERS_PYTHON, "-c", PEER, SMOL, str(FOLDER / "chats.jsonl"), str(output)]
+    costs |= in_turn({"`datasets.map` with `apply_chat_template`": slow}, output, rounds=1)
     peer = list(costs.values())[-1].seconds
     table(
         [f"{CHATS:,} chats of {TURNS} turns, 2 workers", "Seconds", "Speed"],
