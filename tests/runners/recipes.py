@@ -79,6 +79,11 @@ def built_locally(folder, inputs):
     return contents(folder / "out"), summary(done.stderr, folder / "out")
 
 
+def web_of(built):
+    """The digests of the dataset `web` alone, from what `built_locally` returned."""
+    return {name: digest for name, digest in built[0].items() if name.startswith("web/")}
+
+
 def summary(stderr, output):
     lines = stderr.splitlines()
     return [line.removeprefix(str(output)) for line in lines if line.startswith(str(output))]

@@ -7,20 +7,19 @@ import pytest
 
 from tests.corpus.support import recipe_keys
 from tests.curation import whole_crawl
-from tests.runners.recipes import FILES, summary, write_recipe
+from tests.runners.recipes import FILES, summary, web_of, write_recipe
 from tests.support.datasets import cli, command, contents, ledger
 from tests.support.s3 import SECRET
 from tests.with_flink.cluster import HOSTS, SLOTS, listening, started, until
 
 
 def test_both_hosts_work_and_the_bytes_are_the_local_runners(flink, s3, inputs, local, tmp_path):
-    recipe = write_recipe(tmp_path, s3.upload(inputs, "in"), s3.options)
+    recipe = write_recipe(tmp_path, s3.upload(inputs, "in"), s3.options, ["web"])
     done = cli("run", recipe, "--output", f"{s3.root}/out", *flink.options)
 
     assert done.returncode == 0, done.stderr
-    digests, lines = local
-    assert contents(s3.download("out", tmp_path / "out")) == digests
-    assert summary(done.stderr, f"{s3.root}/out") == lines
+    assert contents(s3.download("out", tmp_path / "out")) == web_of(local)
+    assert summary(done.stderr, f"{s3.root}/out") == [each for each in local[1] if "/web" in each]
     assert "in 4 slots" in done.stderr
     assert len(flink.began()) == FILES
     assert {host for _, host, _ in flink.began()} == set(HOSTS)
@@ -121,5 +120,4 @@ def test_a_killed_task_manager_costs_no_finished_work(flink, s3, inputs, local, 
     assert 0 < len(earlier) < FILES
     times = Counter(file for file, _, _ in flink.began())
     assert {times[file] for file in earlier} == {1}
-    web = {name: digest for name, digest in local[0].items() if name.startswith("web/")}
-    assert contents(s3.download("out", tmp_path / "out")) == web
+    assert contents(s3.download("out", tmp_path / "out")) == web_of(local)

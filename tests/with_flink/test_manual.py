@@ -2,7 +2,7 @@
 
 import shlex
 
-from tests.runners.recipes import write_recipe
+from tests.runners.recipes import web_of, write_recipe
 from tests.support.datasets import contents
 from tests.support.manual import example, replaced, run_shell, shell_environment
 from tests.with_flink.cluster import JAR, listening, started, until
@@ -12,7 +12,6 @@ def test_the_commands_give_the_local_runners_bytes(flink, inputs, local, tmp_pat
     setting = example("docs/engines.md", "min-buffers")
     assert setting in (flink.folder / "left/flink-conf.yaml").read_text()
     monkeypatch.chdir(write_recipe(tmp_path, inputs, datasets=["web"]).parent)
-    expected = {name: digest for name, digest in local[0].items() if name.startswith("web/")}
     jobs = replaced(example("docs/scaling.md", "--runner flink"), {"jobmanager:8081": flink.master})
     serve = shlex.split(example("docs/engines.md", "worker-pool"), comments=True)
 
@@ -21,4 +20,4 @@ def test_the_commands_give_the_local_runners_bytes(flink, inputs, local, tmp_pat
         for number, line in enumerate(jobs.splitlines()):
             words = [*shlex.split(line, comments=True), *map(str, JAR), f"--output={number}"]
             run_shell(shlex.join(words))
-            assert contents(tmp_path / str(number)) == expected
+            assert contents(tmp_path / str(number)) == web_of(local)
