@@ -20,7 +20,11 @@ from tests.support.datasets import (
 from tests.support.texts import stored
 from tokenmill import Recipe, TokenmillError
 from tokenmill.cli.main import main
+from tokenmill.pipelines.execution import _meters
+from tokenmill.pipelines.plan import plan_jobs
+from tokenmill.pipelines.resume import resumed
 from tokenmill.runners.progress import Meter, current
+from tokenmill.storage import open_folder
 
 
 @pytest.fixture
@@ -71,6 +75,15 @@ def test_each_pass_is_named_and_no_time_is_given_before_there_is_a_rate():
         store.add(size)
         shown = current(meters, shown, now)
         assert meters[shown].describe(now).endswith(text)
+
+
+def test_progress_does_not_say_that_stored_documents_are_tokenized_again(rows, tmp_path):
+    sources = {"raw": {"path": rows}, "derived": {"from": build(tmp_path / "parent", rows)}}
+    datasets = {name: {"sources": [source]} for name, source in sources.items()}
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets)
+    jobs = plan_jobs(recipe, open_folder(tmp_path / "out"), False, tmp_path)
+    said = [meter.describe(0) for meter in _meters([resumed(job, 1) for job in jobs])]
+    assert ["raw: tokenizing" in said[0], "derived: writing" in said[1]] == [True, True]
 
 
 def test_verify_takes_a_recipes_output_and_names_what_is_damaged(rows, tmp_path, capsys):

@@ -82,7 +82,7 @@ def _meter(job: Job, receipts: Receipts[Any], total_bytes: int, done_bytes: int)
     """Name a pass by the costliest thing that it does."""
     activity, sequel = "writing", job.sink.finishing
     for name, step in job.steps.items():
-        activity = _ACTIVITIES.get(name, activity)
+        activity = _ACTIVITIES.get(name, activity) if _reads_raw_files(job) else activity
         if isinstance(step, CorpusPass):
             if step.receipts.folder == receipts.folder:
                 activity, sequel = "hashing" if activity == "writing" else activity, "comparing"
@@ -151,9 +151,13 @@ def _with_saved_tokenizer(job: Job, folder: Path) -> Job:
     return replace(job, steps=job.steps | {"Tokenize": step})
 
 
+def _reads_raw_files(job: Job) -> bool:
+    """Only a source that is another dataset has a table of the raw files behind it."""
+    return not all(source.raw for source in job.sources.values())
+
+
 def _warm_ups(jobs: Sequence[Job]) -> list[Callable[[], object]]:
-    reading_text = (job for job in jobs if not all(each.raw for each in job.sources.values()))
-    tokenizers = {job.encoding.encoder.tokenizer for job in reading_text} - {None}
+    tokenizers = {job.encoding.encoder.tokenizer for job in jobs if _reads_raw_files(job)} - {None}
     if tokenizers and not IS_FAST:
         _LOG.warning(SLOW_NOTICE)
     return [partial(text_backend, each) for each in tokenizers]
