@@ -50,7 +50,7 @@ def datatroves_rate():
     return size / 1e6 / in_turn({DATATROVE: command}, OUTPUT, 1)[DATATROVE].seconds
 
 
-def on_the_corpus(rounds=3):
+def on_the_corpus(rounds=5):
     commands = own_commands(corpus())
     commands |= {name: tokenize(shaped(shape), OUTPUT) for shape, name in SHAPES.items()}
     commands["tokenmill, tokenizer by hub id"] = tokenize(corpus(), OUTPUT, tokenizer=GPT2)
