@@ -83,7 +83,8 @@ def test_progress_does_not_say_that_stored_documents_are_tokenized_again(rows, t
     recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets)
     jobs = plan_jobs(recipe, open_folder(tmp_path / "out"), False, tmp_path)
     said = [meter.describe(0) for meter in _meters([resumed(job, 1) for job in jobs])]
-    assert ["raw: tokenizing" in said[0], "derived: writing" in said[1]] == [True, True]
+    assert "raw: tokenizing" in said[0]
+    assert "derived: writing" in said[1]
 
 
 def test_verify_takes_a_recipes_output_and_names_what_is_damaged(rows, tmp_path, capsys):

@@ -81,8 +81,9 @@ def _meters(jobs: Sequence[Job]) -> list[Meter]:
 def _meter(job: Job, receipts: Receipts[Any], total_bytes: int, done_bytes: int) -> Meter:
     """Name a pass by the costliest thing that it does."""
     activity, sequel = "writing", job.sink.finishing
+    activities = _ACTIVITIES if _reads_raw_files(job) else {}  # Stored ids are only copied.
     for name, step in job.steps.items():
-        activity = _ACTIVITIES.get(name, activity) if _reads_raw_files(job) else activity
+        activity = activities.get(name, activity)
         if isinstance(step, CorpusPass):
             if step.receipts.folder == receipts.folder:
                 activity, sequel = "hashing" if activity == "writing" else activity, "comparing"
