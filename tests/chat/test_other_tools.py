@@ -12,9 +12,8 @@ import yaml
 from tests.chat.shown import shown, turns
 from tests.support.datasets import SMALL_TOKENIZER, build, cli, contents, notices, write_jsonl
 from tests.tokenizing.byte_tokenizer import template
-from tokenmill import Recipe, TokenmillError, run
+from tokenmill import TokenmillError
 from tokenmill.tokenizing.chat.messages import read_messages
-from tokenmill.work import receipts
 
 CHAT = {"messages": "messages"}
 HI = "user:Hi⟨/s⟩;assistant:[Yo⟨/s⟩];"
@@ -64,62 +63,6 @@ def test_flags_that_are_on_change_nothing(tmp_path):
 def test_training_a_reply_in_part_is_refused(tmp_path, keys, message):
     with pytest.raises(TokenmillError, match=f"line 1: message 2 {message}"):
         shown(tmp_path, with_first_reply(**keys), CHAT)
-
-
-@pytest.mark.parametrize("is_flagged", [True, False])
-def test_the_first_releases_work_is_redone_only_where_it_missed_a_flag(
-    tmp_path, monkeypatch, is_flagged
-):
-    rows = with_first_reply(train=False) if is_flagged else with_first_reply()
-    path = write_jsonl(tmp_path / "in.jsonl", rows)
-    with monkeypatch.context() as patch:
-        patch.setattr(receipts, "REVISION", 1)
-        patch.setattr("tokenmill.tokenizing.chat.messages.is_switched_off", lambda _: False)
-        (old,) = shown(tmp_path, path, CHAT)
-    if not is_flagged:
-        monkeypatch.setattr(
-            "tokenmill.examples.encoding.ExampleEncoder.apply", None
-        )  # It is not needed.
-    assert shown(tmp_path, path, CHAT, overwrite=False) == [
-        old.replace("[b⟨/s⟩]", "b⟨/s⟩") if is_flagged else old
-    ]
-    assert "[b" in old
-
-
-@pytest.mark.parametrize(
-    ("is_flagged", "is_local", "said"),
-    [(True, True, "beside in.jsonl are now"), (False, False, "If its conv"), (False, True, None)],
-)
-def test_a_finished_dataset_of_the_first_release_says_that_its_masks_may_be_wrong(
-    tmp_path, monkeypatch, caplog, is_flagged, is_local, said
-):
-    monkeypatch.setattr("tokenmill.sources.units.Unit.is_local", is_local)
-    with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.pipelines.plan.REVISION", 1)
-        patch.setattr("tokenmill.tokenizing.chat.messages.is_switched_off", lambda _: False)
-        shown(tmp_path, with_first_reply(train=False) if is_flagged else with_first_reply(), CHAT)
-    before, sources = contents(tmp_path / "out"), [{"path": tmp_path / "in.jsonl", **CHAT}]
-    recipe = Recipe(tokenizer=tmp_path / "t", datasets={".": {"sources": sources}})
-    run(recipe, output=tmp_path / "out", quiet=True)
-    warned = [line for line in caplog.messages if "--overwrite to correct it" in line]
-    assert [said in line for line in warned] == ([True] if said else [])
-    assert contents(tmp_path / "out") == before
-
-
-def test_flagged_rows_do_not_join_the_first_releases_work_on_remote_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.sources.units.Unit.is_local", False)
-    write_jsonl(tmp_path / "in/a.jsonl", with_first_reply())
-    monkeypatch.setattr("tokenmill.sources.rules.ReadRules.is_large", lambda *_: True)
-    settings = {"dedup": True, "overwrite": False}
-    with monkeypatch.context() as patch:
-        patch.setattr(receipts, "REVISION", 1)
-        shown(tmp_path, tmp_path / "in", CHAT, **settings)
-    write_jsonl(tmp_path / "in/b.jsonl", with_first_reply(content=[part("b")], weight=0))
-    assert len(shown(tmp_path, tmp_path / "in", CHAT, **settings)) == 2
-    write_jsonl(tmp_path / "in/c.jsonl", with_first_reply(train=False))
-    with pytest.raises(TokenmillError, match=r"c\.jsonl, line 1: an earlier .* --overwrite"):
-        shown(tmp_path, tmp_path / "in", CHAT, **settings)
-    assert len(shown(tmp_path, tmp_path / "in", CHAT)) == 3
 
 
 def test_other_roles_and_parts(tmp_path):

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 from pyarrow.parquet import encryption
+from tokenmill.sources.revisions import reads_differently
 
 from tests.support.datasets import build, contents
 from tests.support.texts import sentences, texts_of
@@ -21,7 +22,6 @@ from tokenmill.shards.summary import summarize
 from tokenmill.sources.files import find_files
 from tokenmill.sources.formats import arrow_types, columnar, parquet_slices
 from tokenmill.sources.read import read_task
-from tokenmill.sources.revisions import reads_differently
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.units import plan_tasks, plan_units
 from tokenmill.storage import open_folder

@@ -33,7 +33,6 @@ from tokenmill.fields import USUAL_JOIN, Field
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
-from tokenmill.tokenizing.chat.revisions import is_read_anew
 from tokenmill.tokenizing.special import SpecialTokens
 from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
@@ -65,7 +64,6 @@ class Formatter:
     variables: Field | None = None  # It holds each row's variables for the chat template.
     metadata: tuple[Field, ...] = ()
     is_default: bool = False  # whether no key said what the example is
-    joins_old_work: bool = False  # whether the output keeps chats that the first release read
     written: tuple[tuple[str, Any], ...] = ()  # its keys as a recipe gives them
 
     @classmethod
@@ -174,10 +172,6 @@ class Formatter:
         names = UNREAD_ADVICE if self.kind.uses_chat_template else ()
         return tuple(name for name in names if name not in self.columns)
 
-    def is_revised(self, batch: Batch) -> bool:
-        """Whether the first release read the conversation of any of these rows otherwise."""
-        return _first_revised(self.apply(batch)) is not None
-
     @property
     def is_text(self) -> bool:
         """Text gets BOS and EOS by default. Chats and ready ids bring their own."""
@@ -220,12 +214,6 @@ class Formatter:
             span, _ = batch.origin.span_of(int(row_numbers(batch)[min(oversize)]))
             batch, causes = with_notice(batch, oversize_notice(most), span.name), oversize | causes
         examples = _usable(with_only(batch, columns), causes, needed)
-        if self.joins_old_work and (row := _first_revised(examples)) is not None:
-            raise TokenmillError(
-                f"{batch.origin.locate(row)}: an earlier tokenmill began this dataset, and it "
-                "misread flags, roles or parts such as this row's. To build all of it in one way, "
-                "pass --overwrite (overwrite=True in Python)."
-            )
         # Dropped rows are of more use to their owner as they were read.
         dropped = None if batch.dropped is None else _usable(batch, causes, needed).dropped
         return replace(examples, kind=self.kind.name, dropped=dropped)
@@ -257,11 +245,6 @@ def _variables(kind: Kind, column: str | None) -> Field | None:
     if not kind.uses_chat_template:
         raise UsageError("template_variables goes with messages.")
     return Field.parse(convert(column, Text, "template_variables").strip("{}"))
-
-
-def _first_revised(examples: Batch) -> int | None:
-    chats = zip(row_numbers(examples).tolist(), examples.values("messages"), strict=True)
-    return next((row for row, chat in chats if chat and is_read_anew(chat)), None)
 
 
 def _check_has_text(template: Template, batch: Batch) -> None:

@@ -29,7 +29,6 @@ from tokenmill.pipelines.imports import (
 )
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.making import making_of
-from tokenmill.pipelines.old_work import as_known_in, with_old_chats_guarded
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, compared_with
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import located
@@ -61,7 +60,7 @@ def plan_jobs(
         workspace = Workspace(folder_of(root, name))
         derivation = plan_derivation(recipe, name, tokenizer, root)
         jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
-    return [with_old_chats_guarded(with_comparisons(jobs[name], jobs, recipe)) for name in names]
+    return [with_comparisons(jobs[name], jobs, recipe) for name in names]
 
 
 def _plan_job(
@@ -92,7 +91,7 @@ def _plan_job(
         check_text_survives(pinned, workspace, settings)
         warn_of_held_out_files(pinned)
         warn_of_doubtful_ids(pinned, formatter, encoder)
-        sources[number] = pinned = _with_known_function(pinned, number, workspace)
+        sources[number] = pinned
         own = identity.source_settings(number, formatter, cleaners[number], pinned.rules, encoding)
         salt = identity.unit_salt(shared, own, encoding, settings)
         units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
@@ -138,13 +137,6 @@ def _splitter(name: str, derivation: Derivation, seed: int) -> Splitter | None:
         return None
     tables = [parent.raw for parent in derivation.parents.values()]
     return splitter_for(Splitter.create(shares, seed), tables, f"datasets.{name}: split_into")
-
-
-def _with_known_function(source: PinnedSource, number: int, workspace: Workspace) -> PinnedSource:
-    if not source.rules.function:
-        return source
-    function = as_known_in(workspace, number, source.rules.function)
-    return source._replace(rules=replace(source.rules, function=function))
 
 
 def _steps(
@@ -225,7 +217,6 @@ def _pin(
         drops_blank_lines=formatter.is_text,
         watched=formatter.watched,
         imports=tokenizer_rules(encoder),
-        is_revised=formatter.is_revised if formatter.kind.uses_chat_template else None,
     )
     if parent:
         return pin_parent(source, shared, parent)

@@ -9,7 +9,6 @@ import msgspec
 from tokenmill.curation.passes import CorpusPass
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.job import Job, Pass
-from tokenmill.pipelines.old_work import outdated_units, record_functions
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
 from tokenmill.sources.units import Unit, plan_tasks
 from tokenmill.work.receipts import BatchReceipt, Receipts, that_hold, whole_units
@@ -48,7 +47,6 @@ def resumed(job: Job, workers: int, found_damage: bool = False) -> Job:
 
 def prepare(job: Job, found_damage: bool = False) -> None:
     """Write what all of a job's work relies on. Parts that do so at once write the same bytes."""
-    record_functions(job.workspace, job.sources)
     if tokenizer := job.encoding.encoder.tokenizer:  # The commit needs it, even with no batch left.
         keep_tokenizer(job.workspace.root, tokenizer.info.file, tokenizer.definition, found_damage)
 
@@ -112,8 +110,7 @@ def receipts_that_hold(
         and receipt.ledger.dropped.get("bad_row", 0) <= job.settings.max_bad_rows
         and receipt.max_document_bytes <= by_fingerprint[receipt.unit].rules.max_document_bytes
     ]
-    outdated = outdated_units(job, known, by_fingerprint)
-    holding = that_hold([r for r in known if r.unit not in outdated], job.workspace, trusted)
+    holding = that_hold(known, job.workspace, trusted)
     return {
         # A unit keeps its work when its source gains other units, or gets another number.
         receipt.name: msgspec.structs.replace(

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,6 @@ from tokenmill.pipelines import WORKER_MODULES
 from tokenmill.pipelines.execution import PartWorkers, finish
 from tokenmill.pipelines.exports import check_export, run_export
 from tokenmill.pipelines.job import Job
-from tokenmill.pipelines.old_work import record_functions, warn_of_corrected_masks
 from tokenmill.pipelines.parts import Part, PartResult, do_part
 from tokenmill.pipelines.recipe import Recipe, output_name
 from tokenmill.pipelines.result import Result, result_of
@@ -140,7 +139,6 @@ def _next_wave(engine: Engine, waves: Waves, order: Order, locks: ExitStack) -> 
     if jobs:
         engine.check(_needs(waves, checked, order.overwrite))
     for job in (job for job in jobs if job.name in waves.finished):
-        warn_of_corrected_masks(job)
         if not order.part:
             _tidy(job)
     _claim(pending, locks, order)
@@ -203,8 +201,6 @@ def _tidy(job: Job) -> None:
         with job.workspace.run_lock() as is_alone:
             if is_alone:
                 job.workspace.clear_scratch()
-    with suppress(TokenmillError):  # A finished output may be read-only by now.
-        record_functions(job.workspace, job.sources)
 
 
 def _closing(jobs: Sequence[Job], built: dict[str, Shards], seconds: float) -> str:

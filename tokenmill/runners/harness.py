@@ -30,7 +30,3 @@ def main(control_address: str, worker_id: str) -> NoReturn:
 def _end_with_pool() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
-
-
-if __name__ == "__main__":  # The pools of earlier releases start a worker in this way.
-    main(*sys.argv[1:])

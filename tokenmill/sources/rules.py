@@ -1,10 +1,10 @@
 """How a source's files are to be read."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenmill.batch import DEFAULT_DOCUMENT_BYTES, Batch
+from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
 from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.functions import UserFunction
 from tokenmill.sources.where import Where
@@ -64,8 +64,6 @@ class ReadRules:
     drops_blank_lines: bool = False  # set where a later step would drop them as empty anyway
     keeps_dropped: bool = False  # whether batches carry their dropped rows, for `UnbatchRows`
     watched: tuple[str, ...] = ()  # columns that are not read, but worth a notice if they are there
-    # It tells whether revision 1 made other examples of a batch, where later steps were corrected.
-    is_revised: Callable[[Batch], bool] | None = None
     imports: ImportRules = ImportRules()
 
     @property

@@ -1,10 +1,9 @@
 """Parquet and Arrow. Only the columns in use are read, a few megabytes at a time."""
 
 import tempfile
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, groupby, pairwise
+from itertools import groupby, pairwise
 from math import ceil
 from typing import BinaryIO, NamedTuple, cast
 
@@ -156,32 +155,6 @@ class _ArrowCutter:
         for start, stop in pairwise([0, *cuts.tolist(), rows.num_rows]):
             size = ceil(int(sizes[start:stop].sum()) * scale)
             yield _Piece(rows[start:stop], self._names, size, is_inflated=True)
-
-
-def parquet_differs(stream: BinaryIO, reading: Reading) -> bool:
-    """Whether the first release gave other batches. Damage raises `DamagedFileError`."""
-    with _unpacked(stream, reading) as plain:
-        file = _open_parquet(plain, reading)
-        if reading.rules.damaged_files == "skip":  # That release read past a wrong checksum.
-            deque(chain.from_iterable(map(file.read, file.slices)), maxlen=0)
-    return any(each.is_inflated for each in file.slices) or _lost_neighbours(file.types, reading)
-
-
-def arrow_differs(stream: BinaryIO, reading: Reading) -> bool:
-    """The same for Arrow. It reads the whole file only if its types can repeat a value."""
-    with _unpacked(stream, reading) as plain:
-        for piece in _arrow_pieces(plain, reading):
-            types = piece.rows.schema.types
-            if piece.is_inflated or _lost_neighbours(types, reading):
-                return True
-            if not any(map(shares_values, types)):
-                break
-    return False
-
-
-def _lost_neighbours(types: Sequence[pa.DataType], reading: Reading) -> bool:
-    """The first release dropped the good rows around a nested cell that was not valid."""
-    return reading.rules.max_bad_rows > 0 and any(kind.num_fields for kind in types)
 
 
 def _used(names: Sequence[str], reading: Reading) -> list[str]:
