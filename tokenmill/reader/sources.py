@@ -1,6 +1,5 @@
 """Open the datasets of a loader, and check that they belong together."""
 
-import logging
 import os
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,10 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.cache import Cache
 from tokenmill.reader.outage import patiently
 from tokenmill.settings import Location
+from tokenmill.shards.agreement import Tokenization, check_agreement, check_joinable
 from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
-from tokenmill.shards.index import TokenizerInfo
+from tokenmill.shards.index import Framing, TokenizerInfo
 from tokenmill.storage import Options, open_folder
-from tokenmill.wording import printable
 
 Weights = Mapping[Any, float]  # by path
 _OPEN_CHUNKS_IN_ALL = 8192  # each holds its checksums in memory
@@ -50,7 +49,7 @@ def open_sources(
     opened = patiently(open_all, outage_seconds)
     ordered = dict(sorted(opened.items(), key=lambda item: item[1].identity))
     _check_distinct(ordered.values())
-    _check_one_vocabulary(opened.values())
+    _check_tokenizers(opened.values())
     return ordered
 
 
@@ -63,22 +62,13 @@ def _check_distinct(by_identity: Iterable[Shards]) -> None:
             )
 
 
-def _check_one_vocabulary(sources: Collection[Shards]) -> None:
-    known = [(s.folder, info.vocabulary) for s in sources if (info := tokenizer_of(s))]
-    for (first, one), (second, other) in pairwise(known):
-        if one != other:
-            raise TokenmillError(
-                f"{first} and {second} were made with different tokenizers, so their "
-                "ids mean different things. Build them with the same one."
-            )
-    unknown = [str(s.folder) for s in sources if not tokenizer_of(s) and s.tokens]
-    if known and unknown:
-        logging.getLogger("tokenmill").warning(
-            "No tokenizer is recorded for %s, so nothing shows that those ids mean the same as "
-            "the ids of %s. To have that checked, build them with a tokenizer named.",
-            printable(", ".join(unknown)),
-            printable(str(known[0][0])),
-        )
+def _check_tokenizers(sources: Collection[Shards]) -> None:
+    """Saved states must replay, so of datasets without a framing only the vocabularies count."""
+    if any(shards.content.framing for shards in sources):
+        check_agreement(sources)
+    else:
+        known = (shards for shards in sources if shards.content.tokenizer)
+        check_joinable(Tokenization(str(s.folder), s.content.framed(Framing())) for s in known)
 
 
 def tokenizer_of(shards: Shards) -> TokenizerInfo | None:

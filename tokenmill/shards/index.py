@@ -58,6 +58,14 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
         }
 
 
+class Framing(msgspec.Struct, frozen=True):
+    """What stands around the text of a dataset's documents. None says that none of them has it."""
+
+    chat_template: str | None = None  # a digest
+    chat_eos_id: Count | None = None
+    eos_id: Count | None = None  # of the documents that are not chats
+
+
 class Content(msgspec.Struct, frozen=True):
     """What a dataset's tokens are."""
 
@@ -66,10 +74,14 @@ class Content(msgspec.Struct, frozen=True):
     kind: str = "text"  # a key of `STORED_KINDS`
     pack_length: Annotated[int, msgspec.Meta(ge=1, le=2**28)] | None = None
     decoder_start_id: Count | None = None
+    framing: Framing | None = None  # The datasets of earlier releases lack it.
 
     @property
     def stored(self) -> StoredKind:
         return STORED_KINDS[self.kind]
+
+    def framed(self, framing: Framing | None) -> "Content":
+        return msgspec.structs.replace(self, framing=framing)
 
     @property
     def identity(self) -> object:
@@ -79,7 +91,7 @@ class Content(msgspec.Struct, frozen=True):
             "kind": self.kind,
             "pack_length": self.pack_length,
             "decoder_start_id": self.decoder_start_id,
-        }
+        } | ({"framing": msgspec.to_builtins(self.framing)} if self.framing else {})
 
 
 class ColumnType(msgspec.Struct, frozen=True):

@@ -1,0 +1,149 @@
+"""Check that datasets, and the model that they train, mean the same by their ids."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokenmill.errors import UsageError
+from tokenmill.hashing import fingerprint
+from tokenmill.shards.dataset import Shards
+from tokenmill.shards.index import Content, Framing, read_named_by_digest
+from tokenmill.wording import excerpt
+
+_NUMBERED = re.compile(r"\d")  # as spare special tokens are, which a model may give a new name
+
+
+class Tokenization(NamedTuple):
+    """How the ids of a dataset, or of a part of one, were made."""
+
+    name: str
+    content: Content
+
+    @property
+    def framing(self) -> Framing:
+        """A dataset without the record shows only its EOS, and only if it cannot hold chats."""
+        info = self.content.tokenizer
+        eos_id = info.eos_id if info and self.content.stored.is_stream else None
+        return self.content.framing or Framing(eos_id=eos_id)
+
+
+class ModelTokenizer(NamedTuple):
+    """What a model is served with. A part that it lacks agrees with any dataset."""
+
+    name: str
+    vocabulary: Mapping[str, int]
+    chat_template: str | Mapping[str, str] | None = None  # as transformers holds it
+    eos_ids: Collection[int] = ()  # every id at which the model stops
+
+
+def check_agreement(datasets: Iterable[Shards], model: ModelTokenizer | None = None) -> None:
+    """Refuse datasets that differ from each other, or from the model if one is given."""
+    datasets = [shards for shards in datasets if shards.tokens]
+    if model is None:
+        check_joinable(Tokenization(str(each.folder), each.content) for each in datasets)
+        return
+    compared = set()  # Reading a vocabulary takes a while, and most mixtures have only one.
+    for shards in datasets:
+        if (info := shards.content.tokenizer) and info.vocabulary not in compared:
+            compared.add(info.vocabulary)
+            _check_tokens(shards, model)
+        _check_framing(Tokenization(str(shards.folder), shards.content), model)
+
+
+def check_joinable(parts: Iterable[Tokenization]) -> Framing:
+    """Refuse ids that cannot be trained on together, and give the framing of them all."""
+    distinct: dict[Content, Tokenization] = {}
+    for part in parts:
+        distinct.setdefault(part.content, part)
+    for first, second in combinations(distinct.values(), 2):
+        _check_pair(first, second)
+    settings = zip(*(msgspec.structs.astuple(p.framing) for p in distinct.values()), strict=True)
+    joined: list[Any] = [next((v for v in values if v is not None), None) for values in settings]
+    return Framing(*joined)
+
+
+def template_digest(templates: str | Mapping[str, str | None]) -> str:
+    """Only the two templates that tokenmill renders count, whatever their files' line ends."""
+    named = {"default": templates} if isinstance(templates, str) else templates
+    return fingerprint([(named.get(n) or "").strip().splitlines() for n in ("default", "tool_use")])
+
+
+def _check_pair(first: Tokenization, second: Tokenization) -> None:
+    one, other = first.content.tokenizer, second.content.tokenizer
+    both = f"{first.name} and {second.name}"
+    if one and other and one.vocabulary != other.vocabulary:
+        raise UsageError(
+            f"{both} were made with different tokenizers, so their ids mean different things. "
+            "Build them with the same one."
+        )
+    if bool(one) != bool(other):
+        known, unknown = (first.name, second.name) if one else (second.name, first.name)
+        raise UsageError(
+            f"{unknown} records no tokenizer, so nothing shows that its ids mean the same as those "
+            f"of {known}. Run a recipe that names the tokenizer which made it, with the source "
+            f"{{from: {unknown}}}, and use the dataset that this gives."
+        )
+    ours, theirs = first.framing, second.framing
+    if len({ours.chat_template, theirs.chat_template} - {None}) > 1:
+        raise UsageError(
+            f"{both} were made with different chat templates, so a model would learn two formats. "
+            "Build them with the same tokenizer and chat_template."
+        )
+    for ends in ((ours.eos_id, theirs.eos_id), (ours.chat_eos_id, theirs.chat_eos_id)):
+        if len({*ends} - {None}) > 1:
+            raise UsageError(
+                f"{both} have different EOS tokens, the ids {ends[0]} and {ends[1]}, so a model "
+                "would learn two ways to stop. Build them with the same tokenizer and eos."
+            )
+
+
+def _check_framing(data: Tokenization, model: ModelTokenizer) -> None:
+    framing = data.framing
+    served = model.chat_template and template_digest(model.chat_template)
+    if served and framing.chat_template not in (served, None):
+        raise UsageError(
+            f"{data.name} was made with another chat template than {model.name} has, so the "
+            "model would be served in a format that it was not trained on. Build the dataset with "
+            "the model's template, or set the tokenizer's chat_template to the dataset's."
+        )
+    for eos_id in (framing.eos_id, framing.chat_eos_id) if model.eos_ids else ():
+        if eos_id is not None and eos_id not in model.eos_ids:
+            raise UsageError(
+                f"The EOS of {data.name} is the id {eos_id}, but {model.name} stops only at "
+                f"{sorted(model.eos_ids)}. Build the dataset with the model's own tokenizer and "
+                f"eos, or add {eos_id} to the model's generation_config.eos_token_id."
+            )
+
+
+def _check_tokens(shards: Shards, model: ModelTokenizer) -> None:
+    """Compare token by token, since a model may have tokens added, or spare ones renamed."""
+    info = shards.content.tokenizer
+    assert info is not None
+    definition = msgspec.json.decode(read_named_by_digest(shards.folder, info.file))
+    entries = definition["model"]["vocab"]
+    added = {token["id"]: token["content"] for token in definition.get("added_tokens") or ()}
+    if isinstance(entries, list):
+        stored = {id_: entry[0] for id_, entry in enumerate(entries)} | added
+    else:
+        stored = {id_: token for token, id_ in entries.items()} | added
+    served = {id_: token for token, id_ in model.vocabulary.items()}
+    for id_ in sorted(stored, reverse=True):  # The highest ids tell most, being special or long.
+        token = stored[id_]
+        is_spare = id_ in added and (
+            _NUMBERED.search(token) or id_ == info.pad_id not in (info.eos_id, info.bos_id)
+        )
+        if token in model.vocabulary and stored.get(model.vocabulary[token]) != token:
+            change = (
+                f"{excerpt(token)} has the id {id_:,} there, and {model.vocabulary[token]:,} here"
+            )
+        elif served.get(id_, token) != token and not is_spare:
+            change = f"the id {id_:,} is {excerpt(token)} there, and {excerpt(served[id_])} here"
+        else:
+            continue
+        raise UsageError(
+            f"{shards.folder} was made with another tokenizer than {model.name}: {change}. "
+            "Build the dataset with the model's own tokenizer."
+        )
