@@ -40,7 +40,8 @@ def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) ->
         raise TokenmillError("No batch reached WriteChunks, so there is nothing to write.")
     check_each_arrived_once(receipts, "WriteChunks", [n for each in inputs for n in each.sources])
     for first, second in pairwise(receipts):
-        if (first.content, *first.splits) != (second.content, *second.splits):
+        is_alike = first.content.framed(None) == second.content.framed(None)
+        if not is_alike or list(first.splits) != list(second.splits):
             raise TokenmillError(
                 f"{first.key[2]} and {second.key[2]} were prepared in different ways, so they "
                 "cannot share a dataset."
