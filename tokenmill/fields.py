@@ -1,7 +1,7 @@
 """A column of a batch, or a path into one, such as `meta.tags[0]`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,6 +107,21 @@ class Field:
         if not rest or self.column(batch) is not None:
             return batch.values(self.name)
         return [_follow(value, rest) for value in batch.values(str(root))]
+
+
+def folded(name: object) -> str:
+    """A column's name without the differences that people overlook when they type it."""
+    return str(name).strip().casefold().replace("_", " ").replace("-", " ")
+
+
+def respellings(wanted: Collection[str], present: Collection[str]) -> dict[str, list[str]]:
+    """Give each wanted column that is missing the present ones that are named almost like it."""
+    missing = {folded(name): name for name in wanted if name not in present}
+    found: dict[str, list[str]] = {}
+    for other in present if missing else ():
+        if other not in wanted and (name := missing.get(folded(other))):
+            found.setdefault(name, []).append(other)
+    return found
 
 
 def cell_text(value: Any, join: str = USUAL_JOIN) -> str:
