@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tokenmill.cells import TEXT, from_values, to_values
 from tokenmill.errors import TokenmillError
-from tokenmill.redaction import sample_of
 from tokenmill.shards.columns import METADATA as METADATA
 from tokenmill.shards.index import Content
 from tokenmill.shards.ledger import Ledger
@@ -24,10 +24,11 @@ RAW_ROW = "__raw_row__"  # in a batch that was read from a dataset: the number o
 SPLIT = "__split__"  # an index into the batch's `splits`
 PACK = "__pack__"  # equal for the rows of one pack, which are neighbours
 REASON, CAUSE = "__reason__", "__cause__"  # of a dropped row
+BLANK_LINE = "__blank_line__"  # Dropped rows with this column only stood between texts.
 KEPT = "keep."  # starts the name of a column that is stored beside the tokens
 MATCH = "match."  # starts the name of a column that says what a dropped row matches
+QUOTE = f"{MATCH}quote"  # This is text of the dropped row, so it is never stored.
 BAD_ROW = "bad_row"
-MOST_SAMPLES = 3  # of the text that one rule drops
 MOST_PROBLEMS = 100  # This many of a batch's bad rows are at hand for messages.
 DEFAULT_DOCUMENT_BYTES = 10 << 20  # With GPT-2's tokenizer, a worker then stays under 500 MB.
 _COUNTED = re.compile(r"(.*) Rows like this: ([\d,]+)\.", re.DOTALL)
@@ -89,7 +90,7 @@ class Drops(NamedTuple):
 
     reason: str
     rows: pa.RecordBatch  # `ROW`, and where they are known, `RAW_ROW`, `CAUSE` and what they match
-    samples: tuple[str, ...] = ()  # of the text of the first rows
+    samples: tuple[str, ...] = ()
 
 
 class TrailStep(NamedTuple):
@@ -251,7 +252,7 @@ def _without(
     for code in np.flatnonzero(np.bincount(own_codes)).tolist():
         reason, own = reasons[code - 1], np.flatnonzero(own_codes == code)
         ledger += Ledger(dropped={reason: len(own)})
-        drops += (Drops(reason, numbers.take(own), _samples(batch, gone[own[:MOST_SAMPLES]])),)
+        drops += (Drops(reason, numbers.take(own)),)
         if dropped is not None:
             lost = batch.rows.take(gone[own]).append_column(REASON, pa.repeat(reason, len(own)))
             dropped += (lost.append_column(CAUSE, details[CAUSE]) if CAUSE in details else lost,)
@@ -259,17 +260,18 @@ def _without(
     return replace(batch, rows=rows, ledger=ledger, dropped=dropped, trail=trail)
 
 
-def _samples(batch: Batch, indexes: NDArray[np.int64]) -> tuple[str, ...]:
-    """Only examples have samples. A row that is not one yet may hold what was never to be used."""
-    texts = [
-        column
-        for name, column in zip(batch.rows.schema.names, batch.rows.columns, strict=True)
-        if column.type in (TEXT, pa.string()) and not name.startswith((KEPT, METADATA, "__"))
-    ]
-    if batch.kind is None or not texts:
-        return ()
-    cells = zip(*(column.take(indexes).to_pylist() for column in texts), strict=True)
-    return tuple(sample_of("\n".join(filter(None, row))) for row in cells)
+def without_blank_lines(batch: Batch, column: str) -> Batch:
+    """Drop the empty cells of a column whose other cells are single lines, as in WikiText."""
+    cells = batch.rows[column] if column in batch.rows.schema.names else None
+    if cells is None or cells.type not in (TEXT, pa.string()):
+        return batch
+    is_blank = pc.equal(cells, "").fill_null(False)
+    if not is_blank.true_count or is_blank.true_count + cells.null_count == len(cells):
+        return batch
+    if pc.match_substring_regex(cells, r"\A([^\n]*\n)?\z").false_count:
+        return batch
+    marks = {BLANK_LINE: pa.nulls(is_blank.true_count)}
+    return _without(batch, is_blank.to_numpy(zero_copy_only=False), ["empty"], marks)
 
 
 def numbers_of(batch: Batch) -> pa.RecordBatch:

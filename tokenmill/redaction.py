@@ -1,33 +1,26 @@
-"""Take addresses out of the bits of dropped rows that are stored beside a dataset."""
+"""Keep the text of dropped rows out of what is stored about them."""
 
 import re
 
-SAMPLE_CHARACTERS = 200
-_LOOKED_AT = 2 * SAMPLE_CHARACTERS
-# These match more than addresses on purpose: a sample loses little by a false match.
-_PART = r"[^\s<>(),;:\"@]"
-_EMAIL = re.compile(rf"(?<!{_PART}){_PART}*@{_PART}+")
-_IP = re.compile(
-    r"(?<![0-9a-f:])(?=[0-9a-f:]*(?:::[0-9a-f]*\d|\d[a-f]*::|(?::[0-9a-f]+){6}|::ffff:))"
-    r"[0-9a-f:]+(?:\.\d+)*|(?<!\d)\d+(?:\.\d+){3,}",
-    re.IGNORECASE,
-)
-_LAST_WORD = re.compile(r"[!-~]*\Z")
+_HIDDEN = "…"
+# A value's `repr` starts and ends so, unless it is a number. An option in brackets is no value.
+_START = r"""(?<![\w.])(?:[\w.]*+\((?!--)|b?['"]|[\[{<])"""
+_END = r"""(?:['")\]}>]|\.\.\.)(?!\w)"""
+_QUOTES = re.compile(rf"{_START}(?:.*{_END}|.*)", re.DOTALL)
+_REST = re.compile(rf"{_START}.*|: .*", re.DOTALL)
+# Our own amounts have commas between their thousands.
+_NUMBER = re.compile(r"\b(?:\d+\.\d+|\d{4,})\b")
 
 
-def without_addresses(text: str) -> str:
-    """Replace anything that looks like an email or IP address.
+def without_quotes(cause: str) -> str:
+    """Give the cause of a bad row or a damaged file without what it quotes.
 
-    A row may be dropped before the step that would have masked it, so this is always done.
+    A cause may hold its row's text as a `repr`, or in any form after a colon, as in the message of
+    a user's exception. Quotes may hold quotes, so all from the first to the last is hidden.
     """
-    return _IP.sub("<address>", _EMAIL.sub("<address>", text) if "@" in text else text)
+    if ": " in cause:
+        cause = _REST.sub(lambda rest: "" if rest[0].startswith(":") else _HIDDEN, cause)
+    return _NUMBER.sub(_HIDDEN, _QUOTES.sub(_HIDDEN, cause))
 
 
-def sample_of(text: str) -> str:
-    """Give the start of a text, without its addresses."""
-    start = text[:_LOOKED_AT]
-    if len(text) > _LOOKED_AT:  # The cut may have left half of an address, which nothing matches.
-        start = _LAST_WORD.sub("", start, count=1) or "<a long word>"
-    start = without_addresses(start)
-    is_cut = len(text) > _LOOKED_AT or len(start) > SAMPLE_CHARACTERS
-    return start[:SAMPLE_CHARACTERS] + "…" * is_cut
+without_addresses = without_quotes

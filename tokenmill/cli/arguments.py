@@ -46,6 +46,7 @@ DATASET_OPTIONS = (
     "dedup",
     "shuffle",
     "pack",
+    "overlong",
 )
 
 
@@ -99,6 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
     dropped = command("dropped", "list the rows that were left out, and why")
     dropped.add_argument("dataset", metavar="DIR", help=_DATASETS)
     dropped.add_argument("--reason", metavar="R", help="only those of this reason or step")
+    dropped.add_argument("--text", action="store_true", help="read each row's text from the source")
     dropped.add_argument("--json", action="store_true", help="print one JSON object a line")
 
     verify = command("verify", "check every byte of a dataset against its checksums")
@@ -191,6 +193,11 @@ def _add_reading_options(add: _Add) -> None:
 def _add_storing_options(add: _Add) -> None:
     delimiter: dict[str, Any] = {"metavar": "true|false|TOKEN", "type": _switch_or_token}
     add("--pack", metavar="N", type=_packing, help="pack whole examples into rows of N tokens")
+    add(
+        "--overlong",
+        choices=["drop", "truncate", "split", "fail"],
+        help="with --pack, for longer examples; default: split plain text, and drop a few others",
+    )
     add("--dedup", action="store_true", help="remove exact duplicates, keeping the first")
     add("--shuffle", action="store_true", help="store the documents in a seeded random order")
     add("--seed", metavar="N", type=int, default=0, help="for --shuffle; default: 0")

@@ -157,7 +157,7 @@ def dropped(arguments: Namespace) -> None:
     from tokenmill.inspection.dropped import as_text, dropped_rows
     from tokenmill.storage import open_folder
 
-    rows = dropped_rows(open_folder(arguments.dataset), arguments.reason)
+    rows = dropped_rows(open_folder(arguments.dataset), arguments.reason, arguments.text)
     _print_lines(map(json.dumps if arguments.json else as_text, rows))
 
 

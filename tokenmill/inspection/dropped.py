@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from heapq import merge
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inspection.families import group_splits
 from tokenmill.inspection.find import find_datasets
 from tokenmill.inspection.reasons import OPEN_STEPS, possible_reasons
+from tokenmill.redaction import without_quotes
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.dropped import Group, read_blocks
 from tokenmill.shards.index import damaged
@@ -21,27 +22,41 @@ from tokenmill.shards.summary import by_reason
 from tokenmill.storage import Folder
 from tokenmill.wording import counted, excerpt, listing, printable, suggestion
 
+if TYPE_CHECKING:
+    from tokenmill.inspection.source_text import SourceTexts
+
 Row = dict[str, Any]
 
 _notify = logging.getLogger("tokenmill").warning
 
 
-def dropped_rows(folder: Folder, wanted: str | None = None) -> Iterator[Row]:
-    """Yield the rows of each dataset in the order of its input, or those of one reason or step."""
+def dropped_rows(
+    folder: Folder, wanted: str | None = None, with_text: bool = False
+) -> Iterator[Row]:
+    """Yield the rows of each dataset in the order of its input, or those of one reason or step.
+
+    If any text was asked for and could not be read, it raises after the last row.
+    """
     families = group_splits(find_datasets(folder))
     # Each split has the record of the whole dataset, so one of them is enough.
     records = [_Record(family.path, family.members[0].shards) for family in families]
     if wanted is not None:
         _check_known(wanted, [source for record in records for source in record.inputs.sources])
-    is_empty = True
+    is_empty, unread = True, Counter[str]()
     for record in records:
         is_complete = record.notify_of_gaps(wanted)
-        for row in record.rows(wanted):
+        for row in record.rows(wanted, with_text):
             is_empty = False
+            unread.update([row["text_error"]] if "text_error" in row else [])
             yield row
         is_empty &= is_complete
     if is_empty:
         _notify("No row was dropped%s.", "" if wanted is None else f" for {excerpt(wanted)}")
+    if unread:
+        raise TokenmillError(
+            f"The text of {counted(unread.total(), 'row')} could not be read from the source. "
+            f"{next(iter(unread))}"
+        )
 
 
 def _check_known(wanted: str, sources: Sequence[SourceRecord]) -> None:
@@ -66,7 +81,7 @@ def _all(names: Collection[str]) -> str:
 class _Record:
     def __init__(self, name: str, shards: Shards) -> None:
         self._name, self._folder, self._metadata = name, shards.folder, shards.index.tokenmill
-        self._records, self.inputs = shards.records, Inputs([], [], [], [])
+        self._shards, self.inputs = shards, Inputs([], [], [], [])
         if self._metadata:
             self.inputs = read_inputs(shards.records, self._metadata)
         self._sources = {source.source: source for source in self.inputs.sources}
@@ -94,26 +109,38 @@ class _Record:
             return False
         return True
 
-    def rows(self, wanted: str | None) -> Iterator[Row]:
-        for block in read_blocks(self._records, self.inputs):
+    def rows(self, wanted: str | None, with_text: bool) -> Iterator[Row]:
+        texts = None
+        if with_text:  # Only this needs the packages that read sources.
+            from tokenmill.inspection.source_text import SourceTexts
+
+            texts = SourceTexts(self._shards)
+        for block in read_blocks(self._shards.records, self.inputs):
             groups = (g for g in block.groups if wanted in (None, g.step, g.reason))
             for row, group, details in merge(*map(_entries, groups), key=itemgetter(0)):
-                yield self._row(block.first_row + row, group, details)
+                yield self._row(block.first_row + row, group, details, texts)
 
-    def _row(self, number: int, group: Group, details: Row) -> Row:
+    def _row(self, number: int, group: Group, details: Row, texts: "SourceTexts | None") -> Row:
         at = bisect_right(self._bounds, number) - 1  # It passes over files without rows.
         file, row = self.inputs.files[at], number - self._bounds[at] + 1
         found: Row = {"dataset": self._name} if self._name else {}
         found |= self._place(file.source + 1, file.path, row, details.pop("raw_row", None))
         found |= {"repeat": self._repeats[at]} if self._repeats[at] > 1 else {}
         found |= {"step": group.step, "reason": group.reason}
+        details.pop("match.quote", None)  # Earlier releases stored quotes, here and in causes.
         if (cause := details.pop("cause", None)) is not None:
-            found["cause"] = cause
+            found["cause"] = without_quotes(str(cause))
         match = {n.removeprefix("match."): v for n, v in details.items() if v is not None}
         if "source" in match and "dataset" not in match:
             place = (match.pop(name, None) for name in ("source", "file", "row", "raw_row"))
             match = self._place(*place) | match
-        return found | {"match": match} if match else found
+        found |= {"match": match} if match else {}
+        if texts:
+            try:
+                found["text"] = texts.text(file.source, self._repeats[at], file.path, row - 1)
+            except TokenmillError as error:
+                found |= {"text": None, "text_error": str(error)}
+        return found
 
     def _place(self, number: Any, file: Any, row: Any, raw_row: Any) -> Row:
         """Name a row of this dataset's input. One that came from a dataset gets its raw place."""
@@ -143,8 +170,11 @@ def as_text(row: Row) -> str:
     if "cause" in row:
         text += f": {row['cause']}"
     if match := row.get("match"):
-        text += f": matches {_place_text(match)}" if match.keys() - {"quote"} else ""
-        text += f': "{match["quote"]}"' if "quote" in match else ""
+        text += f": matches {_place_text(match)}"
+    if row.get("text") is not None:
+        text += f': "{row["text"]}"'
+    if "text_error" in row:
+        text += f" (no text: {row['text_error']})"
     return text if text.isprintable() else printable(text).replace("\n", "\\n")
 
 

@@ -15,7 +15,7 @@ from tokenmill.inspection.funnel_text import (
     scope_text,
 )
 from tokenmill.inspection.making import settings_text
-from tokenmill.inspection.markup import Content, Html, tag
+from tokenmill.inspection.markup import Content, tag
 
 
 def funnel_card(family: Family) -> Content:
@@ -36,7 +36,8 @@ def funnel_card(family: Family) -> Content:
             rows.append([name, "", f"{count:,}", "", ""])
     rows.append(_total_row("Documents", ledger.documents, full, colour(0)))
     head = ["Step", "", "Dropped", "Of its rows", "Left"]
-    return card("Funnel", table(head, rows, "funnel"), changes_note(ledger), wide=True)
+    about = note("tokenmill dropped --text lists the dropped rows, with their text.")
+    return card("Funnel", table(head, rows, "funnel"), changes_note(ledger), about, wide=True)
 
 
 def _total_row(name: str, count: int, full: int, kind: str) -> list[Content]:
@@ -58,41 +59,6 @@ def _step_rows(step: Step, left: int, full: int, sources: Names) -> Iterator[lis
         name = tag("bdi", rule_name(step, reason), class_="rule")
         amounts = tag("small", f"{count:,}"), share(count, step["rows_in"])
         yield [name, bar([(count, "dropped")], full), *amounts, ""]
-
-
-def dropped_card(family: Family) -> Content:
-    summary = family.members[0].summary
-    rules = [
-        _rule(step, why, names_in(summary))
-        for step in summary["steps"]
-        for why in step["dropped"]
-        if why in step["samples"]
-    ]
-    if not rules:
-        return ""
-    about = (
-        "The start of the first texts, with addresses masked. tokenmill dropped lists every row."
-    )
-    return card("What each rule dropped", note(about), rules, wide=True)
-
-
-def _rule(step: Step, reason: str, sources: Names) -> Html:
-    samples = step["samples"][reason]
-    heading = tag(
-        "summary",
-        tag("strong", tag("bdi", reason)),
-        tag("small", f"{step['dropped'][reason]:,}"),
-        tag("bdi", " ".join(samples[0]["text"].split()), class_="glimpse"),
-    )
-    figures = (
-        tag(
-            "figure",
-            tag("figcaption", tag("bdi", sources[each["source"]])),
-            tag("pre", tag("span", each["text"])),
-        )
-        for each in samples
-    )
-    return tag("details", heading, tag("div", figures, class_="samples"))
 
 
 def matches_card(family: Family) -> Content:

@@ -106,7 +106,6 @@ def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
             cards.sources_card(family),
             cards.trained_card(family, found),
             funnel_cards.funnel_card(family),
-            funnel_cards.dropped_card(family),
             tag("div", side_by_side, class_="stack") if any(side_by_side) else "",
             cards.lengths_card(family, found),
             cards.percentiles_card(family, found),

@@ -65,15 +65,6 @@ td b { display: inline-block; min-width: 1.6em; color: var(--soft); font-weight:
 .making td { text-align: left; vertical-align: top; padding-block: 3px; }
 .making td:first-child { white-space: nowrap; width: 1%; }
 .making td + td { color: var(--soft); white-space: normal; overflow-wrap: anywhere; }
-details { border-top: 1px solid var(--line); padding-block: 4px; }
-details .samples { margin-block: 6px; }
-details figure { flex-basis: 280px; }
-summary { cursor: pointer; white-space: nowrap; overflow: hidden; text-overflow: ellipsis; }
-summary strong { display: inline-block; min-width: 24em; font-weight: 500; }
-summary small { display: inline-block; min-width: 5em; margin-right: 18px; text-align: right;
-  font-size: inherit; font-variant-numeric: tabular-nums; }
-.glimpse { color: var(--soft); }
-details[open] .glimpse { display: none; }
 
 .bar { display: block; width: 100%; height: 11px; }
 .histogram { width: 100%; flex: 1 1 210px; min-height: 210px; overflow: visible; }
@@ -99,9 +90,7 @@ mark { background: var(--mark); color: var(--ink); padding-block: 2px; }
 
 @media (max-width: 640px) {
   th, td { padding-left: 10px; font-size: 12.5px; }
-  :is(.sources, .funnel) :is(th, td):nth-child(2), .glimpse { display: none; }
-  summary { white-space: normal; overflow-wrap: anywhere; }
-  summary strong, summary small { display: inline; margin: 0 8px 0 0; }
+  :is(.sources, .funnel) :is(th, td):nth-child(2) { display: none; }
   .funnel td:first-child { width: auto; }
   .bars td:first-child { width: 46%; }
   .card { padding-inline: 12px; }

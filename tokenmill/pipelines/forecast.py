@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.sampling import Sample
+from tokenmill.shards.lengths import merged
 from tokenmill.wording import counted
 from tokenmill.writer.advice import filter_advice
 from tokenmill.writer.assembly import is_misread
+from tokenmill.writer.losses import losses_of, refusal
 
 _ON_PURPOSE = {"not_sampled", "not_selected", "skipped_by_map"}
 
@@ -19,7 +21,7 @@ class Failure(NamedTuple):
 
 def failures(job: Job, samples: Sequence[Sample]) -> list[Failure]:
     stops = [Failure(sample.error, True) for sample in samples if sample.error]
-    return stops or [*_bad_rows(job, samples), *_emptiness(job, samples)]
+    return stops or [*_bad_rows(job, samples), *_losses(job, samples), *_emptiness(job, samples)]
 
 
 def _bad_rows(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
@@ -36,6 +38,28 @@ def _bad_rows(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
     elif round(expected) > limit:
         text = f"at this rate the run will meet about {expected:,.0f} bad rows, {remedy}"
         yield Failure(text, False)
+
+
+def _losses(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
+    for sample in samples:
+        if text := _refusal(sample, job.settings.max_bad_rows):
+            source = f"source {sample.source + 1}"
+            if sample.is_whole:
+                yield Failure(f"datasets.{job.name}: {source} loses {text}", True)
+            else:
+                start = f"at this rate the run will fail, since the sample of {source}"
+                yield Failure(f"{start} loses {text}", False)
+
+
+def _refusal(sample: Sample, max_bad_rows: int) -> str | None:
+    batches = sample.batches
+    lengths = merged(each for batch in batches for each in (batch.lengths or {}).values())
+    return refusal(
+        list(map(losses_of, batches)),
+        lambda at, row: batches[at].origin.locate(row),
+        lengths,
+        max_bad_rows,
+    )
 
 
 def _emptiness(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:

@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.inspection.charts import share_text
 from tokenmill.inspection.display import (
     MOST_TOKENS,
+    Decode,
     Side,
     example_line,
     ids_as_text,
@@ -22,6 +23,7 @@ from tokenmill.inspection.display import (
     printable_line,
     sides_of,
 )
+from tokenmill.inspection.dropped_text import dropped_lines
 from tokenmill.inspection.funnel_text import matches_texts, notable, source_names, step_text
 from tokenmill.inspection.lengths import length_figures, lengths_rows
 from tokenmill.inspection.text import row_line
@@ -213,7 +215,7 @@ def _lengths(samples: Sequence[Sample]) -> Iterator[str]:
 
 
 class _ExamplePrinter:
-    """It shows each source's first examples, and collects the legends that they need."""
+    """It shows each source's first examples and dropped rows, and collects their legends."""
 
     def __init__(self, count: int, colour: bool, tokens: bool) -> None:
         self._count, self._colour, self._lists_tokens = count, colour, tokens
@@ -232,12 +234,16 @@ class _ExamplePrinter:
                 yield row_line(stored_rows(alone).to_pylist()[0], self._colour)
             else:
                 yield from (line for side in _sides(alone) for line in self._side_lines(side))
+        yield from dropped_lines(sample.batches, self._count, self._decode)
+
+    @property
+    def _decode(self) -> Decode:
+        return self._backend.decode if self._backend else ids_as_text
 
     def _side_lines(self, side: Side) -> Iterator[str]:
         ids, mask = side.ids, side.mask
         controls = self._tokenizer.controls if self._tokenizer else {}
-        decode = self._backend.decode if self._backend else ids_as_text
-        runs, spelled = runs_with_spelled_marked(ids[:MOST_TOKENS], mask, decode, controls)
+        runs, spelled = runs_with_spelled_marked(ids[:MOST_TOKENS], mask, self._decode, controls)
         notes = [counted(spelled, "spelled control token")] if spelled else []
         yield example_line(side, runs, self._colour, notes)
         if spelled:

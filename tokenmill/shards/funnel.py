@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
-from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +12,6 @@ from tokenmill.shards.inputs import StepRecord
 # The settings of these differ from source to source, though they are one step of the job.
 _OF_EACH_SOURCE = {"read", "where", "format", "max_tokens"}
 _MATCHES = "matches_in_"
-_MOST_SAMPLES = 3  # of each reason
 
 
 class Path(NamedTuple):
@@ -73,17 +71,7 @@ def _joined(visits: Sequence[_Visit]) -> dict[str, Any]:
         "rows_in": round(sum(visit.rows_in * visit.path.scale for visit in visits)),
         "added": round(sum(visit.step.added * visit.path.scale for visit in visits)),
         "dropped": {reason: max(round(count), 1) for reason, count in dropped.most_common()},
-        "samples": {reason: own for reason in dropped if (own := _samples(visits, reason))},
     }
-
-
-def _samples(visits: Sequence[_Visit], reason: str) -> list[Mapping[str, Any]]:
-    """The sources take turns, so that a small one is seen too."""
-    by_source = (
-        [{"source": path.source, "text": text} for text in step.samples.get(reason, ())]
-        for path, step, _ in visits
-    )
-    return [each for each in chain(*zip_longest(*by_source)) if each][:_MOST_SAMPLES]
 
 
 def matches_key(test_set: str) -> str:

@@ -38,7 +38,6 @@ class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: dict[str, Any] = {}  # as a recipe gives them
     dropped: dict[str, Count] = {}  # rows, by reason
     added: Count = 0  # rows
-    samples: dict[str, list[str]] = {}  # of the text that it dropped, by reason
 
 
 class DroppedFile(msgspec.Struct, frozen=True):

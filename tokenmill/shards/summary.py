@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.redaction import without_quotes
 from tokenmill.shards.columns import describe
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.funnel import Path, funnel, matches_of, own_changes
@@ -45,19 +46,24 @@ def summarize(shards: Shards) -> dict[str, Any]:
         "test_sets": matches_of(steps, ledger.changes),
         "made": None,  # Only the workspace knows this.
         "damaged_files": [
-            {"source": f.source + 1, "path": f.path, "rows_kept": f.rows, "cause": f.damage}
+            {"source": f.source + 1, "path": f.path, "rows_kept": f.rows} | _cause(f.damage)
             for f in inputs.files
             if f.damage
         ],
         "sources": _sources(inputs),
         "bad_rows": [
-            {"source": p.source + 1, "path": p.path, "row": p.row, "cause": p.cause}
+            {"source": p.source + 1, "path": p.path, "row": p.row} | _cause(p.cause)
             for p in inputs.problems
         ],
         "litdata": {"block_size": _LITDATA_BLOCK, "tokens_left_out": left_out}
         if shards.content.stored.is_stream
         else None,
     }
+
+
+def _cause(stored: str) -> dict[str, str]:
+    """The causes in a dataset of an earlier release may quote their rows."""
+    return {"cause": without_quotes(stored)}
 
 
 def _paths(inputs: Inputs) -> list[Path]:

@@ -14,10 +14,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.batch import CAUSE, MOST_SAMPLES, RAW_ROW, ROW, Drops, Trail, TrailStep
+from tokenmill.batch import CAUSE, QUOTE, RAW_ROW, ROW, Drops, Trail, TrailStep
 from tokenmill.hashing import digest
 from tokenmill.ragged import bounds_of, runs
-from tokenmill.redaction import without_addresses
+from tokenmill.redaction import without_quotes
 from tokenmill.shards.dropped import Detail, Group, block_line
 from tokenmill.shards.index import Content
 from tokenmill.shards.inputs import DroppedFile, SourceRecord, StepRecord
@@ -36,43 +36,38 @@ _STORED_NAMES = {CAUSE: "cause", RAW_ROW: "raw_row"}
 # The place of a step in a trail: how many of our steps come before it, whether it is one of ours,
 # and its name. A user's own step appears only in the batches that it changed.
 _Place = tuple[int, bool, str]
-_Sample = tuple[_Place, str, str]  # with its reason and its text
 
 
 class Join(NamedTuple):
-    """Neighbouring parts that become one file, each with its source and its batch's first row."""
+    """Neighbouring parts that become one file, each with its batch's first row."""
 
     number: int
     splits: list[str]
     content: Content
-    parts: list[tuple[DroppedPart, int, int]]
+    parts: list[tuple[DroppedPart, int]]
 
 
 class Joined(NamedTuple):
     number: int
     file: DroppedFile
-    samples: dict[tuple[int, _Place, str], list[str]]  # by source, step and reason
 
 
 def write_part(folder: Folder, trail: Trail) -> tuple[list[StepRecord], DroppedPart | None]:
     """Store a batch's dropped rows. Return what its receipt says of its steps, and the file."""
-    steps, groups, samples = [], [], []
-    for place, step in zip(_places(trail.steps), _with_blanks_moved(trail.steps), strict=True):
+    steps, groups = [], []
+    for step in _with_blanks_moved(trail.steps):
         counts = {}
         for reason in sorted({drops.reason for drops in step.drops}):
             own = [drops for drops in step.drops if drops.reason == reason]
             groups.append(_group(step.name, own))
-            texts = [text for drops in own for text in drops.samples]
-            samples += [(place, reason, text) for text in texts[:MOST_SAMPLES]]
             counts[reason] = groups[-1].count
         steps.append(StepRecord(step.name, dict(step.settings), counts, step.added))
     if not groups:
         return steps, None
-    data = msgspec.json.Encoder().encode_lines([groups, samples])
-    return steps, DroppedPart.write(folder, "part-{}.jsonl", data)
+    return steps, DroppedPart.write(folder, "part-{}.jsonl", msgspec.json.encode(groups) + b"\n")
 
 
-def _places(steps: Sequence[TrailStep | StepRecord]) -> list[_Place]:
+def _places(steps: Sequence[StepRecord]) -> list[_Place]:
     is_ours = [step.name != OWN_STEP for step in steps]
     before = accumulate(is_ours, initial=0)
     return list(zip(before, is_ours, (step.name for step in steps), strict=False))
@@ -97,11 +92,10 @@ def _group(step: str, drops: Sequence[Drops]) -> Group:
     details = {
         _STORED_NAMES.get(name, name): _detail(table[name].combine_chunks())
         for name in sorted(table.column_names)
-        if name != ROW and table[name].null_count < len(table)
+        if name not in (ROW, QUOTE) and table[name].null_count < len(table)
     }
-    if causes := details.get("cause"):  # A cause may quote its row.
-        masked = [without_addresses(str(cause)) for cause in causes.values]
-        details["cause"] = Detail([*masked], causes.codes)
+    if causes := details.get("cause"):
+        details["cause"] = Detail([without_quotes(str(c)) for c in causes.values], causes.codes)
     return Group.of(step, drops[0].reason, table[ROW].to_numpy(), details)
 
 
@@ -124,11 +118,11 @@ def _detail(column: pa.Array) -> Detail:
 def joins_of(receipts: Sequence[ChunkReceipt], splits: list[str]) -> list[Join]:
     first_rows = accumulate((sum(span[1] for span in r.spans) for r in receipts), initial=0)
     parts = [
-        (receipt.dropped, receipt.key[0], first_row)
+        (receipt.dropped, first_row)
         for receipt, first_row in zip(receipts, first_rows, strict=False)
         if receipt.dropped
     ]
-    sizes = bounds_of([max(part.size, _LEAST_PART_BYTES) for part, _, _ in parts])
+    sizes = bounds_of([max(part.size, _LEAST_PART_BYTES) for part, _ in parts])
     return [
         Join(number, splits, receipts[0].content, parts[start:stop])
         for number, (start, stop) in enumerate(runs(sizes, _FILE_BYTES))
@@ -137,37 +131,32 @@ def joins_of(receipts: Sequence[ChunkReceipt], splits: list[str]) -> list[Join]:
 
 def join(task: Join, workspace: Workspace) -> Joined:
     """Write the same file into each split's folder, so that a split is whole by itself."""
-    lines: list[bytes] = []
-    samples: dict[tuple[int, _Place, str], list[str]] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
         contents = threads.map(lambda each: each[0].read(parts_folder(workspace)), task.parts)
-        for (_, source, first_row), data in zip(task.parts, contents, strict=True):
-            groups, texts = data.splitlines()
-            lines.append(block_line(first_row, groups))
-            for place, reason, text in msgspec.json.decode(texts, type=list[_Sample]):
-                if len(own := samples.setdefault((source, place, reason), [])) < MOST_SAMPLES:
-                    own.append(text)
-    data = b"".join(lines)
+        data = b"".join(
+            block_line(first_row, content.partition(b"\n")[0])
+            for (_, first_row), content in zip(task.parts, contents, strict=True)
+        )
     file = DroppedFile(f"dropped-{digest(data)}.rows", len(data))
     for split in task.splits:
         records_of(workspace.output / split, task.content).write(file.name, data)
-    return Joined(task.number, file, samples)
+    return Joined(task.number, file)
 
 
 def with_steps(
-    records: Iterable[SourceRecord], receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]
+    records: Iterable[SourceRecord], receipts: Sequence[ChunkReceipt], _: object = None
 ) -> dict[int, SourceRecord]:
-    """Give each source's record with its trail. `joined` must be in order."""
+    """Give each source's record with its trail."""
     known = {record.source: record for record in records}
     return {
         source: msgspec.structs.replace(
-            known.get(source, SourceRecord(source)), steps=_steps_of(list(own), joined)
+            known.get(source, SourceRecord(source)), steps=_steps_of(list(own))
         )
         for source, own in groupby(receipts, lambda receipt: receipt.key[0])
     }
 
 
-def _steps_of(receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]) -> list[StepRecord]:
+def _steps_of(receipts: Sequence[ChunkReceipt]) -> list[StepRecord]:
     """Add up the trails of one source's batches."""
     settings: dict[_Place, Mapping[str, object]] = {}
     dropped: dict[_Place, Counter[str]] = {}
@@ -180,16 +169,7 @@ def _steps_of(receipts: Sequence[ChunkReceipt], joined: Sequence[Joined]) -> lis
     # A batch does not know how often its source is read. The budget tells of a fraction itself.
     if (last := receipts[-1].key[1]) and not any("repeat" in own for own in settings.values()):
         settings |= {at: {**settings[at], "repeat": last + 1} for at in settings if at[2] == READ}
-
-    def record(place: _Place) -> StepRecord:
-        counts, source = dict(sorted(dropped[place].items())), receipts[0].key[0]
-        found = {
-            reason: [
-                text for each in joined for text in each.samples.get((source, place, reason), ())
-            ]
-            for reason in counts
-        }
-        samples = {reason: texts[:MOST_SAMPLES] for reason, texts in found.items() if texts}
-        return StepRecord(place[2], dict(settings[place]), counts, added[place], samples)
-
-    return list(map(record, sorted(settings)))
+    return [
+        StepRecord(at[2], dict(settings[at]), dict(sorted(dropped[at].items())), added[at])
+        for at in sorted(settings)
+    ]

@@ -1,0 +1,204 @@
+"""Read the text of dropped rows from the source, since a dataset stores none.
+
+A job notes in its workspace where its files lie and how it reads them. No function of the user's
+is noted or run, and no pickle is trusted, so looking at a stranger's dataset runs none of its code.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenmill.batch import ROW, Batch, row_numbers
+from tokenmill.cells import to_json
+from tokenmill.errors import TokenmillError
+from tokenmill.examples.formatting import Formatter
+from tokenmill.hashing import fingerprint
+from tokenmill.inspection.documents import Documents
+from tokenmill.inspection.making import record_of
+from tokenmill.shards.dataset import Shards
+from tokenmill.sources.file_formats import format_of_name
+from tokenmill.sources.files import InputFile
+from tokenmill.sources.read import read_task
+from tokenmill.sources.rules import ImportRules, ReadRules, Share
+from tokenmill.sources.source import PinnedSource
+from tokenmill.sources.units import Task, plan_units
+from tokenmill.storage import FileInfo, open_folder, place_of
+from tokenmill.storage.base import without_secrets
+
+# These rules decide how a file's rows are numbered. Others would run code, or leave rows out.
+_NOTED = (
+    *("batch_bytes", "columns", "required", "format", "text_by", "separator", "records"),
+    *("delimiter", "quoting", "backslash_escapes", "encoding"),
+    *("max_document_bytes", "damaged_files"),
+)
+
+_ReadRow = Callable[[int], str | None]  # It takes a row from 0, and later rows after earlier ones.
+
+
+class Pins(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What it takes to read one source again."""
+
+    source: int
+    stamps: dict[str, dict[str, str]]  # of its files, by their folders and their names there
+    rules: dict[str, Any] = {}
+    imports: ImportRules = ImportRules()
+    column: str | None = None  # It is all of the example, if any column is.
+    is_dataset: bool = False
+
+
+def pins_of(
+    sources: Mapping[int, PinnedSource], formatters: Mapping[int, Formatter]
+) -> list[dict[str, Any]]:
+    return [msgspec.to_builtins(_pins(n, each, formatters[n])) for n, each in sources.items()]
+
+
+def _pins(number: int, source: PinnedSource, formatter: Formatter) -> Pins:
+    if source.parent:
+        chunks = {file.name: file.info.version for file in source.files}
+        return Pins(number, {_noted(source.parent.folder.path): chunks}, is_dataset=True)
+    stamps: dict[str, dict[str, str]] = {}
+    for file in source.files:
+        if file.content is None and file.info.path.endswith(file.name):  # It outlives the job.
+            folder = file.info.path.removesuffix(file.name)
+            stamps.setdefault(_noted(folder), {})[file.name] = _stamp(file.info)
+    rules = replace(source.rules, columns=source.rules.stored_columns)
+    rules = replace(rules, required=()) if rules.function else rules
+    template = None if rules.function else formatter.templates.get("text")
+    return Pins(
+        number,
+        stamps,
+        {name: getattr(rules, name) for name in _NOTED},
+        rules.imports,
+        template.only_field.name if template and template.only_field else None,
+    )
+
+
+def _noted(location: str) -> str:
+    return without_secrets(location).encode(errors="backslashreplace").decode()
+
+
+def _stamp(info: FileInfo) -> str:
+    return fingerprint(info.size, info.version)[:16]
+
+
+class SourceTexts:
+    """Gives the text of a dataset's input rows, which must be asked for in their order."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._file: object = None
+        self._read: _ReadRow | TokenmillError = lambda _: None
+
+    def text(self, source: int, repeat: int, name: str, row: int) -> str | None:
+        """Give None for a row that has no text. Raise if its file cannot be read as it was."""
+        if self._file != (source, repeat, name):
+            self._file = source, repeat, name
+            self._read = lambda row: self._open(source, name, row)
+        if isinstance(self._read, TokenmillError):
+            raise TokenmillError(str(self._read))
+        try:
+            return self._read(row)
+        except TokenmillError as error:
+            self._read = error
+            raise
+
+    @cached_property
+    def _pins(self) -> dict[int, Pins]:
+        found = record_of(self._shards)
+        try:
+            every = msgspec.convert(found[0].pins if found else [], list[Pins])
+        except msgspec.ValidationError:
+            return {}
+        return {pins.source: pins for pins in every}
+
+    def _open(self, source: int, name: str, row: int) -> str | None:
+        if (pins := self._pins.get(source)) is None:
+            raise TokenmillError(
+                f"Where the sources of {self._shards.folder} lie is not known. Only `tokenmill "
+                "run` and `tokenize` note that, in .tokenmill/ beside the dataset."
+            )
+        folder = next((each for each, names in pins.stamps.items() if name in names), None)
+        if folder is None:
+            raise TokenmillError(f"{name} was in memory, or has no path that can be noted.")
+        self._read = (_chunk_reader if pins.is_dataset else _file_reader)(pins, folder, name)
+        return self._read(row)
+
+
+def _chunk_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
+    parent = Shards(open_folder(folder))
+    filenames = [chunk.filename for chunk in parent.index.chunks]
+    if (filename := pins.stamps[folder][name]) not in filenames:
+        raise TokenmillError(f"{folder} has changed since the dataset was built.")
+    first, documents = int(parent.document_bounds[filenames.index(filename)]), Documents(parent)
+
+    def read(row: int) -> str:
+        piece = documents.piece(first + row)
+        return documents.decode(piece.ids) if piece.ids else text_of(piece.columns)
+
+    return read
+
+
+def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
+    place = place_of(path := folder + name)
+    if (info := place.info(path)) is None:
+        raise TokenmillError(f"{path} is missing.")
+    if _stamp(info) != pins.stamps[folder][name]:
+        raise TokenmillError(f"{path} has changed since the dataset was built, or was touched.")
+    if not info.version:
+        raise TokenmillError(f"The server of {path} does not tell whether it has changed.")
+    noted = {key: _frozen(value) for key, value in pins.rules.items() if key in _NOTED}
+    rules = replace(ReadRules(**noted), imports=pins.imports, max_bad_rows=sys.maxsize)
+    idx = place.info(path.removesuffix(".bin") + ".idx") if rules.format == "megatron" else None
+    file = InputFile(name, info, place, idx=idx)
+    rows = _Rows(file, rules, pins.column)
+    if (rules.format or format_of_name(name)) != "jsonl":
+        return rows.text
+    # A line that is not valid JSON has no cells, so it is read as plain text.
+    as_lines = replace(rules, format="text", text_by="line", columns=("text",), required=())
+    lines = _Rows(file, as_lines, "text")
+    return lambda row: text if (text := rows.text(row)) is not None else lines.text(row)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+class _Rows:
+    """Reads a file once, only as far as the last row that is asked for, and holds one batch."""
+
+    def __init__(self, file: InputFile, rules: ReadRules, column: str | None) -> None:
+        (unit,) = plan_units([file], rules, 0)
+        self._batches: Iterator[Batch] = read_task(Task(unit, Share()))
+        self._batch: Batch | None = None
+        self._column, self._start, self._stop = column, 0, 0
+
+    def text(self, row: int) -> str | None:
+        while row >= self._stop and (batch := next(self._batches, None)) is not None:
+            self._batch, self._start = batch, self._stop
+            self._stop += sum(span.rows for span in batch.origin.spans)
+        if self._batch is None:
+            return None
+        numbers = row_numbers(self._batch)
+        at = int(numbers.searchsorted(np.uint32(row - self._start)))
+        if at == len(numbers) or numbers[at] != row - self._start:
+            return None
+        alone = replace(self._batch, rows=self._batch.rows[at : at + 1])
+        names = (name for name in alone.rows.schema.names if name != ROW)
+        return text_of({name: alone.values(name)[0] for name in names}, self._column)
+
+
+def text_of(cells: Mapping[str, Any], column: str | None = None) -> str:
+    """Give this column's text, or the only cell's, or else all cells as JSON."""
+    filled = {name: cell for name, cell in cells.items() if cell is not None}
+    wanted = filled.get(column or "", next(iter(filled.values())) if len(filled) == 1 else None)
+    if isinstance(wanted, str):
+        return wanted
+    try:
+        return to_json(filled) if filled else ""
+    except (TypeError, ValueError):  # such as the bytes of an image
+        return repr(filled)

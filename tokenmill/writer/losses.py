@@ -1,0 +1,145 @@
+"""Refuse a source that loses many rows for reasons that the recipe did not choose.
+
+The decision is made from all of a source's batches, so it depends on no worker and no restart.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from math import prod
+
+import msgspec
+import numpy as np
+
+from tokenmill.batch import BLANK_LINE, DEFAULT_DOCUMENT_BYTES, ROW, Batch, Drops, TrailStep
+from tokenmill.shards.ledger import Count
+from tokenmill.shards.lengths import LengthsByLimit
+from tokenmill.sources.file_formats import format_of_name
+from tokenmill.trail import OWN_STEP, READ
+
+_MOST_ROWS, _MOST_SHARE = 10, Fraction(1, 10)
+_TOO_LONG, _EMPTY, _TOO_LARGE = "too_long", "empty", "warc.too_large"
+_EXPLANATIONS = {
+    _EMPTY: "They lack a column that the source reads, or it is empty. If their text lies "
+    "elsewhere, {read_it}.",
+    "nothing_to_train": "They have no token that is trained, or two equal sides. Check the "
+    "source's columns, flags and masks.",
+    "warc.undecodable": "Their compression is unknown or damaged.",
+    _TOO_LARGE: "To keep them, raise max_document_bytes.",
+}
+_USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
+
+
+class Loss(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rows of one batch that a step dropped for a reason that the recipe did not choose."""
+
+    step: str
+    reason: str
+    count: Count
+    first_row: Count  # among those of the batch
+    template: str | None = None  # that would also read the file's other columns of text
+
+
+class Losses(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one batch lost."""
+
+    reached: dict[str, Count] = {}  # rows with something to lose, by the step that they reached
+    lost: list[Loss] = []
+
+
+def losses_of(batch: Batch) -> Losses:
+    reached, lost, rows = Counter[str](), list[Loss](), batch.ledger.rows_read
+    for step in batch.trail.steps:
+        reached[step.name] += rows
+        for drops in step.drops:
+            rows -= (count := drops.rows.num_rows)
+            if _holds_nothing(batch, step, drops):
+                reached[step.name] -= count
+            elif not _is_chosen(batch, step, drops.reason):
+                first = int(np.min(drops.rows[ROW].to_numpy()))
+                lost.append(
+                    Loss(step.name, drops.reason, count, first, _template(batch, step, first))
+                )
+        rows += step.added
+    return Losses(dict(reached), lost)
+
+
+def _holds_nothing(batch: Batch, step: TrailStep, drops: Drops) -> bool:
+    """Tell blank lines, empty files and a crawl's own records from rows that were documents."""
+    if drops.reason != _EMPTY:
+        return step.name == READ and drops.reason.endswith("_record")
+    named = batch.trail.steps[0].settings.get("format") or format_of_name(batch.key.path)
+    is_blank = step.name == "format" and (named == "text" or BLANK_LINE in drops.rows.schema.names)
+    return step.name == READ or is_blank
+
+
+def _is_chosen(batch: Batch, step: TrailStep, reason: str) -> bool:
+    own_steps = {"function", OWN_STEP}
+    if step.name in own_steps or step.settings.get("overlong"):
+        return True
+    if reason == _TOO_LARGE:
+        return batch.origin.max_document_bytes != DEFAULT_DOCUMENT_BYTES
+    if reason == _EMPTY and step.name != "format":  # A function may drop a text by emptying it.
+        return any(each.name in own_steps for each in batch.trail.steps)
+    return reason != _TOO_LONG and reason not in _EXPLANATIONS
+
+
+def _template(batch: Batch, step: TrailStep, row: int) -> str | None:
+    """Only well-known names are offered, since a row's keys may be as private as its text."""
+    given = str(step.settings.get("text")).removeprefix("{").removesuffix("}").removesuffix("?")
+    columns = batch.origin.span_of(row)[0].columns or ()
+    others = sorted(name for name in columns if name != given and name.lower() in _USUAL_COLUMNS)
+    if "text" not in step.settings or "{" in given:
+        return None
+    return "".join(f"{{{name}?}}" for name in [given, *(others or ["OTHER_COLUMN"])])
+
+
+def refusal(
+    batches: Sequence[Losses],
+    locate: Callable[[int, int], str],
+    lengths: LengthsByLimit,
+    max_bad_rows: int,
+) -> str | None:
+    """Say what is wrong with a source, as the rest of a sentence that starts with "loses".
+
+    `locate` names a row, given the index of its batch and its number there.
+    """
+    found = [(at, loss) for at, each in enumerate(batches) for loss in each.lost]
+    skipped = sum(loss.count for _, loss in found if loss.reason != _TOO_LONG)
+    if skipped <= max_bad_rows:
+        found = [(at, loss) for at, loss in found if loss.reason == _TOO_LONG]
+    by_step, by_reason = Counter[str](), Counter[str]()
+    for _, loss in found:
+        by_step[loss.step] += loss.count
+        by_reason[loss.reason] += loss.count
+    reached = {step: sum(each.reached.get(step, 0) for each in batches) for step in by_step}
+    # Each step's share is of the rows that reached it, so that no filter hides or inflates a loss.
+    share = 1 - prod(1 - Fraction(n, max(reached[step], n)) for step, n in by_step.items())
+    if by_step.total() <= _MOST_ROWS or share <= _MOST_SHARE:
+        return None
+    sentences = []
+    for reason, count in by_reason.most_common():
+        at, first = next((at, loss) for at, loss in found if loss.reason == reason)
+        rows = f"{count:,} of {reached[first.step]:,} rows as {reason}"
+        remedy = _length_remedy(first, lengths) if reason == _TOO_LONG else _remedy(first, skipped)
+        sentences.append(f"{rows}, such as {locate(at, first.first_row)}. {remedy}")
+    return " It also loses ".join(sentences)
+
+
+def _length_remedy(loss: Loss, lengths: LengthsByLimit) -> str:
+    lines = [f"{key}: {each.longest}" for key, each in lengths.items() if each.cut]
+    if loss.step == "pack":
+        lines = [f"pack: {{length: {lengths['max_length'].longest}}}", "no lower max_length"]
+    return (
+        f"To keep them, give the dataset {' and '.join(lines)}. To leave them out, give it "
+        "overlong: drop."
+    )
+
+
+def _remedy(loss: Loss, allowance: int) -> str:
+    read_it = "name that column, or move it with a map function"
+    if loss.template:
+        read_it = f"give the source text: {json.dumps(loss.template, ensure_ascii=False)}"
+    explanation = _EXPLANATIONS[loss.reason].format(read_it=read_it)
+    return f"{explanation} To leave them out, give the dataset max_bad_rows: {allowance}."
