@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.sources.test_formats import FORMATS, read
-from tests.support.datasets import build, contents, documents, notices, write_jsonl
+from tests.support.datasets import build, documents, notices, write_jsonl
 from tests.support.texts import decoded
 from tokenmill import TokenmillError, trace
 
@@ -19,31 +19,43 @@ def texts(folder, rows, **source):
 
 
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "pkl"])
-def test_a_list_of_paragraphs_gets_a_notice_whose_remedy_works(tmp_path, name):
+def test_a_list_of_paragraphs_is_refused_with_a_remedy_that_works(tmp_path, name):
     data = FORMATS[name]([{"text": ["One.", "Two."]}, {"text": ["Three."]}])
-    assert read(tmp_path, f"in.{name}", data) == ["One., Two.", "Three."]
-    (notice,) = notices(tmp_path / "out")
-    assert notice.startswith(f"in.{name}: 'text' holds a list")
-    assert 'set join_lists, such as to "\\n\\n"' in notice
-    with pytest.raises(TokenmillError, match="the rules of source 1"):
-        read(tmp_path, f"in.{name}", data, join_lists="\n\n")
-    found = read(tmp_path, f"in.{name}", data, {"overwrite": True}, join_lists="\n\n")
+    with pytest.raises(TokenmillError, match=r" 1: 'text' holds a list") as error:
+        read(tmp_path, f"in.{name}", data)
+    remedy = yaml.safe_load(str(error.value).splitlines()[-1])
+    found = read(tmp_path, f"in.{name}", data, **remedy)
     assert (found, notices(tmp_path / "out")) == (["One.\n\nTwo.", "Three."], [])
 
 
 @pytest.mark.parametrize(
-    ("template", "cell", "source", "count"),
+    "cell",
     [
-        ("Tags: {a}", ["red", "dark blue"], {}, 0),
-        ("Title\n{a}", ["It rained.", "We left."], {}, 1),
-        ("{a}", [1, 2], {}, 1),
-        ("{a}", ["Alone."], {}, 0),
-        ("{a}", ["One.", "Two."], {"join_lists": ", "}, 0),
+        ["It rained.", "We left."],
+        ["Weather", 'He said "it rains."'],
+        [["It rained.", "We left."], ["The sun came out."]],
+        ["下雨了。", "我们走了。"],
+        ["a", "b", "c", "word " * 70],
+        ["import os\n", "print(os)\n"],
     ],
 )
-def test_only_a_join_that_looks_wrong_gets_a_notice(tmp_path, template, cell, source, count):
-    texts(tmp_path, [{"a": cell}], text=template, **source)
-    assert len(notices(tmp_path / "out")) == count
+def test_commas_between_passages_are_refused_within_any_template(tmp_path, cell):
+    with pytest.raises(TokenmillError, match="join_lists"):
+        texts(tmp_path, [{"a": cell}], text="Title\n{a}")
+
+
+@pytest.mark.parametrize(
+    ("source", "cell", "expected"),
+    [
+        ({"text": "Tags: {a}"}, ["red", "dark blue"], "Tags: red, dark blue"),
+        ({"text": "Tags: {a}"}, ["face", "oh no!", "sad"], "Tags: face, oh no!, sad"),
+        ({"text": "{a}"}, ["All alone."], "All alone."),
+        ({"text": "{a}", "join_lists": ", "}, ["One.", "Two."], "One., Two."),
+    ],
+)
+def test_tags_and_stated_joins_are_kept(tmp_path, source, cell, expected):
+    assert texts(tmp_path, [{"a": cell}], **source) == [expected]
+    assert notices(tmp_path / "out") == []
 
 
 @pytest.mark.parametrize(
@@ -64,13 +76,13 @@ def test_an_example_that_is_only_a_structure_is_refused(tmp_path, cell, message,
     assert remedy is None or texts(tmp_path, rows, text=remedy) == ["b"]
 
 
-def test_an_object_as_the_answer_is_kept_and_as_json_changes_nothing_stored(tmp_path):
+def test_an_object_as_the_answer_needs_as_json(tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"q": "Who? ", "a": {"name": "Ann"}}])
     source, output = {"path": path, "prompt": "{q}", "completion": "{a}"}, tmp_path / "out"
-    before = contents(build(output, source, eos=False))
+    with pytest.raises(TokenmillError, match=r"such as \{a\.name\}.* as_json"):
+        build(output, source)
+    build(output, source | {"as_json": True}, eos=False)
     assert list(map(decoded, documents(output))) == ['Who? {"name": "Ann"}']
-    assert "'a' holds objects" in notices(output)[0]
-    assert contents(build(output, source | {"as_json": True}, eos=False)) == before
 
 
 @pytest.mark.parametrize(

@@ -189,14 +189,14 @@ class Formatter:
         for name, template in self.templates.items():
             columns[name], filled = template.render(batch, causes, structures.as_text)
             needed += [] if name in self.kind.may_be_empty else [filled]
-        batch = structures.review(batch, self.templates)
+        structures.check(batch, self.templates)
         rows, fields, options = batch, self.fields, self.options
         if self.conversation:
             only_last = options.get("train_on") == "last"
             joined = self.conversation.render(batch, causes, structures.as_text, only_last)
             needed.append(pc.not_equal(joined, ""))
             options = options | {"train_on": "all"} if only_last else options  # Weights say it now.
-            batch = structures.review_written(batch)
+            structures.check_written(batch)
             rows, fields = batch.with_column(_JOINED.name, joined), {"messages": _JOINED, **fields}
         if self.kind.pick:
             picked, filled = self.kind.pick(rows, fields, options, causes)

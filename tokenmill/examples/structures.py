@@ -1,17 +1,19 @@
-"""Turn lists and objects into a template's text, and point out where that is seldom meant."""
+"""Turn lists and objects into a template's text, and refuse where that is seldom meant."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from tokenmill.batch import Batch, records_advice, row_numbers, with_notice
+from tokenmill.batch import Batch, records_advice, row_numbers
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.template import Template
 from tokenmill.fields import USUAL_JOIN, Field, cell_text
 from tokenmill.wording import listing
 
 _Structure = Literal["messages", "object", "objects", "passages", "list"]
-_LONGEST_TAG = 60
+_LONGEST_TAG, _LONGEST_SENTENCE = 60, 300
+_SENTENCE = re.compile(r"""\s.*[.!?\u0964\u061f]["'\u201d)]?\s*\Z|[\n\u3002\uff01\uff1f]""")
 _AS_JSON = "To train on the JSON itself, set as_json to true (--as-json on the command line)."
 
 
@@ -27,30 +29,19 @@ class Structures:
             self._found[field, structure] = None
         return cell_text(value, USUAL_JOIN if self._join is None else self._join)
 
-    def review(self, batch: Batch, templates: Mapping[str, Template]) -> Batch:
-        """Refuse messages, and an example that is only an object. Other doubts become notices."""
+    def check(self, batch: Batch, templates: Mapping[str, Template]) -> None:
+        """Refuse messages, a template that is only an object, and commas between passages."""
         alone = {template.only_field for template in templates.values()}
-        objects = {field for field, found in self._found if found in ("object", "objects")}
         for field, structure in self._found:
-            if structure in ("passages", "list"):
-                if self._join is None and (field in alone or structure == "passages"):
-                    batch = with_notice(
-                        batch, _list_notice(field), _file_of(batch, field, structure)
-                    )
-            elif self._as_json:
+            if structure == "passages" or (structure == "list" and alone == {field}):
+                self._check_join(batch, field, structure)
+            elif self._as_json or structure == "list":
                 continue
-            elif structure == "messages" or alone <= objects:
+            elif structure == "messages" or field in alone:
                 raise _refusal(batch, field, structure, templates)
-            elif field in alone:
-                notice = (
-                    f"{field.name!r} holds objects, which are written as JSON. Name a field inside "
-                    "them, or set as_json to true to end this notice."
-                )
-                batch = with_notice(batch, notice, _file_of(batch, field, structure))
-        return batch
 
-    def review_written(self, batch: Batch) -> Batch:
-        """Refuse messages inside a written message, and point out passages that commas join."""
+    def check_written(self, batch: Batch) -> None:
+        """Refuse messages inside a written message, and commas between passages."""
         for field, structure in self._found:
             if structure == "messages" and not self._as_json:
                 place = batch.origin.locate(_first(batch, field, structure)[0])
@@ -58,9 +49,18 @@ class Structures:
                     f"{place}: {field.name!r} holds chat messages, which would be trained as JSON. "
                     f"Under messages, list {field.name} itself in place of that message. {_AS_JSON}"
                 )
-            if structure == "passages" and self._join is None:
-                batch = with_notice(batch, _list_notice(field), _file_of(batch, field, structure))
-        return batch
+            if structure == "passages":
+                self._check_join(batch, field, structure)
+
+    def _check_join(self, batch: Batch, field: Field, structure: _Structure) -> None:
+        if self._join is None:
+            raise TokenmillError(
+                f"{batch.origin.locate(_first(batch, field, structure)[0])}: {field.name!r} holds "
+                "a list, whose items would be joined by commas. Say what stands between them "
+                "(--join-lists on the command line), or name one item, as in "
+                f"{{{field.name}[0]}}. For paragraphs, give the source this line:\n"
+                '  join_lists: "\\n\\n"'
+            )
 
 
 def _structure_of(value: Any) -> _Structure | None:
@@ -72,38 +72,32 @@ def _structure_of(value: Any) -> _Structure | None:
         return "messages" if any(map(is_message, objects)) else "objects"
     if len(value) == 1:
         return _structure_of(value[0]) if isinstance(value[0], list) else None
-    return "passages" if any(map(_is_passage, value)) else "list"
+    return "passages" if _are_passages(list(_texts_in(value))) else "list"
 
 
 def is_message(item: dict[str, Any]) -> bool:
     return ("role" in item and "content" in item) or ("from" in item and "value" in item)
 
 
-def _is_passage(item: Any) -> bool:
-    """Tags and names read well with commas between them, but sentences do not."""
-    if not isinstance(item, str):
-        return False
-    return len(item) > _LONGEST_TAG or (" " in item and item.endswith((".", "!", "?")))
+def _texts_in(items: list[Any]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, list):
+            yield from _texts_in(item)
+        elif isinstance(item, str) and item.strip():
+            yield item
+
+
+def _are_passages(texts: list[str]) -> bool:
+    """Tags and names read well with commas between them, even if an odd one is a sentence."""
+    sentences = sum(len(text) > _LONGEST_TAG or bool(_SENTENCE.search(text)) for text in texts)
+    is_long = max(map(len, texts), default=0) > _LONGEST_SENTENCE
+    return len(texts) > 1 and (is_long or 2 * sentences >= len(texts))
 
 
 def _first(batch: Batch, field: Field, structure: _Structure) -> tuple[int, Any]:
     """The number of the first row whose field holds this structure, and that field's value."""
     cells = zip(row_numbers(batch).tolist(), field.values(batch), strict=True)
     return next((row, value) for row, value in cells if _structure_of(value) == structure)
-
-
-def _file_of(batch: Batch, field: Field, structure: _Structure) -> str | None:
-    if len(batch.origin.spans) == 1:
-        return None
-    return batch.origin.span_of(_first(batch, field, structure)[0])[0].name
-
-
-def _list_notice(field: Field) -> str:
-    return (
-        f"{field.name!r} holds a list, whose items are joined by {USUAL_JOIN!r}. To put something "
-        'else between them, set join_lists, such as to "\\n\\n" for paragraphs (--join-lists on '
-        "the command line)."
-    )
 
 
 def _refusal(
