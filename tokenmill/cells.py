@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import chain, pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from uuid import UUID
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tokenmill.ragged import Ragged
@@ -24,6 +25,7 @@ from tokenmill.ragged import Ragged
 TEXT = pa.large_string()
 JSON = pa.json_(TEXT)
 SURROGATE = re.compile("[\ud800-\udfff]")
+_EMPTY_IN_JSON = pa.array(["[]", '""', "NaN"], TEXT)
 _EXACT = {str: TEXT, bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
@@ -41,9 +43,57 @@ def to_column(values: Sequence[Any]) -> pa.Array:
 def to_values(column: pa.Array) -> list[Any]:
     if column.type == JSON:
         return [text and json.loads(text) for text in column.storage.to_pylist()]
+    if getattr(column.type, "unit", None) == "ns":
+        with suppress(pa.ArrowInvalid):  # Few times have a fraction of a microsecond.
+            column = column.cast(_in_microseconds(column.type))
+    if "[ns" in str(column.type):
+        return list(map(_with_nanoseconds, column))
     has_maps = "map<" in str(column.type)
     values: list[Any] = column.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
     return values
+
+
+class _PreciseTime(datetime):
+    """A time that is written with its nanoseconds, which Python's own type cannot hold."""
+
+    nanosecond = 0
+
+    def isoformat(self, sep: str = "T", timespec: str = "auto") -> str:
+        if timespec != "auto":
+            return super().isoformat(sep, timespec)
+        text, end = super().isoformat(sep, "microseconds"), len("2024-01-31T00:00:00.000000")
+        return f"{text[:end]}{self.nanosecond:03}{text[end:]}"
+
+
+def _with_nanoseconds(cell: pa.Scalar) -> Any:
+    """Arrow leaves such times to pandas, and a result must not depend on what is installed."""
+    if not cell.is_valid:
+        return None
+    if isinstance(cell, pa.StructScalar):
+        return {name: _with_nanoseconds(item) for name, item in cell.items()}
+    if isinstance(cell, pa.MapScalar):
+        return {_with_nanoseconds(pair[0]): _with_nanoseconds(pair[1]) for pair in cell.values}
+    if isinstance(cell, pa.ListScalar):
+        return list(map(_with_nanoseconds, cell.values))
+    if isinstance(getattr(cell, "value", None), pa.Scalar):  # It is a dictionary's or a union's.
+        return _with_nanoseconds(cell.value)
+    if getattr(cell.type, "unit", None) != "ns":
+        return cell.as_py()
+    microseconds, nanoseconds = divmod(cell.value, 1000)
+    time = pa.scalar(microseconds, _in_microseconds(cell.type)).as_py()
+    if not nanoseconds:
+        return time
+    if not isinstance(time, datetime):
+        return f"{time}{'' if microseconds % 10**6 else '.000000'}{nanoseconds:03}"
+    precise = _PreciseTime.combine(time.date(), time.timetz())
+    precise.nanosecond = nanoseconds
+    return precise
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
 
 
 def plain_column(column: pa.Array) -> pa.Array:
@@ -65,6 +115,23 @@ def plain_column(column: pa.Array) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             return column.cast(pa.int64())
     return to_column(json.loads(to_json(to_values(column))))
+
+
+def is_filled(column: pa.Array) -> NDArray[np.bool_]:
+    """A null, NaN, an empty text and an empty list are empty, since nulls are stored so."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.type in (TEXT, pa.string()):
+        filled = pc.not_equal(column, "")
+    elif column.type == JSON:
+        filled = pc.invert(pc.is_in(column.storage.fill_null("[]"), _EMPTY_IN_JSON))
+    elif isinstance(column.type, pa.ListType | pa.LargeListType):
+        filled = pc.greater(pc.list_value_length(column), 0)
+    elif isinstance(column.type, pa.UnionType):
+        filled = pa.array([cell not in (None, "", []) for cell in to_values(column)], pa.bool_())
+    else:
+        filled = pc.invert(pc.is_null(column, nan_is_null=True))
+    return np.asarray(filled.fill_null(False))
 
 
 def join_columns(columns: Sequence[pa.Array]) -> pa.Array:

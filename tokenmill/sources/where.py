@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from functools import reduce
 from typing import Any
 
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tokenmill.batch import Batch, row_numbers
-from tokenmill.cells import TEXT, plain_column, to_values
+from tokenmill.cells import TEXT, is_filled, plain_column, to_values
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.fields import Field
 from tokenmill.trail import in_step
@@ -25,6 +26,8 @@ Locate = Callable[[int], str]
 
 _TESTS = ("min", "max", "not")
 _DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
+_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d[\d:.,]* ?(Z|UTC|[+-][\d:]+)?)?$"
+_OTHER_DATE = r"^\d{1,4}[/.]\d\d?[/.]\d{1,4}\b"
 _SWITCHES = {"true": True, "false": False}
 
 
@@ -83,6 +86,9 @@ class Where:
         """Tell which rows are selected. `rows` has a column of each field's name."""
         selected = np.ones(rows.num_rows, bool)
         for field, test, values in self.tests:
+            if test in ("in", "not") and values == (None,):  # Cells of any type can be empty.
+                selected &= is_filled(rows[field.name]) == (test == "not")
+                continue
             cells = _Cells(plain_column(rows[field.name]), field.name, locate)
             if test in ("min", "max"):
                 selected &= cells.within(test, values[0])
@@ -140,6 +146,8 @@ class _Cells:
             if len(texts) < len(wanted):
                 raise self._error(self._first_filled, f"is text. In YAML, quote {wanted}")
             found = pc.or_(found, pc.is_in(self.column, pa.array(texts, TEXT)))
+            if times := [each for each in texts if _DATE.fullmatch(each) or re.match(_TIME, each)]:
+                found = pc.or_(found, self._at(times))
         elif wanted and not self._is_all_empty:
             numbers = list(map(_number, wanted))
             if None in numbers:
@@ -148,6 +156,21 @@ class _Cells:
             cells = self._numbers
             found = reduce(pc.or_, (_compared(pc.equal, cells, each) for each in numbers), found)
         return np.asarray(found.to_numpy(zero_copy_only=False))
+
+    def _at(self, times: list[str]) -> pa.Array:
+        """Find the times within these months, days or minutes, or at these very instants."""
+        is_other_date = pc.match_substring_regex(self.column, _OTHER_DATE).fill_null(False)
+        if (row := pc.index(is_other_date, True).as_py()) >= 0:
+            raise self._error(row, "is not a date such as 2024-01-31")
+        is_time = pc.match_substring_regex(self.column, _TIME)
+        cells, spans = _in_one_form(self.column), {each.replace(" ", "T") for each in times}
+        found = [
+            pc.is_in(pc.utf8_slice_codeunits(cells, 0, length), pa.array(spans, TEXT))
+            for length in set(map(len, spans))
+        ]
+        if instants := {_instant(each) for each in spans if not _DATE.fullmatch(each)} - {None}:
+            found.append(pa.array([_instant(each) in instants for each in cells.to_pylist()]))
+        return pc.and_(reduce(pc.or_, found), is_time).fill_null(False)
 
     def within(self, test: str, bound: Value) -> NDArray[np.bool_]:
         if self._is_all_empty:
@@ -165,10 +188,7 @@ class _Cells:
 
     @property
     def _is_empty(self) -> pa.Array:
-        """Find nulls, empty texts and NaNs, since a dataset stores nulls as the latter two."""
-        if self.column.type == TEXT:
-            return pc.equal(self.column, "").fill_null(True)
-        return pc.is_null(self.column, nan_is_null=True)
+        return pa.array(~is_filled(self.column))
 
     @property
     def _is_all_empty(self) -> bool:
@@ -199,7 +219,7 @@ class _Cells:
         if self.column.type == TEXT:
             is_date = pc.match_substring_regex(self.column, r"^\d{4}-\d\d").fill_null(False)
             if (row := pc.index(pc.or_(is_date, self._is_empty), False).as_py()) < 0:
-                return pc.replace_substring(self.column, " ", "T", max_replacements=1)
+                return _in_one_form(self.column)
         raise self._error(row, "is not a date such as 2024-01-31")
 
     def _error(self, row: int, cause: str) -> TokenmillError:
@@ -208,6 +228,19 @@ class _Cells:
             f"{self.locate(row)}: where cannot test {self.name}, since {excerpt(cell)} {cause}. "
             "Change the test, or select these rows with a map function."
         )
+
+
+def _in_one_form(times: pa.Array) -> pa.Array:
+    """Write a T before the hour, and the seconds where they lack, so that the texts compare."""
+    times = pc.replace_substring(times, " ", "T", max_replacements=1)
+    times = pc.replace_substring_regex(times, r"^(.{10})$", r"\1T00:00")
+    return pc.replace_substring_regex(times, r"^(.{16})($|[^:])", r"\1:00\2")
+
+
+def _instant(text: str | None) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text or "")
+    return None
 
 
 def _compared(compare: Callable[..., pa.Array], cells: pa.Array, number: Any) -> pa.Array:
