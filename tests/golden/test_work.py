@@ -1,66 +1,56 @@
-"""Work that a released tokenmill left must be found up to date, finished and appended to."""
+"""The first release's work must be accepted, finished and appended to, with the same chunks."""
 
 import json
-import sys
 
 import pytest
 
 from tests.golden import work
-from tests.golden.as_released import contents_as_released
 from tests.golden.names import public_names
-from tests.support.datasets import contents, run_without_beam
+from tests.jobs.schedulers import built
+from tests.support.datasets import contents
 from tokenmill import run
 
-# What the release itself read and wrote when it went on from each output.
+# What the release itself wrote when it appended to each output.
 EXPECTED = json.loads((work.FOLDER / "expected.json").read_text())
-# A function is known by its bytecode, so another Python rightly takes it for a changed one.
-JOBS = [job for job in work.JOBS if job != "mapped" or sys.version_info[:2] == (3, 11)]
-INTERRUPTED = {name: job for name, (job, *_) in work.INTERRUPTED.items() if job in JOBS}
 
 
-def _go_on(job, output, runner=run_without_beam, appended=False):
+def _go_on(job, output, appended=False):
+    """Return the datasets that there was any work on."""
     with work.input_server() as server:
-        runner(work.recipe_of(job, server.url, appended), output=output, workers=1)
-        return work.files_read(server)
+        return built(work.recipe_of(job, server.url, appended), output)[0]
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_finished_work_is_up_to_date(job, tmp_path, capsys):
+def _chunks(files):
+    """Records such as the index may gain keys, but these files hold all that training sees."""
+    return {name: digest for name, digest in files.items() if "chunk-" in name}
+
+
+@pytest.mark.parametrize("job", work.JOBS)
+def test_finished_work_is_checked_once_and_its_chunks_are_not_touched(job, tmp_path, capsys):
     output = work.copy_of(job, tmp_path)
-    _go_on(job, output, run)
-    assert "Up to date" in capsys.readouterr().err
-    assert contents(output) == contents(work.FOLDER / job)
+    before = {path: path.stat().st_ino for path in output.rglob("chunk-*")}
+    with work.input_server() as server:
+        run(work.recipe_of(job, server.url), output=output, workers=1)
+    said = capsys.readouterr().err
+    assert "Checking that this code gives the same data" in said
+    assert "Up to date" in said
+    assert {path: path.stat().st_ino for path in output.rglob("chunk-*")} == before
+    assert _go_on(job, output) == []
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", work.JOBS)
 def test_finished_work_is_appended_to(job, tmp_path):
-    output = work.copy_of(job, tmp_path)
-    read = _go_on(job, output, appended=True)
-    assert set(read) <= set(EXPECTED[job]["read"])
-    assert contents_as_released(output) == EXPECTED[job]["contents"]
+    _go_on(job, output := work.copy_of(job, tmp_path), appended=True)
+    assert _chunks(contents(output)) == _chunks(EXPECTED[job]["contents"])
 
 
-@pytest.mark.parametrize("name", INTERRUPTED)
-def test_interrupted_work_is_finished_without_reading_more_than_is_missing(name, tmp_path):
-    output, job = work.copy_of(name, tmp_path), INTERRUPTED[name]
-    read = _go_on(job, output, run if name == "corpus-hashing" else run_without_beam)
-    assert set(read) == set(EXPECTED[name]["read"])
-    assert len(read) <= len(EXPECTED[name]["read"])
-    assert contents_as_released(output) == contents(work.FOLDER / job)
-
-
-def test_a_bucket_that_was_already_gathered_is_not_written_again(tmp_path):
-    output = work.copy_of("corpus-gathered", tmp_path)
-    (chunk,) = output.glob("out/chunk-*.bin")
-    before = chunk.stat().st_ino
-    _go_on("corpus", output)
-    assert chunk.stat().st_ino == before
-
-
-@pytest.mark.parametrize("job", JOBS)
-def test_an_old_recipe_still_builds_the_same_bytes(job, tmp_path):
-    _go_on(job, tmp_path)
-    assert contents_as_released(tmp_path) == contents(work.FOLDER / job)
+@pytest.mark.parametrize("name", work.INTERRUPTED)
+def test_interrupted_work_ends_as_a_fresh_build_does(name, tmp_path):
+    output, (job, *_) = work.copy_of(name, tmp_path), work.INTERRUPTED[name]
+    _go_on(job, output)
+    _go_on(job, tmp_path / "fresh")
+    assert contents(output) == contents(tmp_path / "fresh")
+    assert _chunks(contents(output)) == _chunks(contents(work.FOLDER / job))
 
 
 def test_no_released_name_argument_flag_or_recipe_key_is_gone():

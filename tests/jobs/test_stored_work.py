@@ -9,7 +9,6 @@ import yaml
 
 from tests.corpus.support import recipe_keys, tiny  # noqa: F401
 from tests.fuzz.forge import sealed_index
-from tests.golden import work as golden
 from tests.support.datasets import (
     SMALL_TOKENIZER,
     build,
@@ -94,15 +93,6 @@ def test_a_closure_of_any_class_name_is_noticed_in_unfinished_work(rows, tmp_pat
     assert documents(job("two")) == ids_of(["a", "two"])
     with pytest.raises(TokenmillError, match="changed since: the rules of source 1"):
         job("one")
-
-
-def test_released_work_is_kept_with_one_notice_of_what_could_not_be_seen(tmp_path, caplog):
-    output = golden.copy_of("mapped-half", tmp_path)
-    with golden.input_server() as server:
-        for _ in range(2):
-            run_without_beam(golden.recipe_of("mapped", server.url), output=output)
-    (notice,) = caplog.messages
-    assert re.search(r"earlier tokenmill.* try blocks .* of shout\. .*--overwrite", notice)
 
 
 @pytest.mark.parametrize("stage", ["drops-", "done-", "train/inputs-"])

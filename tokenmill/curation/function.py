@@ -31,17 +31,17 @@ class Function(CleaningStep, frozen=True):
         name = getattr(self.call, "__name__", type(self.call).__name__)
         return {"call": self.call.rpartition(":")[2] if is_named else name}
 
-    def loaded(self, folder: Location, storage: Options = None) -> "_Loaded":
-        return _Loaded(load_function(self.call, folder, key="function"))
+    def loaded(self, folder: Location, storage: Options = None) -> "LoadedFunction":
+        return LoadedFunction(load_function(self.call, folder, key="function"))
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class LoadedFunction:
     function: UserFunction
 
     @property
     def identity(self) -> object:
-        return self.function.exact_digest
+        return self.function.fingerprint
 
     def apply(self, batch: Batch) -> Batch:
         place = f"The batch that starts with {batch.origin.spans[0].name}"
@@ -49,6 +49,7 @@ class _Loaded:
             cleaned = self.function.call_with(_CheckedBatch(**vars(batch)))
         except FunctionError as error:
             raise TokenmillError(f"{place}: {error}. Fix the function.") from None
+        self.function.note_opened_files()
         if not isinstance(cleaned, Batch) or cleaned.key != batch.key:
             raise TokenmillError(
                 f"{place}: {self.function.name} gave {excerpt(cleaned)}. It must return the batch "

@@ -26,7 +26,6 @@ from tokenmill.curation.originals import (
     final_originals,
     finder,
     places_of,
-    unknown_places,
 )
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest, fingerprint
@@ -118,10 +117,10 @@ class CorpusStep(Protocol):
 
 class SignatureReceipt(BatchReceipt, frozen=True):
     hashes: NamedFile
+    numbers: NamedFile  # where its rows came from
+    spans: list[tuple[str, int]]  # a file's name, and its rows there
     folder: str = ""
     spool: NamedFile | None = None
-    spans: list[tuple[str, int]] = []  # a file's name, and its rows there
-    numbers: NamedFile | None = None  # where its rows came from; the first releases lack this
     more_hashes: list[NamedFile] = []  # the later pieces, if the batch was signed in pieces
 
     @property
@@ -144,8 +143,6 @@ class _Group(msgspec.Struct, frozen=True):
     rows_before: list[int]
     partitions: int
     corpus: str
-    # These batches follow one whose receipt does not count its rows, so theirs have no numbers.
-    unnumbered: frozenset[Key]
 
 
 class _Dropping(NamedTuple):
@@ -253,16 +250,14 @@ class CorpusPass:
                 raise self._unsteady(again.key)
         receipts = [receipt for receipt in receipts if receipt.key[0] not in self.rereadings]
         before = rows_before((receipt.key, receipt.spans) for receipt in receipts)
-        uncounted = {receipt.key[:3] for receipt in receipts if not receipt.spans}
         corpus = fingerprint([(receipt.key, receipt.signed) for receipt in receipts])
         partitions, number = ceil(sum(r.signed_bytes for r in receipts) / _BYTES_A_TASK) or 1, 0
         for _, some in groupby(receipts, lambda receipt: receipt.key[0] in self.references):
             batches = list(some)
             for start, stop in runs(bounds_of([r.signed_bytes for r in batches]), _BYTES_A_TASK):
                 own = batches[start:stop]
-                unnumbered = frozenset(r.key for r in own if r.key[:3] in uncounted)
                 starts = [before[r.key] for r in own]
-                group = _Group(number, own, starts, partitions, corpus, unnumbered)
+                group = _Group(number, own, starts, partitions, corpus)
                 yield message(_SCATTER, number, group)
                 number += 1
 
@@ -376,8 +371,6 @@ class CorpusPass:
 
     def _places(self, group: _Group, at: int, indexes: NDArray[np.int64]) -> pa.RecordBatch:
         receipt, source = group.batches[at], group.batches[at].key[0]
-        if not receipt.numbers or receipt.key in group.unnumbered:
-            return unknown_places(len(indexes))
         numbers = deserialized(receipt.numbers.read(self._folder)).take(indexes)
         dataset, source = self.datasets.get(source, (None, source))
         return places_of(numbers, receipt.spans, group.rows_before[at], dataset, source)

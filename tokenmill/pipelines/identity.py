@@ -1,9 +1,9 @@
 """The fingerprints by which a job recognises its own earlier work in an output.
 
-Users have these stored in `.tokenmill/`, so no value or key here may change: a finished dataset
-would then refuse the command that built it. That is why each setting has an `identity` that is
-written out by hand, and none is derived from a class's fields. A new setting joins an identity
-only when it differs from its default.
+Users have these stored in `.tokenmill/`, and a finished dataset refuses a command whose values
+differ. That is why each setting has an `identity` that is written out by hand, and none is derived
+from a class's fields. A new setting joins an identity only when it differs from its default. Any
+other change to a value or a key needs a line in `corrections.py`.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,12 +17,15 @@ from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.lengths import Limits
 from tokenmill.examples.splits import Splitter
 from tokenmill.hashing import fingerprint
+from tokenmill.pipelines.corrections import Revisions, revisions_of
 from tokenmill.pipelines.recipe import DatasetSettings, Source
 from tokenmill.settings import listed
 from tokenmill.shards.text_layout import FORMAT_NAMES
+from tokenmill.sources.functions import UserFunction
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.source import PinnedSource
 from tokenmill.sources.units import Unit
+from tokenmill.wording import printable
 
 # The keys of these are also the words by which a refusal names what has changed.
 Fingerprints = dict[str, str]
@@ -51,7 +54,6 @@ def dataset_settings(
         "pack or the limits on length": fingerprint(pack, limits.identity),
         "dedup or exclude": fingerprint(settings.dedup, sorted(set(listed(settings.exclude)))),
         "shuffle or its seed": str(seed) if settings.shuffle else "",
-        "the way that tokenmill writes": "1.1",
     }
 
 
@@ -61,10 +63,8 @@ def source_settings(
     """Fingerprint the settings that decide what one source's rows become."""
     encoder = encoding.encoder
     chat = encoder.chat.fingerprint if encoder.chat and formatter.kind.uses_chat_template else None
-    # It is part of an older entry, since an entry that an output lacks would not count as changed.
-    cleaning = [cleaner.identity] if cleaner.steps else []
     delimiters = encoder.delimiters(formatter.is_text and encoding.stored_as not in FORMAT_NAMES)
-    own = fingerprint(formatter.identity, chat, rules.identity, *cleaning)
+    own = fingerprint(formatter.identity, chat, rules.identity, cleaner.identity)
     return {
         f"the rules of source {number + 1}": own,
         f"bos or eos of source {number + 1}": fingerprint(delimiters),
@@ -73,23 +73,48 @@ def source_settings(
 
 def source_extent(number: int, source: Source, seed: int) -> Fingerprints:
     """Record how much of a source is used. Its units carry this by themselves."""
-    name, extent = f"limit or repeat of source {number + 1}", f"{source.limit} {source.readings}"
-    if not source.has_quota:
-        return {name: extent}
-    # The older entry changes too, since a source's entry that an output lacks does not count.
-    quota = fingerprint(source.budget, float(source.repeat), str(seed))
-    return {name: f"{extent} in part", f"max_tokens or the seed of source {number + 1}": quota}
+    quota = (source.budget, float(source.repeat), str(seed)) if source.has_quota else None
+    return {
+        f"limit or repeat of source {number + 1}": f"{source.limit} {source.readings}",
+        f"max_tokens or the seed of source {number + 1}": fingerprint(quota),
+    }
+
+
+def source_revisions(
+    settings: DatasetSettings,
+    formatter: Formatter,
+    cleaner: Cleaner,
+    functions: Sequence[UserFunction],
+) -> Revisions:
+    """Give the revision of all the code that one source's rows go through."""
+    keys = [key for key in DatasetSettings.__struct_fields__ if getattr(settings, key)]
+    steps = ["read", formatter.kind.name, *(each.name for each in cleaner.steps), *keys, "write"]
+    return revisions_of(steps, (package for each in functions for package in each.packages))
+
+
+def changed_files(functions: Sequence[UserFunction]) -> Fingerprints:
+    """Let a refusal name these. The functions' own fingerprints already cover them."""
+    return {
+        f"{printable(path)}, which {each.name} opens": each.fingerprint
+        for each in functions
+        for path in each.changed_files[:3]
+    }
 
 
 def unit_salt(
-    shared: Fingerprints, own: Fingerprints, encoding: ExampleEncoder, settings: DatasetSettings
+    shared: Fingerprints,
+    own: Fingerprints,
+    revisions: Revisions,
+    encoding: ExampleEncoder,
+    settings: DatasetSettings,
 ) -> str:
     """Fingerprint all that a unit's batches depend on, apart from its files."""
     # The bound changes a result only where longer rows may be skipped, instead of ending the job.
     is_decisive = settings.max_bad_rows and settings.max_document_bytes != DEFAULT_DOCUMENT_BYTES
     bound = [settings.max_document_bytes] if is_decisive else []
+    corrected = {name: revision for name, revision in revisions.items() if revision != "0"}
     return fingerprint(
-        shared, own, encoding.encoder.content.identity, settings.damaged_files, *bound
+        shared, own, corrected, encoding.encoder.content.identity, settings.damaged_files, *bound
     )
 
 

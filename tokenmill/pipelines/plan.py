@@ -19,8 +19,15 @@ from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
 from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
+from tokenmill.pipelines.corrections import (
+    Revisions,
+    changes_since,
+    is_outdated,
+    with_recorded_files,
+)
 from tokenmill.pipelines.derivation import Derivation, plan_derivation
 from tokenmill.pipelines.folders import check_text_survives, folder_of
+from tokenmill.pipelines.functions import functions_of, watched_cleaner, watched_source
 from tokenmill.pipelines.imports import (
     tokenizer_rules,
     warn_of_doubtful_ids,
@@ -40,16 +47,24 @@ from tokenmill.storage import Folder
 from tokenmill.tokenizing.encoder import Encoder
 from tokenmill.tokenizing.special import chosen_tokens
 from tokenmill.tokenizing.tokenizer import load_tokenizer
-from tokenmill.work.workspace import REVISION, BuildRecord, Workspace
+from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer.chunks import ChunkSink, batch_bytes_for
 from tokenmill.writer.sink import Input
 from tokenmill.writer.text import TextSink
 
 
 def plan_jobs(
-    recipe: Recipe, root: Folder, overwrite: bool, scratch: Path, names: Sequence[str] | None = None
+    recipe: Recipe,
+    root: Folder,
+    overwrite: bool,
+    scratch: Path,
+    names: Sequence[str] | None = None,
+    as_built: bool = False,
 ) -> list[Job]:
-    """Plan these datasets, or all. It writes only listings and rows in memory, to `scratch`."""
+    """Plan these datasets, or all. It writes only listings and rows in memory, to `scratch`.
+
+    With `as_built`, a finished dataset is planned without the files that it has gained since.
+    """
     location, tokenizer = os.fspath(recipe.tokenizer or ""), None
     if location:
         beside = located(recipe.folder, location)
@@ -59,7 +74,7 @@ def plan_jobs(
     for name in dict.fromkeys([*names, *(o for own in names for o in compared_with(recipe, own))]):
         workspace = Workspace(folder_of(root, name))
         derivation = plan_derivation(recipe, name, tokenizer, root)
-        jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch)
+        jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch, as_built)
     return [with_comparisons(jobs[name], jobs, recipe) for name in names]
 
 
@@ -70,12 +85,15 @@ def _plan_job(
     workspace: Workspace,
     overwrite: bool,
     scratch: Path,
+    as_built: bool,
 ) -> Job:
     settings, parents = derivation.settings, derivation.parents
+    earlier = workspace.read_record()
     cleaners = {
         number: Cleaner.create(source.clean + settings.clean, recipe.folder, recipe.storage)
         for number, source in settings.enabled_sources.items()
     }
+    cleaners = {number: watched_cleaner(each, workspace) for number, each in cleaners.items()}
     formatters = {n: _formatter(name, derivation, n, cleaner) for n, cleaner in cleaners.items()}
     if settings.store == "tokens":
         encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], derivation)
@@ -85,25 +103,33 @@ def _plan_job(
     limits = Limits(settings.limit_on_length, settings.max_decoder_length, settings.overlong)
     shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
     recorded, sources, units = shared | derivation.making, {}, []
+    revisions: Revisions = {}
     for number, source in settings.enabled_sources.items():
         formatter, encoder = formatters[number], encoding.encoder
         pinned = _pin(recipe, settings, source, formatter, encoder, scratch, parents.get(number))
         check_text_survives(pinned, workspace, settings)
         warn_of_held_out_files(pinned)
         warn_of_doubtful_ids(pinned, formatter, encoder)
-        sources[number] = pinned
+        pinned = with_recorded_files(pinned, number, earlier) if as_built and earlier else pinned
+        sources[number] = pinned = watched_source(pinned, workspace)
+        functions = functions_of(pinned, cleaners[number])
+        used = identity.source_revisions(settings, formatter, cleaners[number], functions)
         own = identity.source_settings(number, formatter, cleaners[number], pinned.rules, encoding)
-        salt = identity.unit_salt(shared, own, encoding, settings)
+        salt = identity.unit_salt(shared, own, used, encoding, settings)
         units += plan_units(pinned.files, pinned.rules, number, salt, source.readings)
         recorded |= own | identity.source_extent(number, source, recipe.seed)
+        recorded |= identity.changed_files(functions)
+        revisions |= used
     warn_of_ids_beside_text(name, settings, sources.values())
     record = BuildRecord(
         settings=recorded,
         files=[(number, file) for number, source in sources.items() for file in source.raw_names],
         plan=identity.whole_plan(units, settings, sources.values()),
-        revision=REVISION,
+        revisions=revisions,
         making=making_of(recipe, name, settings.store == "tokens"),
     )
+    if earlier and is_outdated(earlier) and not overwrite:
+        workspace = replace(workspace, recheck=changes_since(earlier, revisions))
     steps = _steps(settings, cleaners, splitter, encoding, limits)
     sink = _sink(settings, sources, workspace, overwrite, recipe.seed)
     return Job(

@@ -28,9 +28,11 @@ from tokenmill.settings import located
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import DamageError
 from tokenmill.storage import open_folder
-from tokenmill.wording import bytes_text, count_text, duration_text, printable
+from tokenmill.wording import bytes_text, count_text, duration_text, listing, printable
+from tokenmill.writer.commit import remove_unpublished
 
 _LOG = logging.getLogger("tokenmill")
+_RECHECKING = "Other code built {}. Checking that this code gives the same data."
 _AFTER_A_PART = "Once all parts have ended, the same command without --part finishes the rest."
 
 
@@ -104,21 +106,18 @@ def build(engine: Engine, recipe: Recipe, order: Order) -> Result:
     if not output:
         raise UsageError("There is no output. Set output in the recipe, or pass --output.")
     root = open_folder(output, recipe.storage)
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tokenmill-")))
-        waves = Waves(recipe, root, order.only, order.overwrite, scratch)
-        done: list[Job] = []
-        shares: dict[str, PartResult] = {}
-        while pending := _next_wave(engine, waves, order, stack):
-            if order.part:
-                shares = _do_part(engine, waves, pending, order.part, order.quiet)
+    with TemporaryDirectory(prefix="tokenmill-") as scratch:
+        waves = Waves(recipe, root, order.only, order.overwrite, Path(scratch))
+        if (recheck := waves.recheck()) and not order.quiet:
+            tell(printable(_RECHECKING.format(listing(recheck.names))))
+        for current in filter(None, [recheck, waves]):
+            with ExitStack() as locks:
+                done, shares = _build_waves(engine, current, order, locks)
+                result = result_of(current, shares)
+            if result.status == "unfinished":
                 break
-            pending = [resumed(job, engine.workers) for job in pending]
-            if not finish(engine, pending, order.quiet):
-                return result_of(waves, shares)
-            waves.finished.update(job.name for job in pending)
-            done += pending
-        result = result_of(waves, shares)
+    if result.status == "unfinished" and not order.part:
+        return result  # The job was left to the engine.
     for notice in dict.fromkeys(n for each in result.outputs.values() for n in each.notices):
         _LOG.warning("%s", notice)
     built = {name: each.shards for name, each in result.outputs.items() if each.shards}
@@ -128,6 +127,27 @@ def build(engine: Engine, recipe: Recipe, order: Order) -> Result:
         closing = _AFTER_A_PART if shares else _closing(done, built, time.monotonic() - started)
         tell(printable("\n".join([*result.lines(), closing])))
     return result
+
+
+def _build_waves(
+    engine: Engine, waves: Waves, order: Order, locks: ExitStack
+) -> tuple[list[Job], dict[str, PartResult]]:
+    """Return the jobs that were finished, and what a part did of the others."""
+    done: list[Job] = []
+    while pending := _next_wave(engine, waves, order, locks):
+        if order.part:
+            return done, _do_part(engine, waves, pending, order.part, order.quiet)
+        pending = [resumed(job, engine.workers) for job in pending]
+        try:
+            if not finish(engine, pending, order.quiet):
+                break
+        except TokenmillError:
+            for job in (job for job in pending if job.workspace.recheck is not None):
+                remove_unpublished(job.workspace)
+            raise
+        waves.finished.update(job.name for job in pending)
+        done += pending
+    return done, {}
 
 
 def _next_wave(engine: Engine, waves: Waves, order: Order, locks: ExitStack) -> list[Job]:

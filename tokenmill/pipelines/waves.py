@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from tokenmill.errors import UsageError
+from tokenmill.pipelines.corrections import outdated_datasets, with_recorded_sources
 from tokenmill.pipelines.folders import text_behind
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.plan import plan_jobs
@@ -22,9 +23,16 @@ class Waves:
     """
 
     def __init__(
-        self, recipe: Recipe, root: Folder, only: Sequence[str], overwrite: bool, scratch: Path
+        self,
+        recipe: Recipe,
+        root: Folder,
+        only: Sequence[str],
+        overwrite: bool,
+        scratch: Path,
+        as_built: bool = False,
     ) -> None:
         self.recipe, self.root, self._scratch = recipe, root, scratch
+        self._as_built = as_built
         named = {_dataset_of(recipe, name) for name in only} or set(recipe.datasets)
         self._overwritten = named if overwrite else set()
         self._needs = needs_of(recipe, root)
@@ -36,6 +44,14 @@ class Waves:
     @property
     def waiting(self) -> list[str]:
         return [name for name in self.names if name not in self.jobs]
+
+    def recheck(self) -> "Waves | None":
+        """Give the waves that build the outdated datasets again as they were, which come first."""
+        kept = (name for name in self.names if name not in self._overwritten)
+        if not (outdated := outdated_datasets(self.root, kept)):
+            return None
+        recipe = with_recorded_sources(self.recipe, self.root)
+        return Waves(recipe, self.root, outdated, False, self._scratch, as_built=True)
 
     def plan(self) -> list[Job]:
         """Plan every dataset that can be planned by now, and return the new jobs."""
@@ -60,7 +76,9 @@ class Waves:
         jobs = []
         for overwrite in (False, True):
             if own := [name for name in names if (name in self._overwritten) == overwrite]:
-                jobs += plan_jobs(self.recipe, self.root, overwrite, self._scratch, own)
+                jobs += plan_jobs(
+                    self.recipe, self.root, overwrite, self._scratch, own, self._as_built
+                )
         return jobs
 
 

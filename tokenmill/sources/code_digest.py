@@ -1,20 +1,35 @@
 """A digest of what a function does: its code, and all of the user's own that it can reach.
 
 A pickle would not serve: it holds file paths and random ids, so it changes when nothing else has.
+Bytecode differs between Pythons, so it stands in only for code that has no source.
 """
 
+import dis
 import inspect
+import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import xxhash
 
+from tokenmill.sources.syntax import (
+    class_syntax,
+    function_syntax,
+    names_in,
+    nested_code,
+    plain_syntax,
+)
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_LONGEST_PATH = 1024
+# Compiled libraries open such files without Python's knowing.
+_DATA_FILES = (".parquet", ".arrow", ".feather", ".orc", ".csv", ".json", ".jsonl", ".duckdb")
+_MODEL_FILES = (".bin", ".ftz", ".model", ".onnx", ".safetensors", ".arpa", ".gguf")
 
 
 def is_users_own(module: object) -> bool:
@@ -25,22 +40,20 @@ def is_users_own(module: object) -> bool:
         if not isinstance(folder, str):
             return name == "__main__"
         path = f"{folder}/__init__.py"
-    is_installed = "site-packages" in path or "dist-packages" in path
-    is_ours = name.partition(".")[0] == "tokenmill"
-    return path.endswith(".py") and not (
-        is_installed or is_ours or path.startswith(_STANDARD_LIBRARY)
-    )
+    return path.endswith(".py") and not (is_installed(path) or _package(name) == "tokenmill")
+
+
+def is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
 
 
 class CodeDigest:
-    """Unless it is `exact`, it overlooks what the first release did, and gives that one's value.
+    """Besides its `value`, it tells what the function reaches outside its own code."""
 
-    The two are equal for a function that has none of those parts.
-    """
-
-    def __init__(self, function: object, exact: bool) -> None:
-        self._exact = exact
-        self.modules: set[ModuleType] = set()  # the user's own that it reached
+    def __init__(self, function: object) -> None:
+        self.modules: set[ModuleType] = set()  # the user's own
+        self.packages: set[str] = set()  # any others, by the names that they are imported under
+        self.file_names: set[str] = set()  # strings that look like a data file's or a model's
         self._root = function
         # It holds each object, so that its id stays its own.
         self._known: dict[int, tuple[object, bytes]] = {}
@@ -48,6 +61,9 @@ class CodeDigest:
 
     def _digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
+            is_short_text = isinstance(value, str) and len(value) < _LONGEST_PATH
+            if is_short_text and value.endswith(_DATA_FILES + _MODEL_FILES):
+                self.file_names.add(value)
             return xxhash.xxh3_128_digest(ascii(value).encode())
         if id(value) not in self._known:
             self._known[id(value)] = value, b"itself"
@@ -62,70 +78,90 @@ class CodeDigest:
             yield from value
         elif type(value) is dict:
             yield from value.items()
+        elif isinstance(value, os.PathLike):
+            yield os.fspath(value)
         elif isinstance(value, CodeType):
             yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
-            if self._exact:
-                yield from filter(None, (value.co_exceptiontable, value.co_flags & _STARRED))
+            yield from (value.co_exceptiontable, value.co_flags & _STARRED)
         elif isinstance(value, ModuleType):
             yield value.__name__
             if self._is_own(value.__name__):
                 yield _public(vars(value))
         elif isinstance(value, FunctionType | type):
             is_own = self._is_own(value.__module__) or "<" in value.__qualname__
-            if is_own or value is self._root:
-                yield from (
-                    _function_parts(value, self._exact)
-                    if isinstance(value, FunctionType)
-                    else _class_parts(value)
-                )
+            if not (is_own or value is self._root):
+                yield from (_package(value.__module__), value.__qualname__)
+            elif isinstance(value, FunctionType):
+                self.packages.update(_imported_by(value.__code__))
+                yield from _function_parts(value)
             else:
-                yield from (value.__module__, value.__qualname__)
+                yield from _class_parts(value)
         else:
             yield from _object_parts(value)
 
     def _is_own(self, module_name: str | None) -> bool:
         module = sys.modules.get(module_name or "")
-        if module is not None and is_users_own(module):
+        if module is None:
+            return True
+        if is_users_own(module):
             self.modules.add(module)
-        return module is None or module in self.modules
+        else:
+            self.packages.add(_package(module.__name__))
+        return module in self.modules
 
 
-def _function_parts(function: FunctionType, exact: bool) -> Iterator[Any]:
-    yield from (
-        function.__code__,
-        function.__defaults__,
-        function.__kwdefaults__,
-        _public(vars(function)),
-    )
+def _package(module_name: str) -> str:
+    """The modules within a package are its own affair, and Python itself renames some."""
+    return module_name.partition(".")[0]
+
+
+def _imported_by(code: CodeType) -> Iterator[str]:
+    for instruction in (i for each in nested_code(code) for i in dis.get_instructions(each)):
+        if instruction.opname == "IMPORT_NAME":
+            yield _package(instruction.argval)
+
+
+def _function_parts(function: FunctionType) -> Iterator[Any]:
+    if hasattr(function, "dispatch") and hasattr(function, "registry"):  # `singledispatch`
+        yield dict(function.registry)
+        return
+    code, syntax = function.__code__, function_syntax(function)
+    yield plain_syntax(syntax) if syntax else code
+    yield from (function.__defaults__, function.__kwdefaults__, _public(vars(function)))
     for cell in function.__closure__ or ():
-        is_empty = cell == CellType() if exact else "empty" in repr(cell)
-        yield None if is_empty else cell.cell_contents
-    names = dict.fromkeys(_names_in(function.__code__))
-    yield {
-        n: function.__globals__[n] for n in names if n in function.__globals__ and n != "__file__"
-    }
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+        yield None if cell == CellType() else cell.cell_contents
+    names = {name for each in nested_code(code) for name in each.co_names}
+    yield _globals(names, function.__globals__)
 
 
 def _class_parts(cls: type) -> Iterator[Any]:
-    yield from (cls.__qualname__, cls.__bases__, _public(dict(vars(cls))))
+    yield from (cls.__qualname__, cls.__bases__)
+    members = _public(vars(cls))
+    if syntax := class_syntax(cls):
+        # Each Python gives a dataclass or an enum other hidden members, which the source implies.
+        names = names_in(syntax)
+        members = {name: each for name, each in members.items() if name[0] != "_" or name in names}
+        yield from (plain_syntax(syntax), _globals(names, vars(sys.modules[cls.__module__])))
+    yield members
 
 
-def _public(names: dict[str, Any]) -> dict[str, Any]:
+def _globals(names: Iterable[str], known: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: known[name] for name in sorted(names) if name in known and name != "__file__"}
+
+
+def _public(names: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out where a thing was defined, and what Python caches in it."""
-    return {n: v for n, v in names.items() if not n.startswith("__") or isinstance(v, FunctionType)}
+    kept = (n for n, v in names.items() if not n.startswith("__") or isinstance(v, FunctionType))
+    return {name: names[name] for name in sorted(kept)}
 
 
 def _object_parts(value: Any) -> Iterator[Any]:
-    for name in ("__wrapped__", "fget", "pattern", "flags"):  # decorated functions; regexes
+    # These show decorated functions, properties and regular expressions.
+    for name in ("__wrapped__", "fget", "func", "pattern", "flags"):
         if isinstance(inner := getattr(value, name, None), FunctionType | str | bytes | int):
             yield inner
+    if type(value).__name__ == "cached_property":
+        return  # Python 3.11 keeps a lock in it.
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:

@@ -1,59 +1,95 @@
 """A user's function: loaded on the driver, fingerprinted, and shipped to workers by value."""
 
+import functools
 import importlib
 import inspect
+import io
 import os
 import sys
 import traceback
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.sources.code_digest import CodeDigest, is_users_own
+from tokenmill.sources.opened_files import WATCHER, Watcher, with_opened_files
+from tokenmill.storage import Folder
 from tokenmill.wording import excerpt, suggestion
+
+_T = TypeVar("_T")
+_CACHED_FUNCTION = type(functools.cache(print))
 
 
 class FunctionError(Exception):
     """Its message is the cause, ready to follow a row's place."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UserFunction:
     name: str
-    fingerprint: str  # as receipts know it; see `pipelines/old_work.py`
-    exact_digest: str
+    fingerprint: str
     takes_rng: bool
-    pickled: bytes = field(repr=False, compare=False)
+    pickled: bytes = field(repr=False)
+    packages: frozenset[str]  # the installed ones that it uses
+    named_files: frozenset[str]  # those that its code spells out, which a library may open unseen
+    notes: Folder | None = None  # where workers note the files that it opens
+    changed_files: tuple[str, ...] = ()
+    # A worker keeps a function between batches, but what it has cached must not outlast a command.
+    load_id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+    def __hash__(self) -> int:
+        return hash(self.load_id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UserFunction) and self.load_id == other.load_id
+
+    def watched(self, notes: Folder) -> "UserFunction":
+        """Make the files that it opens count as its settings, by notes in this folder."""
+        fingerprint, changed = with_opened_files(self.fingerprint, notes)
+        return replace(
+            self, fingerprint=fingerprint, notes=notes / fingerprint, changed_files=tuple(changed)
+        )
+
+    def note_opened_files(self) -> None:
+        """Call this after each batch."""
+        if self.notes:
+            _in_this_process(self)[1].note(self.notes)
 
     def call(self, row: Mapping[str, Any], seed: int | None) -> list[Mapping[str, Any]]:
-        function = _unpickled(self)
-        try:
+        def rows_of(function: Any) -> list[Mapping[str, Any]]:
             made = function(row) if seed is None else function(row, rng=np.random.default_rng(seed))
             if made is None or isinstance(made, Mapping | str) or not isinstance(made, Iterable):
                 made = [made]
             # Copied at once, since a generator may change and yield the same dict again.
             return [_as_row(each, self.name) for each in made if each is not None]
+
+        return self._run(rows_of)
+
+    def call_with(self, value: Any) -> Any:
+        return self._run(lambda function: function(value))
+
+    def _run(self, use: Callable[[Any], _T]) -> _T:
+        function, watcher = _in_this_process(self)
+        earlier = WATCHER.set(watcher if self.notes else None)
+        try:
+            return use(function)
         except FunctionError:
             raise
         except Exception as error:
             raise self._failure(error) from None
-
-    def call_with(self, value: Any) -> Any:
-        try:
-            return _unpickled(self)(value)
-        except Exception as error:
-            raise self._failure(error) from None
+        finally:
+            WATCHER.reset(earlier)
 
     def _failure(self, error: Exception) -> FunctionError:
-        line = traceback.extract_tb(error.__traceback__)[:2][-1].lineno
+        line = traceback.extract_tb(error.__traceback__)[:3][-1].lineno
         return FunctionError(
             f"{self.name} raised {type(error).__name__}: {error} (at line {line} of its file)"
         )
@@ -75,14 +111,22 @@ def _load(given: str | Callable[..., Any], folder: str | os.PathLike[str]) -> Us
         name = getattr(function, "__name__", type(function).__name__)
         if not callable(function):
             raise UsageError(f"{given!r} is not a function.")
-        first, exact = (CodeDigest(function, exact=each) for each in (False, True))
-        pickled = _pickled(function, exact)
-        return UserFunction(name, first.value, exact.value, _takes_rng(function), pickled)
+        digest = CodeDigest(function)
+        homes = {os.path.dirname(getattr(m, "__file__", None) or "") for m in digest.modules}
+        paths = (os.path.join(home, name) for home in {"", *homes} for name in digest.file_names)
+        return UserFunction(
+            name,
+            digest.value,
+            _takes_rng(function),
+            _pickled(function, digest),
+            frozenset(digest.packages - sys.stdlib_module_names - {"tokenmill"}),
+            frozenset(map(os.path.abspath, filter(os.path.isfile, paths))),
+        )
 
 
-@lru_cache(maxsize=64)
-def _unpickled(function: UserFunction) -> Any:
-    return cloudpickle.loads(function.pickled)
+@functools.lru_cache(maxsize=64)
+def _in_this_process(function: UserFunction) -> tuple[Any, Watcher]:
+    return cloudpickle.loads(function.pickled), Watcher(function.named_files)
 
 
 def _as_row(made: Any, name: str) -> Mapping[str, Any]:
@@ -136,7 +180,7 @@ def _find(given: str, folder: Path) -> Any:
 def _run_file(path: Path) -> ModuleType:
     module = ModuleType("_tokenmill_map")
     module.__file__ = os.path.abspath(path)
-    code = compile(path.read_bytes(), module.__file__, "exec")
+    code = compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True)
     sys.modules[module.__name__] = module  # dataclasses look their module up there
     try:
         exec(code, vars(module))
@@ -154,7 +198,8 @@ def _pickled(function: Any, digest: CodeDigest) -> bytes:
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(function))
+        _Pickler(file := io.BytesIO()).dump(function)
+        return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"the function cannot be sent to workers: {error}. Open files, locks and "
@@ -163,3 +208,33 @@ def _pickled(function: Any, digest: CodeDigest) -> bytes:
     finally:
         for module in own:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the decorators of `functools` without their caches, which cannot travel by value."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CACHED_FUNCTION) and _travels_by_value(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, functools.cached_property):
+            return type(value), (value.func,), {"attrname": value.attrname}
+        is_dispatching = isinstance(value, FunctionType) and hasattr(value, "dispatch")
+        if is_dispatching and _travels_by_value(value):
+            return _dispatching, (dict(value.registry),)
+        return super().reducer_override(value)
+
+
+def _travels_by_value(function: Any) -> bool:
+    module = sys.modules.get(function.__module__)
+    return module is None or is_users_own(module) or "<" in function.__qualname__
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _dispatching(registry: dict[type, Any]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for kind, handler in registry.items():
+        function.register(kind, handler)
+    return function

@@ -13,7 +13,7 @@ from tokenmill.storage import Folder
 
 
 class WorkFile(msgspec.Struct, frozen=True):
-    """A receipt's description of a file. Its keys and tags are stored, so they must stay."""
+    """A receipt's description of a file."""
 
     def sizes(self) -> dict[str, int]:
         """Give the size that each of its files must have, by name."""

@@ -17,7 +17,7 @@ from tokenmill.hashing import digest, fingerprint
 from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.storage import Folder
 from tokenmill.work.files import WorkFile, read_checked
-from tokenmill.work.workspace import REVISION, Workspace, sealed, unsealed
+from tokenmill.work.workspace import Workspace, sealed, unsealed
 
 RECEIPT_FILE = re.compile(r"[0-9a-f]{32}-\d+\.json")
 _EARLIER_FILE = re.compile(r"earlier-[0-9a-f]{32}\.jsonl")
@@ -28,7 +28,7 @@ Key = tuple[int, int, str, int]  # a batch's source, repeat, first file and numb
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    """Written after the files of a piece of work. Its keys are stored, so they must stay."""
+    """Written after the files of a piece of work."""
 
     def vouches_for(self, workspace: Workspace) -> list[tuple[Folder, WorkFile]]:
         """List the files without which the work would have to be done again."""
@@ -43,7 +43,6 @@ class BatchReceipt(Receipt, frozen=True, kw_only=True):
     following: int | None
     units_in_source: Count
     stored_bytes: Count
-    revision: int = 1
     max_document_bytes: int = 0  # This is the bound that its rows met, or 0 if none is known.
 
     @classmethod
@@ -55,7 +54,6 @@ class BatchReceipt(Receipt, frozen=True, kw_only=True):
             following=origin.following,
             units_in_source=origin.units_in_source,
             stored_bytes=origin.stored_bytes,
-            revision=REVISION,
             max_document_bytes=origin.max_document_bytes,
             **own,
         )

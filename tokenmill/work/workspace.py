@@ -18,8 +18,6 @@ from tokenmill.storage import Folder
 from tokenmill.storage.base import WORK_FOLDER
 from tokenmill.storage.local import UNFINISHED, LocalPlace
 
-# The revision of the code that wrote a receipt or a record. The first release wrote 1.
-REVISION = 2
 OVERWRITING = "overwriting"  # This file holds the settings of a forced rebuild until it finishes.
 SplitName = Annotated[
     str, msgspec.Meta(pattern=r"\A(?!\.)[^/\0]*\Z")
@@ -40,7 +38,7 @@ class BuildRecord(msgspec.Struct, frozen=True):
     indexes: dict[SplitName, str] = {}  # each split's `updated_at`
     retired: dict[SplitName, str] = {}  # the same for earlier splits, until they are deleted
     notices: list[str] = []  # for the user, who is told again by each run
-    revision: int = 1
+    revisions: dict[str, str] = {}  # of the steps and packages that did the work
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, where every batch recorded them
     making: dict[str, Any] = {}  # the recipe's settings, for `inspect`; they may name locations
 
@@ -48,6 +46,8 @@ class BuildRecord(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Workspace:
     output: Folder
+    # While a finished dataset's work is done again to check it, this says why it might differ.
+    recheck: str | None = None
 
     @property
     def root(self) -> Folder:
@@ -57,6 +57,11 @@ class Workspace:
     def scratch(self) -> Folder:
         """The folder for files that are needed only until the dataset is finished."""
         return self.root / "scratch"
+
+    @property
+    def opened_files(self) -> Folder:
+        """The folder for notes of the files that users' functions open."""
+        return self.root / "opened"
 
     def run_lock(self, shared: bool = False) -> AbstractContextManager[bool]:
         """Keep a second local run out. An object store cannot tell a killed run from a live one.
@@ -73,6 +78,9 @@ class Workspace:
 
     def read_record(self) -> BuildRecord | None:
         return unsealed(self.root.read(_RECORD), BuildRecord)
+
+    def recorded_splits(self) -> list[str]:
+        return list((self.read_record() or BuildRecord()).indexes)
 
     def write_record(self, record: BuildRecord) -> None:
         self.root.write(_RECORD, sealed(record))

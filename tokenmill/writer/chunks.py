@@ -192,9 +192,7 @@ class ChunkSink:
             start, stop = int(cuts[first]), int(cuts[last])
             own, weight = rows[start:stop], int(weights[stop] - weights[start])
             if weight >= self.chunk_tokens // _SMALLEST_SHARE:
-                yield Written.write(
-                    self.workspace.output / split, as_chunk(f"{key}-{ordinal}", own)
-                )
+                yield Written.write(self.workspace, split, as_chunk(f"{key}-{ordinal}", own))
             else:
                 data = bytes(serialized(own))
                 yield Part.write(parts_folder(self.workspace), "part-{}.arrow", data, weight=weight)
@@ -219,7 +217,7 @@ class ChunkSink:
         )
         if merge.pack_length:  # This fills the packs that each part would leave half empty.
             rows = pack_rows(rows.drop_columns(PACK).sort_by(ROW), merge.pack_length)
-        chunk = Written.write(self.workspace.output / merge.split, as_chunk(merge.key, rows))
+        chunk = Written.write(self.workspace, merge.split, as_chunk(merge.key, rows))
         return Chunks(merge.key, merge.split, [chunk])
 
     def _notices(self, receipts: Sequence[ChunkReceipt]) -> list[str]:

@@ -9,6 +9,7 @@ import msgspec
 from tokenmill.batch import METADATA
 from tokenmill.errors import TokenmillError
 from tokenmill.hashing import digest
+from tokenmill.shards.agreement import Tokenization, check_joinable
 from tokenmill.shards.index import INDEX, DamageError, Index, Metadata, make_index
 from tokenmill.shards.inputs import DroppedFile, SourceRecord, read_inputs
 from tokenmill.shards.layout import side_name
@@ -23,6 +24,7 @@ from tokenmill.writer.card import cards_of, publish_card
 from tokenmill.writer.contents import clear_dataset, record_name
 from tokenmill.writer.guard import check_may_write, existing_index
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written, parts_folder
+from tokenmill.writer.recheck import check_same_chunks
 from tokenmill.writer.spills import Spill
 from tokenmill.writer.text_parts import WrittenText
 
@@ -44,6 +46,7 @@ def commit(
 ) -> None:
     """Publish each split's chunks, which come with the numbers that their `rows` count from."""
     with workspace.commit_lock():
+        check_same_chunks(workspace, {s: [c.entry for _, c in own] for s, own in chunks.items()})
         indexes = {
             split: _prepare(workspace, receipts, split, own, sources, dropped)
             for split, own in chunks.items()
@@ -93,6 +96,15 @@ def dropped_files(folder: Folder, index: Index) -> dict[str, int]:
     return {}
 
 
+def remove_unpublished(workspace: Workspace) -> None:
+    """Take back what a job that failed has put beside the files of a finished dataset."""
+    for split in workspace.recorded_splits():
+        if index := existing_index(workspace, split):
+            folder = workspace.output / split
+            keep = {*files_of(index), *dropped_files(folder, index), record_name(index, INDEX)}
+            clear_dataset(folder, keep)
+
+
 def _publish(folder: Folder, index: Index, old: Index | None, dropped: set[str]) -> None:
     """Files reach the disk before the index that names them, and it before any old one goes."""
     folder.sync((files_of(index) - (files_of(old) if old else set())) | dropped)
@@ -109,7 +121,8 @@ def _prepare(
     dropped: list[DroppedFile],
 ) -> Index:
     """Write all of a split but its index."""
-    folder, content = workspace.output / split, receipts[0].content
+    framing = check_joinable(Tokenization(each.key[2], each.content) for each in receipts)
+    folder, content = workspace.output / split, receipts[0].content.framed(framing)
     chunks, records = [chunk for _, chunk in placed], records_of(folder, content)
     _check_present(folder, [item for chunk in chunks for item in chunk.sizes().items()])
     if dropped:

@@ -49,7 +49,7 @@ def check_may_write(
         for folder in {*(workspace.output / split for split in found), *old_splits}:
             _check_no_copied_text(folder)
     is_finished = any(found.values()) or any(map(has_index, old_splits))
-    if is_finished and not overwrite and (reason := _conflict(earlier, record)):
+    if is_finished and not overwrite and (reason := _conflict(workspace, earlier, record)):
         raise TokenmillError(
             f"{workspace.output} already holds a dataset{reason}. Choose another output, or pass "
             "--overwrite (overwrite=True in Python); the old dataset then stays whole until the "
@@ -67,7 +67,7 @@ def _check_no_copied_text(folder: Folder) -> None:
         )
 
 
-def _conflict(earlier: BuildRecord | None, record: BuildRecord) -> str | None:
+def _conflict(workspace: Workspace, earlier: BuildRecord | None, record: BuildRecord) -> str | None:
     if earlier is None or not earlier.plan or not record.plan:
         return ", and there is no record that it was built in the same way"
     changed = [
@@ -75,7 +75,8 @@ def _conflict(earlier: BuildRecord | None, record: BuildRecord) -> str | None:
     ]
     # A new source is an append, but any other new entry is a setting that was switched on.
     changed += [n for n in record.settings if n not in earlier.settings and " source " not in n]
-    if changed:
+    # Other code may fingerprint the same settings otherwise, so in a recheck the bytes decide.
+    if changed and workspace.recheck is None:
         return f", and this has changed since: {'; '.join(changed)}"
     if gone := set(earlier.files) - set(record.files):
         return (

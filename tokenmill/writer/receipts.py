@@ -1,4 +1,4 @@
-"""What the chunk sink records about each batch. Tags and keys are stored, so they must stay."""
+"""What the chunk sink records about each batch."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -16,6 +16,7 @@ from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile, WorkFile
 from tokenmill.work.receipts import BatchReceipt
 from tokenmill.work.workspace import SplitName, Workspace
+from tokenmill.writer.recheck import needs_writing
 from tokenmill.writer.spills import Spill
 from tokenmill.writer.text_parts import WaitingText, WrittenText
 
@@ -27,10 +28,15 @@ class Written(WorkFile, frozen=True, tag="Written"):
     side_bytes: Count
 
     @classmethod
-    def write(cls, folder: Folder, chunk: EncodedChunk) -> "Written":
-        folder.write(side_name(chunk.entry.filename), *chunk.side_parts)
-        folder.write(chunk.entry.filename, *chunk.bin_parts)
-        return cls(chunk.entry, sum(map(len, chunk.side_parts)))
+    def write(cls, workspace: Workspace, split: str, chunk: EncodedChunk) -> "Written":
+        written, folder = (
+            cls(chunk.entry, sum(map(len, chunk.side_parts))),
+            workspace.output / split,
+        )
+        if needs_writing(workspace, split, written.sizes()):
+            folder.write(side_name(chunk.entry.filename), *chunk.side_parts)
+            folder.write(chunk.entry.filename, *chunk.bin_parts)
+        return written
 
     def sizes(self) -> dict[str, int]:
         name = self.entry.filename
@@ -78,7 +84,7 @@ class ChunkReceipt(BatchReceipt, frozen=True):
     splits: dict[SplitName, Output]  # under "" if the dataset is not split
     notices: dict[str, str] = {}  # sentences for the user, each with the file that it is about
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, if there was a limit
-    steps: list[StepRecord] = []  # the first releases recorded neither of these
+    steps: list[StepRecord] = []
     dropped: DroppedPart | None = None
 
     @classmethod

@@ -163,13 +163,13 @@ class Shuffle:
 
     def _gather(self, tasks: Iterable[_Fetch]) -> Iterator[Message]:
         (task,) = tasks
-        bucket, folder = task.buckets, self.workspace.output / task.buckets.split
+        bucket, workspace = task.buckets, self.workspace
 
         def write() -> list[Spill | Written]:
-            chunks = _chunks(_fetched(task, self.workspace.scratch), bucket, self.chunk_tokens)
+            chunks = _chunks(_fetched(task, workspace.scratch), bucket, self.chunk_tokens)
             return [
-                Written.write(folder, as_chunk(fingerprint(bucket.name, ordinal), rows))
-                for ordinal, rows in enumerate(chunks)
+                Written.write(workspace, bucket.split, as_chunk(fingerprint(bucket.name, n), rows))
+                for n, rows in enumerate(chunks)
             ]
 
         files = self._once(task, write, self.chunk_tokens)

@@ -1,0 +1,194 @@
+"""What counts as a user's function: its source, and the files that it opens."""
+
+import sqlite3
+from contextlib import closing
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.jobs.schedulers import built
+from tests.support.datasets import SMALL_TOKENIZER, cli, documents, write_jsonl
+from tests.support.texts import stored
+from tokenmill import Recipe, TokenmillError
+from tokenmill.sources.functions import load_function
+from tokenmill.writer.chunks import ChunkSink
+
+NAMES = ["ann", "bob", "cy"]
+START = """\
+import functools, os, sqlite3
+from pathlib import Path
+import pyarrow.parquet as pq
+
+def f(row):
+    return None if row["text"] in opted_out() else row
+
+def step(batch):
+    return batch.filter([text not in opted_out() for text in batch.values("text")])
+"""
+HERE = "Path(__file__).parent"
+READERS = {
+    "text": f"def opted_out(): return ({HERE} / 'list.txt').read_text().split()",
+    "cached": f"@functools.cache\ndef opted_out(): return open({HERE} / 'list.txt').read()",
+    "folder": f"def opted_out(): return os.listdir({HERE} / 'list')",
+    "parquet": f"def opted_out(): return pq.read_table({HERE} / 'list.parquet')[0].to_pylist()",
+    "sqlite": "def opted_out():\n"
+    f"    return [n for n, in sqlite3.connect({HERE} / 'list.db').execute('select * from t')]",
+}
+
+
+def opt_out(folder, *names):
+    (folder / "list.txt").write_text(" ".join(names))
+    (folder / "list").mkdir(exist_ok=True)
+    pq.write_table(pa.table({"name": names}), folder / "list.parquet")
+    with closing(sqlite3.connect(folder / "list.db")) as database, database:
+        database.execute("create table if not exists t (name unique)")
+        for name in names:
+            (folder / "list" / name).touch()
+            database.execute("insert or ignore into t values (?)", [name])
+
+
+@pytest.fixture
+def job(tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": name} for name in NAMES])
+
+    def run(code, key="map", overwrite=False):
+        (tmp_path / "f.py").write_text(START + code)
+        use = {"map": "f.py:f"} if key == "map" else {"clean": [{"function": "f.py:step"}]}
+        datasets = {".": {"sources": [{"path": rows, **use}]}}
+        recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets, folder=tmp_path)
+        return built(recipe, tmp_path / "out", overwrite=overwrite)[1]["status"]
+
+    return run
+
+
+@pytest.mark.parametrize("key", ["map", "clean"])
+@pytest.mark.parametrize("reader", READERS)
+def test_a_changed_file_is_a_changed_setting(job, tmp_path, reader, key):
+    opt_out(tmp_path, "ann")
+    assert [job(READERS[reader], key) for _ in range(2)] == ["built", "up_to_date"]
+    opt_out(tmp_path, "ann", "bob")
+    with pytest.raises(TokenmillError, match=r"changed since: .*/list\S*, which \w+ opens"):
+        job(READERS[reader], key)
+    job(READERS[reader], key, overwrite=True)
+    assert documents(tmp_path / "out") == stored(["cy"])
+    assert job(READERS[reader], key) == "up_to_date"
+    opt_out(tmp_path, "ann", "cy")
+    with pytest.raises(TokenmillError, match="changed since"):
+        job(READERS[reader], key)
+
+
+def test_a_file_that_is_written_again_as_it_was_is_no_change(job, tmp_path):
+    for status in ("built", "up_to_date"):
+        opt_out(tmp_path, "ann")
+        assert job(READERS["text"]) == status
+
+
+def test_a_file_that_appears_is_a_change(job, tmp_path):
+    code = f"""def opted_out():
+    try:
+        return open({HERE} / "list.txt").read()
+    except FileNotFoundError:
+        return ""
+"""
+    job(code)
+    opt_out(tmp_path, "ann")
+    with pytest.raises(TokenmillError, match=r"list\.txt, which f opens"):
+        job(code)
+
+
+def test_unfinished_work_with_the_old_file_is_redone(job, tmp_path, monkeypatch):
+    opt_out(tmp_path, "ann")
+    with monkeypatch.context() as patch:
+        patch.setattr(ChunkSink, "commit", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            job(READERS["cached"])
+    opt_out(tmp_path, "bob")
+    job(READERS["cached"])
+    assert documents(tmp_path / "out") == stored(["ann", "cy"])
+
+
+def test_a_functions_own_log_and_its_imports_do_not_count(job, tmp_path):
+    code = f"""def opted_out():
+    import tabnanny
+    with open({HERE} / "calls.log", "a") as log:
+        log.write("called")
+    return [({HERE} / "calls.log").read_text(), os.listdir({HERE})]
+"""
+    job(code)
+    (tmp_path / "calls.log").unlink()
+    assert job(code) == "up_to_date"
+
+
+@pytest.mark.slow
+def test_workers_note_the_files_for_the_next_command(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": name} for name in NAMES])
+    (tmp_path / "f.py").write_text(START + READERS["cached"])
+    (recipe := tmp_path / "r.yaml").write_text(
+        f"tokenizer: {SMALL_TOKENIZER}\noutput: out\n"
+        "datasets: {d: {sources: [{path: a.jsonl, map: 'f.py:f'}]}}"
+    )
+    opt_out(tmp_path, "ann")
+    assert cli("run", recipe).returncode == 0
+    opt_out(tmp_path, "bob")
+    assert "list.txt, which f opens" in cli("run", recipe).stderr
+    assert documents(tmp_path / "out/d") == stored(["bob", "cy"])
+
+
+DECORATED = """
+import functools
+
+@functools.lru_cache(maxsize=8)
+def factorial(n):
+    return n and n * factorial(n - 1) or 1
+
+@functools.singledispatch
+def spelled(value):
+    return "other"
+
+@spelled.register
+def _(value: int):
+    return str(value)
+
+class Model:
+    @functools.cached_property
+    def name(self):
+        return "model"
+
+    @functools.cache
+    def size(self):
+        return 3
+
+MODEL = Model()
+
+def f(row):
+    return f"{MODEL.name} {spelled(factorial(MODEL.size()))} {spelled('')}"
+"""
+
+
+def test_the_decorators_of_functools_reach_workers_and_their_code_counts(tmp_path):
+    fingerprints = set()
+    for old, new in [("", ""), ("or 1", "or 2"), ("str(", "hex("), ("model", "m"), ("3", "4")]:
+        (tmp_path / "f.py").write_text(DECORATED.replace(old, new))
+        fingerprints.add(load_function("f.py:f", tmp_path).fingerprint)
+    assert len(fingerprints) == 5
+    (tmp_path / "f.py").write_text(DECORATED)
+    function = load_function("f.py:f", tmp_path)
+    assert function.call({}, None) == [{"text": "model 6 other"}]
+
+
+def test_lambdas_on_one_line_differ():
+    pair = (lambda row: row["a"], lambda row: (lambda: row["b"])())
+    same = lambda row: row["a"]  # noqa: E731
+    first, second, third = (load_function(each, ".").fingerprint for each in (*pair, same))
+    assert first == third != second
+
+
+def test_a_file_that_was_edited_after_its_import_is_not_taken_for_the_running_code(tmp_path):
+    def imported(word):
+        (path := tmp_path / "m.py").write_text(code := f"def f(row):\n    return {word!r}\n")
+        exec(compile(code, str(path), "exec"), names := {})
+        return names["f"]
+
+    old, new = imported("old"), imported("newer")
+    assert load_function(old, ".").fingerprint != load_function(new, ".").fingerprint

@@ -1,0 +1,131 @@
+"""The files that a user's function opens, which count as its settings.
+
+Workers note each file with a digest of its content, under the function's fingerprint. A later plan
+that finds one changed gives the function another fingerprint, whose work has notes of its own. So
+nothing is ever deleted, and putting the old file back gives the old fingerprint.
+"""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from tokenmill.hashing import digest, fingerprint
+from tokenmill.sources.code_digest import is_installed
+from tokenmill.storage import Folder
+
+_WRITTEN, _MISSING = "written", "missing"  # These take the place of a digest.
+_WRITING = os.O_WRONLY | os.O_RDWR
+_READING_EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo")
+
+WATCHER: ContextVar["Watcher | None"] = ContextVar("watcher", default=None)
+
+
+class Watcher:
+    """Collects the files that are opened while it is the thread's `WATCHER`."""
+
+    def __init__(self, presumed: Iterable[str]) -> None:
+        _start_listening()
+        self._known: set[tuple[str, bool]] = set()
+        self._unnoted: dict[str, object] = {}  # each path's state when it was opened
+        for path in presumed:
+            self.see(path, is_writing=False)
+
+    def see(self, given: Any, is_writing: bool) -> None:
+        if not isinstance(given, str | bytes | os.PathLike):
+            return  # It is a file descriptor.
+        path = os.path.abspath(os.fsdecode(given))
+        if (path, is_writing) not in self._known and not _is_environment(path):
+            self._known.add((path, is_writing))
+            self._unnoted[path] = _WRITTEN if is_writing else self._unnoted.get(path, _state(path))
+
+    def note(self, notes: Folder) -> None:
+        """Store what is new. This must come before the receipt of any work that used it."""
+        opened, self._unnoted = self._unnoted, {}
+        # A database shows only by its state that the function wrote to it.
+        versions = [
+            (os.fsencode(path), _version(path) if state == _state(path) else _WRITTEN)
+            for path, state in sorted(opened.items())
+        ]
+        if versions:
+            data = msgspec.msgpack.encode(versions)
+            notes.write(f"{digest(data)}.msgpack", data)
+
+
+def with_opened_files(code_digest: str, notes: Folder) -> tuple[str, list[str]]:
+    """Give a function's fingerprint for its files as they are now, and those that have changed."""
+    current, all_changed, version = code_digest, set[str](), cache(_version)
+    while True:
+        noted = _noted(notes / current)
+        # What a function writes is its log or its cache, and so is the folder of that.
+        written = {path for path, then in noted if then == _WRITTEN}
+        written |= set(map(os.path.dirname, written))
+        changed = {path for path, then in noted if path not in written and then != version(path)}
+        if not changed:
+            return current, sorted(all_changed)
+        all_changed |= changed
+        current = fingerprint(current, [(ascii(path), version(path)) for path in sorted(changed)])
+
+
+def _noted(notes: Folder) -> set[tuple[str, str]]:
+    noted = set()
+    for name in notes.sizes():
+        if name == f"{digest(data := notes.read(name) or b'')}.msgpack":
+            noted |= {(os.fsdecode(path), then) for path, then in msgspec.msgpack.decode(data)}
+    return noted
+
+
+@cache
+def _start_listening() -> None:
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "os.rename" and (watcher := WATCHER.get()):
+        watcher.see(arguments[1], is_writing=True)
+    elif event in _READING_EVENTS and (watcher := WATCHER.get()):
+        path, is_writing = arguments[0], event == "open" and bool(arguments[2] & _WRITING)
+        if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            # Of all that an import looks at, only the module's source matters.
+            path = None if is_writing or event != "open" else _source_of(path)
+        watcher.see(path, is_writing)
+
+
+def _source_of(module_file: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        return importlib.util.source_from_cache(module_file)
+    return module_file
+
+
+def _is_environment(path: str) -> bool:
+    """Tell the system's files, packages and caches, which differ from machine to machine."""
+    is_system = path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
+    is_searched = path in sys.path  # Looking for a package lists each of these.
+    return is_system or is_searched or is_installed(path) or "/.cache/" in path
+
+
+def _state(path: str) -> object:
+    with suppress(OSError, ValueError):
+        found = os.stat(path)
+        return found.st_size, found.st_mtime_ns
+    return _MISSING
+
+
+def _version(path: str) -> str:
+    with suppress(OSError, ValueError):
+        if os.path.isdir(path):
+            return fingerprint(ascii(sorted(os.listdir(path))))
+        if os.path.isfile(path):  # Reading a pipe would take what it holds.
+            with Path(path).open("rb") as file:
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return _MISSING
