@@ -17,6 +17,7 @@ from tokenmill.examples.kinds.kind import Kind
 from tokenmill.examples.lengths import SPLIT_NEEDS_TEXT, Limits
 from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter
+from tokenmill.inspection.source_text import pins_of
 from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
 from tokenmill.pipelines.corrections import (
@@ -127,6 +128,7 @@ def _plan_job(
         plan=identity.whole_plan(units, settings, sources.values()),
         revisions=revisions,
         making=making_of(recipe, name, settings.store == "tokens"),
+        pins=pins_of(sources, formatters),
     )
     if earlier and is_outdated(earlier) and not overwrite:
         workspace = replace(workspace, recheck=changes_since(earlier, revisions))

@@ -14,7 +14,7 @@ from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile, deserialized, serialized
 from tokenmill.work.receipts import BatchReceipt
 
-_Drops = list[tuple[str, bytes, tuple[str, ...]]]
+_Drops = list[tuple[str, bytes]]
 
 
 class _Trail(msgspec.Struct):
@@ -100,7 +100,7 @@ def read_spool(folder: Folder, file: NamedFile, receipt: BatchReceipt, rows_befo
 
 def _packed(trail: Trail) -> _Trail:
     def packed(drops: Iterable[Drops]) -> _Drops:
-        return [(d.reason, bytes(serialized(d.rows, "lz4")), d.samples) for d in drops]
+        return [(d.reason, bytes(serialized(d.rows, "lz4"))) for d in drops]
 
     return _Trail(
         [(s.name, msgspec.json.encode(s.settings), packed(s.drops), s.added) for s in trail.steps],
@@ -111,7 +111,7 @@ def _packed(trail: Trail) -> _Trail:
 
 def _unpacked(trail: _Trail) -> Trail:
     def unpacked(drops: _Drops) -> tuple[Drops, ...]:
-        return tuple(Drops(reason, deserialized(rows), samples) for reason, rows, samples in drops)
+        return tuple(Drops(reason, deserialized(rows)) for reason, rows in drops)
 
     steps = (
         TrailStep(name, msgspec.json.decode(settings), unpacked(drops), added)

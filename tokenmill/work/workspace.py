@@ -41,6 +41,7 @@ class BuildRecord(msgspec.Struct, frozen=True):
     revisions: dict[str, str] = {}  # of the steps and packages that did the work
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, where every batch recorded them
     making: dict[str, Any] = {}  # the recipe's settings, for `inspect`; they may name locations
+    pins: list[dict[str, Any]] = []  # how to read each source again, for `dropped --text`
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.examples.packing import pack_rows
 from tokenmill.hashing import fingerprint
 from tokenmill.ragged import Ragged, bounds_of, runs, take_rows
-from tokenmill.redaction import without_addresses
+from tokenmill.redaction import without_quotes
 from tokenmill.shards.columns import column_type
 from tokenmill.shards.index import INDEX, Content
 from tokenmill.shards.inputs import OTHER_SPLIT
@@ -122,10 +122,12 @@ class ChunkSink:
         steps, part = write_part(parts_folder(self.workspace), batch.trail)
         receipt = ChunkReceipt.of(
             batch,
-            spans=[(span.name, span.rows, span.damage) for span in batch.origin.spans],
+            spans=[
+                (span.name, span.rows, span.damage and without_quotes(span.damage))
+                for span in batch.origin.spans
+            ],
             problems=[
-                (row, without_addresses(cause))
-                for row, cause in batch.origin.problems[:MOST_PROBLEMS]
+                (row, without_quotes(cause)) for row, cause in batch.origin.problems[:MOST_PROBLEMS]
             ],
             content=batch.content,
             splits=splits,
@@ -152,7 +154,7 @@ class ChunkSink:
         results = list(results)
         joined = sorted(each for each in results if isinstance(each, Joined))
         receipts, chunks = self._placed(receipts, [r for r in results if not isinstance(r, Joined)])
-        sources = with_steps([r for each in self.inputs for r in each.records], receipts, joined)
+        sources = with_steps([r for each in self.inputs for r in each.records], receipts)
         record = msgspec.structs.replace(record, notices=self._notices(receipts))
         dropped = [each.file for each in joined]
         commit(self.workspace, chunks, receipts, record, sources, dropped, self.overwrite)

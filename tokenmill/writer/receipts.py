@@ -16,6 +16,7 @@ from tokenmill.storage import Folder
 from tokenmill.work.files import NamedFile, WorkFile
 from tokenmill.work.receipts import BatchReceipt
 from tokenmill.work.workspace import SplitName, Workspace
+from tokenmill.writer.losses import Losses, losses_of
 from tokenmill.writer.recheck import needs_writing
 from tokenmill.writer.spills import Spill
 from tokenmill.writer.text_parts import WaitingText, WrittenText
@@ -86,10 +87,11 @@ class ChunkReceipt(BatchReceipt, frozen=True):
     lengths: dict[SplitName, LengthsByLimit] = {}  # before the cut, if there was a limit
     steps: list[StepRecord] = []
     dropped: DroppedPart | None = None
+    losses: Losses = Losses()
 
     @classmethod
     def of(cls, batch: Batch, **own: Any) -> Self:
-        return super().of(batch, lengths=batch.lengths or {}, **own)
+        return super().of(batch, lengths=batch.lengths or {}, losses=losses_of(batch), **own)
 
     @property
     def tokens(self) -> int:
