@@ -68,11 +68,10 @@ def test_scratch_is_passed_over_in_any_folder(tmp_path, name):
     assert names_in(tmp_path / "**/*") == ["000000_0"]
 
 
-def test_an_underscore_is_ordinary_elsewhere_or_where_it_is_spelled(tmp_path, caplog):
+def test_an_underscore_is_ordinary_elsewhere_or_where_it_is_spelled(tmp_path):
     names = ["__init__.py", "_metadata/a.txt", "_posts/b.parquet"]
     put(tmp_path / "site", *names)
     assert names_in(tmp_path / "site/**/*") == names
-    assert "Reading '_posts' in" in caplog.text
     put(tmp_path / "job", "part-00000.parquet", "_extra/a.parquet", "_c0=1/b.parquet")
     assert names_in(tmp_path / "job") == ["_c0=1/b.parquet", "part-00000.parquet"]
     assert names_in(tmp_path / "job/_e*/*") == ["_extra/a.parquet"]
@@ -83,7 +82,14 @@ def test_an_underscore_is_ordinary_elsewhere_or_where_it_is_spelled(tmp_path, ca
 def test_a_table_is_refused_by_name_however_its_files_are_reached(tmp_path, layout):
     put(table := tmp_path / "table", *TABLES[layout])
     data = table / TABLES[layout][0]
-    patterns = [table / "**/*", data.with_name(f"*{data.suffix}"), data.parent, table, tmp_path]
+    patterns = [
+        table / "**/*",
+        data.with_name(f"*{data.suffix}"),
+        data.parent,
+        table,
+        tmp_path,
+        data,
+    ]
     for pattern in patterns:
         with pytest.raises(TokenmillError, match=f"{layout}.* plain Parquet outside its folder"):
             names_in(pattern)
@@ -94,15 +100,16 @@ def test_a_table_in_a_bucket_is_refused(s3, layout):
     for name in TABLES[layout]:
         s3.put(f"table/{name}", b"x")
     partition = TABLES[layout][0].rpartition("/")[0]
-    for pattern in ("table", f"table/{partition}/*.parquet"):
+    for pattern in ("table", f"table/{partition}/*.parquet", f"table/{TABLES[layout][0]}"):
         with pytest.raises(TokenmillError, match=f"{s3.root}/table is an? {layout} table"):
             find_files([f"{s3.root}/{pattern}"], s3.options)
 
 
-def test_files_of_a_table_that_are_named_one_by_one_are_read_with_a_notice(tmp_path, caplog):
-    put(tmp_path, "a.parquet", "b.parquet", "_delta_log/0.json")
-    assert names_in(*tmp_path.glob("*.parquet")) == ["a.parquet", "b.parquet"]
-    assert "is a Delta Lake table" in caplog.text
+@pytest.mark.parametrize("layout", TABLES)
+def test_a_table_is_refused_where_the_shell_expanded_the_glob(tmp_path, layout):
+    put(tmp_path, "plain/a.parquet", *(f"table/{name}" for name in TABLES[layout]))
+    with pytest.raises(TokenmillError, match=layout):
+        names_in(tmp_path / "plain/a.parquet", tmp_path / "table" / TABLES[layout][0])
 
 
 def test_a_folder_named_metadata_makes_no_table(tmp_path):

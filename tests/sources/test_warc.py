@@ -279,12 +279,6 @@ def test_the_other_kind_of_archive_is_pointed_out(tmp_path):
     assert "set format to warc" in str(notices(tmp_path / "wet"))
 
 
-def test_a_folder_with_a_crawl_beside_other_data_still_gives_that_data(tmp_path):
-    write_crawl(tmp_path / "in/a.warc.gz", crawl_records(TEXTS))
-    write_jsonl(tmp_path / "in/a.jsonl", [{"text": "made from it"}])
-    assert texts_of(tmp_path / "out", tmp_path / "in") == ["made from it"]
-
-
 def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setattr(crawls, "find_spec", lambda name: None)
     path = write_crawl(tmp_path / "a.warc.gz", crawl_records(TEXTS))

@@ -1,35 +1,23 @@
 """Find a source's files, and pin them."""
 
-import logging
 import os
 import posixpath
 import re
 from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tokenmill.errors import UsageError
-from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.sources.checksums import check_file, checksum_path
 from tokenmill.sources.crawls import check_crawl_extra
-from tokenmill.sources.file_formats import (
-    CRAWL_FORMATS,
-    IMPORT_FORMATS,
-    FormatName,
-    format_of_name,
-    import_format_of,
-)
+from tokenmill.sources.file_formats import CRAWL_FORMATS, FormatName, format_of_name
+from tokenmill.sources.folders import data_files
+from tokenmill.sources.globs import WILDCARD, fits
 from tokenmill.sources.leftovers import without_leftovers, without_own_output
 from tokenmill.sources.partitions import Cell, Cells, partitions_of, wanted_partitions
-from tokenmill.sources.tables import find_table
+from tokenmill.sources.tables import check_no_table
 from tokenmill.storage import FileInfo, Options, Place, place_of
-from tokenmill.wording import listing
 
-_LOG = logging.getLogger("tokenmill")
 _HUB_ID = re.compile(r"[\w-]+/[\w-]+")
-_WILDCARD = re.compile(r"[*?\[]")
-_SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names them
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)\b.*|dataset_infos?\.json")
 
 
 class InputFile(NamedTuple):
@@ -59,13 +47,19 @@ class _Match(NamedTuple):
 
 
 def find_files(
-    patterns: Sequence[str], options: Options = None, wanted: FormatName | None = None
+    patterns: Sequence[str],
+    options: Options = None,
+    wanted: FormatName | None = None,
+    tested: Collection[str] = (),
 ) -> list[InputFile]:
-    """Every file that these files, folders and globs name: once each, sorted by name."""
+    """Every file that these files, folders and globs name: once each, sorted by name.
+
+    `tested` holds the columns by which the source selects rows, and so may select folders.
+    """
     roots: list[str] = []
     found: dict[str, tuple[FileInfo, Place]] = {}
     listed: dict[str, FileInfo] = {}
-    named: list[FileInfo] = []
+    named: dict[Place, list[FileInfo]] = {}
     for given in patterns:
         place = place_of(given, options)
         pattern = place.normalize(given)
@@ -74,14 +68,14 @@ def find_files(
             info = place.info(f"{pattern}.idx")
         if info:
             match = _one_file(place, info)
-            named += [info] if place.is_local else []
+            named.setdefault(place, []).append(info)
         else:
-            match = _match(place, pattern, wanted)
+            match = _match(place, pattern, wanted, tested)
         roots.append(match.root)
         found.update({info.path: (info, place) for info in match.files})
         listed.update({info.path: info for info in match.listed})
-    if len(named) > 1:
-        for path in _check_named_files(found[named[0].path][1], named):
+    for place, infos in named.items():
+        for path in _check_named_files(place, infos):
             found.pop(path)
     indexes = _pair_up(found, listed) if wanted == "megatron" else {}
     if any((wanted or format_of_name(path)) in CRAWL_FORMATS for path in found):
@@ -135,26 +129,32 @@ def _one_file(place: Place, info: FileInfo) -> _Match:
 
 
 def _check_named_files(place: Place, named: Sequence[FileInfo]) -> set[str]:
-    """A list of local files may be a glob that the shell expanded. Returns the paths to drop."""
-    if table := find_table(place, "/", named, named):
-        _LOG.warning("%s", table)  # The list may just as well come from the table's own reader.
+    """A list of files may be a glob that the shell expanded. Returns the paths to drop."""
+    check_no_table(place, _common_folder(named), named, named)
+    if len(named) == 1 or not place.is_local:
+        return set()
     kept = without_own_output(place, named, named) or named
-    root = posixpath.commonpath([posixpath.dirname(info.path) for info in kept])
-    kept = without_leftovers(root, kept, listed=()) or kept
+    kept = without_leftovers(_common_folder(kept), kept, listed=()) or kept
     return {info.path for info in set(named) - set(kept)}
 
 
-def _match(place: Place, pattern: str, format_: FormatName | None) -> _Match:
+def _common_folder(files: Sequence[FileInfo]) -> str:
+    return "/".join(posixpath.commonprefix([file.path.split("/")[:-1] for file in files]))
+
+
+def _match(
+    place: Place, pattern: str, format_: FormatName | None, tested: Collection[str]
+) -> _Match:
     if place.is_folder(pattern):
         listed = place.walk(pattern)
-        return _Match(pattern, _data_files(place, pattern, listed, format_), listed)
+        return _Match(pattern, data_files(place, pattern, listed, format_, tested), listed)
     parts = pattern.split("/")
     fixed = _fixed_parts(place, parts)
     root, wanted = "/".join(parts[:fixed]) or "/", parts[fixed:]
     listed = _list_for_glob(place, root, wanted) if wanted else []
-    fitting = [info for info in listed if _fits(info.path.split("/")[fixed:], wanted)]
+    fitting = [info for info in listed if fits(info.path.split("/")[fixed:], wanted)]
     files = without_leftovers(root, without_own_output(place, fitting, listed), listed, wanted)
-    _refuse_tables(place, root, files, listed)
+    check_no_table(place, root, files, listed)
     if fitting and not files:
         raise UsageError(
             f"{pattern} matches only what tokenmill wrote or another job left behind, such as "
@@ -181,90 +181,13 @@ def _path_advice(place: Place, pattern: str) -> str:
 def _list_for_glob(place: Place, root: str, wanted: Sequence[str]) -> list[FileInfo]:
     # A bucket may be huge, or let only the glob's own prefix be listed. On a disk, the files beside
     # the matches cost little, and hold their checksums.
-    prefix = "" if place.is_local else _WILDCARD.split(wanted[0])[0]
+    prefix = "" if place.is_local else WILDCARD.split(wanted[0])[0]
     return place.walk(root, None if "**" in wanted else len(wanted), prefix=prefix)
-
-
-def _refuse_tables(
-    place: Place, root: str, files: Sequence[FileInfo], listed: Sequence[FileInfo]
-) -> None:
-    if table := find_table(place, root, files, listed):
-        raise UsageError(table)
 
 
 def _fixed_parts(place: Place, parts: list[str]) -> int:
     """How many leading parts are plain names. A folder such as `data [old]` is one."""
     for count, part in enumerate(parts):
-        if _WILDCARD.search(part) and not place.is_folder("/".join(parts[: count + 1])):
+        if WILDCARD.search(part) and not place.is_folder("/".join(parts[: count + 1])):
             return count
     return len(parts)
-
-
-def _fits(found: list[str], wanted: list[str]) -> bool:
-    if not found or not wanted:
-        return not found and not wanted
-    if found[0].startswith(".") and not wanted[0].startswith("."):
-        return False
-    if wanted[0] == "**":
-        rest = wanted[1:]
-        return _fits(found, rest) or _fits(found[1:], rest) or _fits(found[1:], wanted)
-    return fnmatchcase(found[0], wanted[0]) and _fits(found[1:], wanted[1:])
-
-
-def _data_files(
-    place: Place, folder: str, infos: list[FileInfo], wanted: FormatName | None
-) -> list[FileInfo]:
-    """A folder's files of one format. A dataset that we wrote inside it is not input."""
-    names = {info.path: info.path.rpartition("/")[2] for info in infos}
-    if f"{folder}/dataset_dict.json" in names:
-        raise UsageError(f"{folder} holds several splits. Name the folder of one of them.")
-    if {f"{folder}/state.json", f"{folder}/dataset_info.json"} <= names.keys():
-        return [info for info in infos if _SAVED_SHARD.fullmatch(info.path[len(folder) + 1 :])]
-    visible = [info for info in infos if not names[info.path].startswith((".", "_SUCCESS"))]
-    visible = without_leftovers(folder, without_own_output(place, visible, infos), infos)
-    by_format: dict[FormatName | None, list[FileInfo]] = {}
-    for info in visible:
-        name = names[info.path]
-        found = None if _ABOUT_THE_DATA.fullmatch(name) else _family(format_of_name(name))
-        if wanted in IMPORT_FORMATS and name.endswith((".bin", *IMPORT_FORMATS[wanted])):
-            found = wanted
-        by_format.setdefault(found, []).append(info)
-    formats = [_family(wanted)] if wanted else list(filter(None, by_format))
-    # What was made from a crawl often lies beside it, and is then what the folder stands for.
-    formats = [name for name in formats if name not in CRAWL_FORMATS] or formats
-    chosen = by_format.get(formats[0]) if len(formats) == 1 else None
-    # The files of an Iceberg table in ORC would leave its log as the only known format.
-    is_log = any(info.path.endswith(".metadata.json") for info in chosen or ())
-    _refuse_tables(place, folder, visible if is_log or not chosen else chosen, infos)
-    if len(formats) > 1:
-        examples = listing(names[by_format[each][0].path] for each in formats)
-        raise UsageError(
-            f"{folder} holds files of several formats, such as {examples}. "
-            "Name the ones to read with a glob, or set format."
-        )
-    data = by_format.pop(formats[0], []) if formats else []
-    others = {names[info.path] for group in by_format.values() for info in group}
-    if not data and any(
-        path.endswith(".side") and DATASET_FILE.fullmatch(n) for path, n in names.items()
-    ):
-        raise UsageError(
-            f"{folder} is tokenized already. In a recipe, write from in place of path."
-        )
-    if not data:
-        raise UsageError(
-            f"No file in {folder} is named like {wanted or 'a known format'}; it holds "
-            f"{listing(others)}. Name the files with a glob, such as {folder}/**/*."
-            f"{'' if wanted else _import_advice(others)}"
-        )
-    if others:
-        _LOG.warning("Not reading these files in %s: %s.", folder, listing(others))
-    return data
-
-
-def _import_advice(names: Collection[str]) -> str:
-    likely = import_format_of(names)
-    return f" If they are tokenized already, set format to {likely}." if likely else ""
-
-
-def _family(name: FormatName | None) -> FormatName | None:
-    return "json" if name == "jsonl" else name

@@ -24,6 +24,8 @@ import yaml
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.sources.cards import unmet_settings
 from tokenmill.sources.files import InputFile, find_files
+from tokenmill.sources.folders import several_splits
+from tokenmill.sources.held_out import held_out_among
 from tokenmill.storage import Folder, Options, open_folder
 from tokenmill.wording import listing, suggestion
 
@@ -78,14 +80,24 @@ class _Repository:
                 config = self._config(name, data_dir)
                 by_split = config.data_files or {}
                 _check_known("split", selection.splits, set(map(str, by_split)))
-                paths = (path for split in selection.splits for path in by_split[split])
-                names = [os.path.relpath(path, self._skeleton) for path in paths]
                 stated = self._card_configs.get(config.name, ())
-                _check_same_rows(config, stated, names, selection)
-                found.update(names)
+                for split in selection.splits:
+                    names = [os.path.relpath(path, self._skeleton) for path in by_split[split]]
+                    _check_same_rows(config, stated, names, selection)
+                    if split == "train" and "data_files" not in stated:
+                        self._check_one_split(names)
+                    found.update(names)
         if outside := found - self.files.keys():
             raise UsageError(f"The dataset's card names files outside it: {listing(outside)}.")
         return found
+
+    def _check_one_split(self, names: Sequence[str]) -> None:
+        """`datasets` calls every file `train` if it knows no name, and it knows no `Test.csv`."""
+        if held_out := held_out_among(names):
+            finding = several_splits(self.root.path, names, held_out, self.files)
+            raise UsageError(
+                f"The split train of {self.root} {finding} Either takes the place of hub."
+            )
 
     def _config(self, name: str | None, data_dir: str | None) -> Any:
         """Loading a builder surveys the whole repository, so its class serves the other configs."""

@@ -61,7 +61,7 @@ def without_leftovers(
         return list(files)
     written = _written_by_jobs(root, listed)
     spelled = [part for part in glob if part.startswith("_")]
-    left_out, passed_over, unusual = set(), set(), set()
+    left_out, passed_over = set(), set()
     for path in doubtful:
         if _BOOKKEEPING.fullmatch(name := posixpath.basename(path)) and name not in spelled:
             left_out.add(path)
@@ -74,19 +74,10 @@ def without_leftovers(
                 left_out.add(path)
                 passed_over.add(name)
                 break
-            if is_hidden and path.endswith(".parquet"):
-                unusual.add(name)
     if passed_over:
         _LOG.warning(
             "Passing over %s in %s, as the tools that write such folders do.",
             listing(passed_over),
-            root,
-        )
-    if unusual:
-        _LOG.warning(
-            "Reading %s in %s, which Spark and pyarrow would pass over. To leave that out, "
-            "move it or name the other files with a glob.",
-            listing(unusual),
             root,
         )
     return [file for file in files if file.path not in left_out]

@@ -232,5 +232,6 @@ def _files(
         return find_hub_files(source.hub, source.revision, selection, storage, scratch)
     if source.path:
         patterns = [located(base, path) for path in listed(source.path)]
-        return find_files(patterns, storage, source.file_format), None
+        tested = Where.parse(source.where).columns if source.where else ()
+        return find_files(patterns, storage, source.file_format, tested), None
     return stage_dataset(source.dataset, scratch), None

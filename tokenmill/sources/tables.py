@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.sources.partitions import PARTITION
 from tokenmill.storage import FileInfo, OutageError, Place
 
@@ -43,23 +43,22 @@ _LISTED_LOG = re.compile(
 )
 
 
-def find_table(
+def check_no_table(
     place: Place, root: str, files: Sequence[FileInfo], listed: Sequence[FileInfo]
-) -> str | None:
-    """A message for the user if any of the files, found under `root`, is part of a table."""
+) -> None:
+    """Refuse the files, found under `root`, if any of them is part of a table."""
     paths = [file.path for file in files]
     for layout in _LAYOUTS:
         data = list(filter(layout.data.search, paths))
         if data and layout.log is None:
-            return _message(f"{data[0]} is part of {layout.name}")
+            raise _refusal(f"{data[0]} is part of {layout.name}")
         for folder in _possible_tops(place, root, data, listed) if data else ():
             if _has_log(place, folder, layout) and any(p.startswith(f"{folder}/") for p in data):
-                return _message(f"{folder} is {layout.name}, as its {layout.log} folder shows")
-    return None
+                raise _refusal(f"{folder} is {layout.name}, as its {layout.log} folder shows")
 
 
-def _message(finding: str) -> str:
-    return (
+def _refusal(finding: str) -> UsageError:
+    return UsageError(
         f"{finding}. Its files may hold rows that were replaced, deleted or never committed. "
         "Load it with its own reader, write the rows as plain Parquet outside its folder, "
         "and read those."
