@@ -162,25 +162,18 @@ def test_two_columns_that_fit_a_name_are_refused(tmp_path, name):
         read(tmp_path, f"in.{name}", FORMATS[name]([{"TEXT": "a", "Text": "b"}]))
 
 
-@pytest.mark.parametrize(
-    ("rows", "template"),
-    [([{"text": "a", "Title": "b"}], "{title?}{text}"), ([{"text": "a"}, {"Text": "b"}], "{text}")],
-)
-def test_a_spelling_that_always_counted_as_empty_still_does_with_a_notice(tmp_path, rows, template):
-    assert read(tmp_path, "in.jsonl", FORMATS["jsonl"](rows), text=template) == ["a"]
-    assert "in place of the column" in notices(tmp_path / "out")[0]
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_optional_column_in_another_letter_case_is_read(tmp_path, name):
+    data = FORMATS[name]([{"text": "a", "Title": "b"}])
+    assert read(tmp_path, f"in.{name}", data, text="{title?}{text}") == ["ba"]
+    assert notices(tmp_path / "out") == []
 
 
-def test_a_later_batch_goes_by_the_spelling_that_its_file_starts_with(tmp_path):
-    data = FORMATS["jsonl"]([{"text": "a", "padding": "x" * 2**20}, {"Text": "b"}])
-    assert read(tmp_path, "in.jsonl", data, {"chunk_tokens": 1000}) == ["a"]
-    assert "'Text' in place of the column 'text'" in notices(tmp_path / "out")[0]
-
-
-def test_an_optional_column_in_another_letter_case_gets_a_notice_in_parquet(tmp_path):
-    data = FORMATS["parquet"]([{"text": "a", "Title": "b"}])
-    assert read(tmp_path, "in.parquet", data, text="{title?}{text}") == ["a"]
-    assert "'Title' in place of the column 'title'" in notices(tmp_path / "out")[0]
+@pytest.mark.parametrize("padding", [0, 2**20])
+def test_each_row_may_spell_a_column_its_own_way(tmp_path, padding):
+    rows = [{"text": "a", "Text": "unused", "padding": "x" * padding}, {"Text": "b"}, {"TEXT": "c"}]
+    data = FORMATS["jsonl"](rows)
+    assert read(tmp_path, "in.jsonl", data, {"chunk_tokens": 1000}) == ["a", "b", "c"]
 
 
 def test_the_error_for_a_mistyped_partition_column_suggests_it(tmp_path):

@@ -83,7 +83,6 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
     """Make one batch of these segments, which it empties."""
     spans, tables, start = [], [], 0
     for segment in segments:
-        segment.settle_names()
         spans.append(_span(segment))
         tables += [(rows + start, columns) for rows, columns in segment.tables if len(rows)]
         segment.tables, segment.arena = [], None
@@ -131,8 +130,7 @@ def _span(segment: Segment) -> Span:
         segment.locate,
         segment.damage,
         segment.records_key,
-        frozenset(segment.unread),
-        partial(_read_start, segment.reading) if is_lacking else None,
+        read_start=partial(_read_start, segment.reading) if is_lacking else None,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenmill.batch import DEFAULT_DOCUMENT_BYTES
+from tokenmill.fields import respellings
 from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.functions import UserFunction
 from tokenmill.sources.where import Where
@@ -106,12 +107,13 @@ class ReadRules:
         return None if given is None else tuple(name.removesuffix("?") for name in given)
 
     def columns_among(self, names: Iterable[str]) -> list[str]:
-        """Those of a file's columns to take, including any that respells one that it must have."""
+        """Those of a file's columns to take, including any that respells one that it lacks."""
         wanted, names = self.stored_columns, list(names)
         if wanted is None:
             return names
-        lacking = set() if self.function else set(map(folded, self.lacking(names)))
-        return [name for name in names if name in wanted or (lacking and folded(name) in lacking)]
+        others = {} if self.function else respellings(wanted, names)
+        taken = set(wanted).union(*others.values())
+        return [name for name in names if name in taken]
 
     def lacking(self, names: Collection[str]) -> list[str]:
         """The columns that could supply a required field which none of these names supplies."""
@@ -138,11 +140,6 @@ class ReadRules:
     def draws_by_row(self) -> bool:
         """Whether a row's number in its file seeds anything, and so has to be counted."""
         return self.sample is not None or bool(self.function and self.function.takes_rng)
-
-
-def folded(name: object) -> str:
-    """A column's name without the differences that people overlook when they type it."""
-    return str(name).strip().casefold().replace("_", " ").replace("-", " ")
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 
 from tokenmill.batch import BAD_ROW, no_such_column, too_many_bad_rows
 from tokenmill.cells import TEXT, repaired, to_column
+from tokenmill.errors import TokenmillError
+from tokenmill.fields import respellings
 from tokenmill.sources.arena import TextArena
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.functions import FunctionError
-from tokenmill.sources.rules import ReadRules, Share, folded
-from tokenmill.wording import excerpt
+from tokenmill.sources.rules import ReadRules, Share
+from tokenmill.wording import listing
 
 Row = Mapping[str, Any]
 _UNSTORABLE = (TypeError, ValueError, RecursionError)  # a lone surrogate is a ValueError too
@@ -64,11 +66,9 @@ class Segment:
     damage: str | None = None
     seen: set[str] = field(default_factory=set)
     file_columns: set[str] = field(default_factory=set)  # where the format has a schema
-    unread: set[str] = field(default_factory=set)  # the watched columns that it has
     records_key: str | None = None  # where the file's first row holds a list of objects
     causes: dict[str, int] = field(default_factory=dict)  # each with its place among these
     cause_numbers: "array[int]" = field(default_factory=lambda: array("I"))  # of the bad rows
-    respelled: set[str] = field(default_factory=set)  # columns named almost like a wanted one
     notices: set[str] = field(default_factory=set)  # sentences for the user about this file
     tables: list[tuple[Any, dict[str, pa.Array]]] = field(default_factory=list)
     arena: tuple[str, TextArena] | None = None  # for the largest column, by its name
@@ -97,62 +97,42 @@ class Segment:
         if self.rules.function:
             rows, numbers = self._mapped(rows, numbers)
             shown = rows
-        wanted = self.rules.columns
+        wanted, names = self.rules.columns, _names_in(shown)
+        if wanted and respellings(wanted, names.difference(wanted)):
+            rows = [self._respelled(row, at) for row, at in zip(rows, numbers, strict=True)]
+            names.update(respellings(wanted, names))
         if wanted is None or (self.tells_columns and not self.seen.issuperset(wanted)):
-            self.seen.update(_names_in(shown))
+            self.seen.update(names)
             if wanted and not self.rules.function:  # An error can then suggest one of these.
                 self.seen.update(dict(self.reading.file.partitions))
             is_as_stored = not (self.rules.function or self.rules.records)
             if shown and is_as_stored and not self.tables and self.rules.lacking(self.seen):
                 self.records_key = key_of_records(shown[0])
-        self.unread.update(n for n in self.rules.watched if _holds_something(rows, n))
-        self._note_respellings(rows)
         try:
-            columns = self._columns(rows)
+            columns = self._columns(rows, names)
         except _UNSTORABLE:
             rows, numbers = self._repair(rows, numbers)
-            columns = self._columns(rows)
+            columns = self._columns(rows, names)
         self._add_table(_as_array(numbers), columns)
 
-    def _note_respellings(self, rows: Sequence[Row]) -> None:
-        """Remember a column such as `TEXT`, if a row has it in place of `text`."""
-        wanted = self.rules.columns or ()
-        for name in wanted:
-            lacking = [row for row in rows if name not in row]
-            if len(lacking) < len(rows):
-                self.seen.add(name)
-            if lacking:
-                self.respelled.update(_spellings(name, _names_in(lacking).difference(wanted)))
-
-    def settle_names(self) -> None:
-        """Give a column the name of a required field that no row has, if no other column fits."""
-        wanted = self.rules.columns or ()
-        if not self.respelled and self.seen.issuperset(wanted):
-            return
-        lacking = self.rules.lacking(self.seen)
-        for name in wanted:
-            known = self.respelled if name in self.seen else self.respelled | self.seen
-            others = _spellings(name, known.difference(wanted))
-            if name in lacking and len(others) == 1 and others[0] in self.respelled:
-                self.seen.add(name)
-                for _, columns in self.tables:
-                    if others[0] in columns:
-                        columns[name] = columns[others[0]]
-            elif others:
-                self.notices.add(
-                    f"Rows have {excerpt(others[0])} in place of the column {name!r}, which counts "
-                    "as empty for them. To read it, name it as it is spelled there."
+    def _respelled(self, row: Row, number: int) -> Row:
+        """Let a column such as `TEXT` stand for `text`, where a row has only the former."""
+        found = respellings(self.rules.columns or (), row)
+        for name, others in found.items():
+            if len(others) > 1:
+                raise TokenmillError(
+                    f"{self.locate(number)}: there is no column {name!r}, and any of "
+                    f"{listing(others)} could be meant. Spell it as one of those."
                 )
-        for _, columns in self.tables:
-            for other in self.respelled:
-                columns.pop(other, None)
+        return {**row, **{name: row[other] for name, (other,) in found.items()}}
 
     def add_columns(self, columns: dict[str, pa.Array], numbers: range) -> None:
         """The quick way, for Arrow's own formats when there is no function to call."""
         rows = _as_array(numbers)
-        self.unread.update(self.seen.intersection(self.rules.watched))
-        if self.rules.columns is not None:
-            self.respelled.update(columns.keys() - set(self.rules.columns))
+        if (wanted := self.rules.columns) is not None:
+            cells = self._respelled(columns, numbers.start)
+            columns = {name: cells[name] for name in wanted if name in cells}
+            self.seen.update(columns)
         if (chosen := self._choose(numbers)) is not None:
             rows = rows[chosen]
             columns = {name: column.take(rows - numbers.start) for name, column in columns.items()}
@@ -247,13 +227,15 @@ class Segment:
         self.cause_numbers.append(self.causes.setdefault(cause, len(self.causes)))
 
     def _names(self) -> Sequence[str]:
-        if (wanted := self.rules.columns) is None:
-            return sorted(self.seen)
-        lacking = self.rules.lacking(self.seen) if self.respelled else ()
-        return [*wanted, *(other for name in lacking for other in _spellings(name, self.respelled))]
+        return sorted(self.seen) if self.rules.columns is None else self.rules.columns
 
-    def _columns(self, rows: Sequence[Row]) -> dict[str, pa.Array]:
-        return {name: to_column([row.get(name) for row in rows]) for name in self._names()}
+    def _columns(self, rows: Sequence[Row], present: set[str]) -> dict[str, pa.Array]:
+        return {
+            name: to_column([row.get(name) for row in rows])
+            if name in present
+            else pa.nulls(len(rows))
+            for name in self._names()
+        }
 
     def _repair(self, rows: Sequence[Row], numbers: Sequence[int]) -> tuple[list[Row], list[int]]:
         kept_rows: list[Row] = []
@@ -285,15 +267,6 @@ def _lists_of_objects(row: Row, depth: int) -> Iterator[tuple[str, int]]:
             yield str(key), len(cell)
         elif isinstance(cell, dict) and depth > 1:
             yield from ((f"{key}.{inner}", n) for inner, n in _lists_of_objects(cell, depth - 1))
-
-
-def _spellings(name: str, others: set[str]) -> list[str]:
-    return sorted(other for other in others if folded(other) == folded(name))
-
-
-def _holds_something(rows: Sequence[Row], name: str) -> bool:
-    cells = (row[name] for row in rows if name in row)
-    return any(len(cell) for cell in cells if isinstance(cell, str | list | dict))
 
 
 def _names_in(rows: Sequence[Row]) -> set[str]:

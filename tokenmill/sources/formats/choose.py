@@ -3,8 +3,6 @@
 import io
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import replace
 from pkgutil import resolve_name
 from typing import BinaryIO
 
@@ -80,8 +78,6 @@ def _segments(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
         yield from _left_out(error, reading)
         return
     for segment in segments:
-        if segment.number and segment.respelled and name in ("json", "jsonl"):
-            segment.seen |= _names_at_start(reading)
         if notice and segment.number == 0:
             segment.notices.add(notice)
         if segment.reaches_limit:
@@ -89,13 +85,6 @@ def _segments(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
         yield segment
         if segment.reaches_limit:
             return
-
-
-def _names_at_start(reading: Reading) -> set[str]:
-    """A column that a file starts with keeps its name, even in a batch where no row has it."""
-    rules = replace(reading.rules, batch_bytes=_HEAD_BYTES)
-    with closing(read_file(Reading(reading.file, rules, repeat=reading.repeat))) as segments:
-        return next(segments).seen
 
 
 def _left_out(error: DamagedFileError, reading: Reading) -> list[Segment]:
