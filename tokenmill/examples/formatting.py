@@ -17,6 +17,7 @@ from tokenmill.batch import (
     row_numbers,
     with_notice,
     with_only,
+    without_blank_lines,
 )
 from tokenmill.cells import JSON, TEXT, plain_column, to_column, to_json_column, to_values
 from tokenmill.errors import TokenmillError, UsageError
@@ -183,6 +184,8 @@ class Formatter:
     def _format(self, batch: Batch) -> Batch:
         if self.is_default:
             _check_has_text(self.templates["text"], batch)
+        if (template := self.templates.get("text")) and len(template.fields) == 1:
+            batch = without_blank_lines(batch, template.fields[0].name)
         batch = with_unread_notices(batch, self.watched)
         columns, causes = _kept_columns(batch, self.keep)
         needed, structures = [], Structures(self.join_lists, self.as_json)
