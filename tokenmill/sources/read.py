@@ -103,6 +103,8 @@ def assemble(key: BatchKey, origin: Origin, segments: Sequence[Segment]) -> Batc
     # These rows never got their columns, so only their numbers and reasons are known.
     told = (d.rows.append_column(REASON, pa.repeat(d.reason, d.rows.num_rows)) for d in drops)
     rules = segments[0].rules
+    if rules.function:
+        rules.function.note_opened_files()
     dropped = tuple(told) if rules.keeps_dropped else None
     batch = Batch(key, _joined(tables), origin, ledger, dropped=dropped, trail=Trail(drops=drops))
     batch = ended(batch, READ, _written(rules))
