@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 from pyarrow.parquet import encryption
-from tokenmill.sources.revisions import reads_differently
 
 from tests.support.datasets import build, contents
 from tests.support.texts import sentences, texts_of
@@ -78,7 +77,6 @@ def test_skipping_keeps_the_row_groups_before_the_damage_on_any_workers(tmp_path
     assert contents(tmp_path / "one") == contents(tmp_path / "three")
     (damaged,) = summarize(Shards(open_folder(tmp_path / "three")))["damaged_files"]
     assert (damaged["path"], damaged["rows_kept"]) == ("b.parquet", 300 * group)
-    assert reads_differently(*units_of(path, damaged_files="skip"))
 
 
 class Keys(encryption.KmsClient):
@@ -213,7 +211,6 @@ def test_a_repeated_value_counts_each_time_on_any_workers(tmp_path, little_memor
     assert BATCH_BYTES / 2 < max(prompts) * len(PROMPT) < 2.1 * BATCH_BYTES
     assert [b.rows for b in batches_of(path, workers=3)] == [b.rows for b in batches]
     assert all(a.origin.following == b.key.number for a, b in pairwise(batches))
-    assert reads_differently(*units_of(path))
 
 
 def test_small_files_that_swell_do_not_all_share_a_batch(tmp_path, little_memory):
@@ -236,7 +233,6 @@ def test_ordinary_files_keep_the_cuts_of_the_first_release(tmp_path, name, rows)
     }
     path = write(tmp_path / name, columns, row_group_size=3000)
     assert list(map(len, batches_of(path))) == rows
-    assert not reads_differently(*units_of(path))
 
 
 @given(data=st.data())

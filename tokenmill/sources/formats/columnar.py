@@ -41,7 +41,6 @@ class _Piece(NamedTuple):
     rows: pa.RecordBatch
     names: list[str]  # of all the file's columns
     size: int
-    is_inflated: bool  # whether repeated values decided its size
 
 
 def read_parquet(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
@@ -89,7 +88,7 @@ def read_arrow(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
     stored_start = 0
     try:
         with _unpacked(stream, reading) as plain:
-            for rows, names, size, _ in _arrow_pieces(plain, reading):
+            for rows, names, size in _arrow_pieces(plain, reading):
                 if segment.size >= reading.rules.batch_bytes:
                     segment.following = segment.number + 1
                     segment.stored_bytes = stream.tell() - stored_start
@@ -146,7 +145,7 @@ class _ArrowCutter:
             if int(sizes.sum()) * self._batch_bytes > size * self._most:
                 yield from self._inflated(piece, sizes + size // piece.num_rows)
             else:
-                yield _Piece(piece, self._names, size, is_inflated=False)
+                yield _Piece(piece, self._names, size)
 
     def _inflated(self, rows: pa.RecordBatch, sizes: Sizes) -> Iterator[_Piece]:
         # A file that fits in memory as one batch stays one.
@@ -154,7 +153,7 @@ class _ArrowCutter:
         cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // BYTES_AT_A_TIME)) + 1
         for start, stop in pairwise([0, *cuts.tolist(), rows.num_rows]):
             size = ceil(int(sizes[start:stop].sum()) * scale)
-            yield _Piece(rows[start:stop], self._names, size, is_inflated=True)
+            yield _Piece(rows[start:stop], self._names, size)
 
 
 def _used(names: Sequence[str], reading: Reading) -> list[str]:

@@ -25,7 +25,6 @@ _CAUTIOUS_ROWS = 128  # These are decoded at a time while their size is unknown.
 
 class SlicedFile(NamedTuple):
     names: list[str]  # of all columns
-    types: list[pa.DataType]  # of the columns in use
     slices: list[Slice]
     read: Callable[[Slice], Iterator[pa.RecordBatch]]  # It takes slices in their order.
 
@@ -51,11 +50,11 @@ def slice_file(file: Any, used: Sequence[str], reading: Reading) -> SlicedFile:
     if used and reading.file.info.size <= _SMALL_FILE_BYTES and not any(map(shares_values, types)):
         with suppress(DamagedFileError), explained(reading.path, "it cannot be read whole"):
             if small := _read_small(file, used, batch_bytes):
-                return SlicedFile(schema.names, types, *small)
+                return SlicedFile(schema.names, *small)
     with explained(reading.path, "row group 1 cannot be read"):
         _try_columns(file, used, reading.path)
         slices = plan_slices(file, used, batch_bytes)
-    return SlicedFile(schema.names, types, slices, _GroupCursor(file, used, reading.path).read)
+    return SlicedFile(schema.names, slices, _GroupCursor(file, used, reading.path).read)
 
 
 def _read_small(

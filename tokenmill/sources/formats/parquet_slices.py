@@ -30,7 +30,6 @@ class Slice(NamedTuple):
     stop: int
     size: int
     rows_at_a_time: int  # the same for all slices of the group
-    is_inflated: bool = False  # whether repeated values decided its size
 
 
 class _Group(NamedTuple):
@@ -168,7 +167,7 @@ def _measured_slices(group: _Group, cuts: Sequence[int], ends: Sizes) -> list[Sl
     marks = np.searchsorted(ends, np.arange(0, ends[-1], BYTES_AT_A_TIME))
     at_a_time = int(np.clip(np.diff(marks).min(initial=group.rows), 16, _MOST_ROWS_AT_A_TIME))
     return [
-        Slice(0, group.number, start, stop, int(ends[stop] - ends[start]), at_a_time, True)
+        Slice(0, group.number, start, stop, int(ends[stop] - ends[start]), at_a_time)
         for start, stop in pairwise(cuts)
     ]
 
