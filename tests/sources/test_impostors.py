@@ -94,9 +94,13 @@ def test_data_that_resembles_a_reply_is_read(tmp_path, name, data, source, text)
     assert notices(tmp_path / "out") == []
 
 
-def test_another_page_in_a_text_file_is_read_with_a_notice(tmp_path):
-    assert read(tmp_path, "in.txt", b"<html>Cats</html>") == ["<html>Cats</html>"]
-    assert "holds a web page" in notices(tmp_path / "out")[0]
+@pytest.mark.parametrize(
+    "data", [b"<!DOCTYPE html>\n<html lang=en>Cats</html>", b"404: Not Found", b'{"detail": "x"}']
+)
+def test_a_text_file_like_a_failed_download_is_read_once_its_format_is_stated(tmp_path, data):
+    with pytest.raises(TokenmillError, match="If that is the data, set format to text"):
+        read(tmp_path, "in.txt", data)
+    assert read(tmp_path, "in.txt", data, format="text") == [data.decode()]
 
 
 @pytest.mark.parametrize(

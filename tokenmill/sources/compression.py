@@ -159,7 +159,7 @@ def _stream_pieces(start: Callable[[], Any], stream: BinaryIO) -> Iterator[bytes
 _BY_MAGIC = Starts[_Decompress](
     {
         rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd_pieces,  # a frame, or a skippable one
-        rb"\x1f\x8b": _gzip_pieces,
+        rb"\x1f\x8b(\x08|\Z)": _gzip_pieces,
         rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": partial(_stream_pieces, bz2.BZ2Decompressor),
         rb"\xfd7zXZ\0": partial(_stream_pieces, lzma.LZMADecompressor),
     }

@@ -102,8 +102,8 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
         if self.name and not self.name.isprintable():
             raise UsageError(f"The name {self.name!r} is not plain text on one line.")
         try:
-            "".encode(self.encoding or "utf-8")  # A look-up alone would pass hex and rot13.
-        except LookupError:
+            b"a".decode(self.encoding or "utf-8", "replace")  # A look-up would pass hex and idna.
+        except (LookupError, UnicodeError):
             raise UsageError(f"{self.encoding!r} is not an encoding that Python knows.") from None
 
     @property

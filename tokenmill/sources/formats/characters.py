@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,23 +12,16 @@ from typing import BinaryIO, NamedTuple
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file, decompressed_pieces
 from tokenmill.sources.segment import Reading
-from tokenmill.sources.starts import Starts
 
 BOM = "\ufeff"
 NOT_UTF8 = "it is not UTF-8; save the file as UTF-8, or set encoding, such as cp1252"
 ZEROED = "it holds a long run of NUL bytes, as a download that stopped halfway does"
 _ZEROS = "\0" * 512
-_NOT_IN_TEXT = re.compile("[\0-\x08\x0e-\x19\ufffd]")
+_NOT_IN_TEXT = re.compile("[\0-\x08\x0e-\x19]")
 _SAMPLE_BYTES = 4096
-_ENCODING_OF_START = Starts(
-    {
-        rb"\xff\xfe\0\0|([^\0]\0\0\0){2}": "utf-32-le",
-        rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}": "utf-32-be",
-        rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
-        rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
-        rb"\xef\xbb\xbf": "utf-8",
-    }
-)
+# Each of these decodes its byte-order mark as a character. The marks of UTF-32 are tried first.
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_MARKS = {name: BOM.encode(name) for name in _MARKED}
 
 
 class Skipped(NamedTuple):
@@ -41,6 +35,12 @@ def needs_recoding(start: bytes, reading: Reading) -> bool:
     return _encoding(start, reading) != "utf-8" or _ends_lines_with_returns(start)
 
 
+def control_share(start: bytes, reading: Reading) -> float:
+    """Give the share of the first characters that no writer of text would type, such as NUL."""
+    text = start[:_SAMPLE_BYTES].decode(_encoding(start, reading), "replace")
+    return len(_NOT_IN_TEXT.findall(text)) / (len(text) or 1)
+
+
 def text_pieces(
     stream: BinaryIO, reading: Reading, size: int | None = None, later_size: int | None = None
 ) -> Iterator[bytes]:
@@ -49,7 +49,8 @@ def text_pieces(
     first = next(pieces, b"")
     pieces = chain([first], pieces)
     encoding = _encoding(first, reading)
-    if not reading.rules.encoding and _is_binary(first[:_SAMPLE_BYTES], encoding):
+    has_nuls = b"\0" in first[:_SAMPLE_BYTES]
+    if has_nuls and not reading.rules.encoding and control_share(first, reading) > 1 / 50:
         raise damaged_file(
             reading.path,
             "it starts with many NUL or control bytes, so it is binary data, or text that does not "
@@ -131,14 +132,33 @@ def too_long(what: str, most_bytes: int) -> str:
 
 
 def _encoding(start: bytes, reading: Reading) -> str:
-    return _ENCODING_OF_START.find(start) or codecs.lookup(reading.rules.encoding or "utf-8").name
+    marked = next((name for name, mark in _MARKS.items() if start.startswith(mark)), None)
+    if not reading.rules.encoding:
+        return marked or _unmarked_encoding(start)
+    stated = codecs.lookup(reading.rules.encoding).name
+    if stated in ("utf-16", "utf-32"):  # These leave the byte order to the file.
+        found = marked or _unmarked_encoding(start)
+        stated = found if found.startswith(stated) else stated
+    if marked == "utf-8" and stated == "utf-8-sig":
+        return marked
+    # The mark of UTF-16 is also two letters of other encodings, but their text has no NUL.
+    if marked and marked != stated and (marked == "utf-8" or b"\0" in start[:_SAMPLE_BYTES]):
+        raise TokenmillError(
+            f"{reading.path} starts with the byte-order mark of {marked}, but encoding is "
+            f"{reading.rules.encoding}. Read it in a source that sets no encoding."
+        )
+    return stated
 
 
-def _is_binary(start: bytes, encoding: str) -> bool:
-    if encoding == "utf-8":
-        return start.count(0) > len(start) / 50
-    text = codecs.getincrementaldecoder(encoding)("replace").decode(start)
-    return len(_NOT_IN_TEXT.findall(text)) > len(text) / 50
+def _unmarked_encoding(start: bytes) -> str:
+    """A zero byte at the start shows UTF-16 or UTF-32, but its byte order only beside ASCII.
+
+    A wide space has one too. So the order must also give the spaces, lines or quotes of any text.
+    """
+    if (found := json.detect_encoding(start)) == "utf-8":
+        return found
+    text = start[:_SAMPLE_BYTES].decode(found, "ignore")
+    return found if text.isascii() or any(mark in text for mark in ' \n"') else "utf-8"
 
 
 def _ends_lines_with_returns(start: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""Pick a file's reader: Parquet, Arrow and pickles by content, others by `format` or by name."""
+"""Pick a file's reader: by `format`, or else by its content and its name."""
 
 import io
 import re
@@ -23,7 +23,7 @@ from tokenmill.sources.file_formats import (
     import_format_of,
 )
 from tokenmill.sources.formats import impostors
-from tokenmill.sources.formats.characters import text_pieces
+from tokenmill.sources.formats.characters import control_share, text_pieces
 from tokenmill.sources.formats.jsonl import read_short_jsonl
 from tokenmill.sources.formats.lines import can_seek, counts_rows
 from tokenmill.sources.formats.records import new_segment
@@ -44,10 +44,6 @@ _JSON_START = re.compile(_START + rb'(\{\s*"|\[\s*[{"])')
 _HEAD_BYTES = 1 << 16
 _SMALL_FILE_BYTES = 1 << 18
 _EMPTY_NOTICE = "The file is empty. If it should hold rows, download or copy it again."
-_MARKUP_NOTICE = (
-    "The file holds a web page or XML, as a failed download does, and is read as it stands. If "
-    "that is meant, setting format to text ends this notice."
-)
 
 
 def read_file(reading: Reading) -> Generator[Segment]:
@@ -72,14 +68,14 @@ def read_file(reading: Reading) -> Generator[Segment]:
 
 def _segments(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
     try:
-        name, notice = _format_of(stream, reading)
+        name = _format_of(stream, reading)
         segments = resolve_name(f"{__package__}.{FORMATS[name].reader}")(stream, reading)
     except DamagedFileError as error:
         yield from _left_out(error, reading)
         return
     for segment in segments:
-        if notice and segment.number == 0:
-            segment.notices.add(notice)
+        if not reading.file.info.size:
+            segment.notices.add(_EMPTY_NOTICE)
         if segment.reaches_limit:
             segment.following = None
         yield segment
@@ -120,32 +116,34 @@ def is_cut_by_seeking(reading: Reading) -> bool:
         return rules.damaged_files == "fail"
     with reading.file.place.open(reading.file.info) as stream:
         try:
-            name, _ = _format_of(stream, reading)
+            name = _format_of(stream, reading)
         except DamagedFileError:
             return False
         is_text_by_line = name == "text" and rules.text_by == "line" and not rules.separator
         return (name == "jsonl" or is_text_by_line) and can_seek(stream, reading)
 
 
-def _format_of(stream: BinaryIO, reading: Reading) -> tuple[FormatName, str | None]:
-    """The file's format, and a notice if it may be a failed download all the same."""
+def _format_of(stream: BinaryIO, reading: Reading) -> FormatName:
     named = reading.rules.format or format_of_name(reading.file.name)
     if named in IMPORT_FORMATS:
-        return named, None  # The first ids may spell the start of any kind of file.
+        return named  # The first ids may spell the start of any kind of file.
     head = next(decompressed_pieces(stream, reading.path, _HEAD_BYTES), b"")
     is_archive = is_compressed(stream)
-    impostors.check_kind(head, is_archive, named, reading)
-    if binary := _BINARY.find(head):
-        return binary, None
-    notice = None if reading.file.info.size else _EMPTY_NOTICE
-    if named == "text" and not reading.rules.format and impostors.is_markup(head):
-        notice = _MARKUP_NOTICE
+    is_binary = control_share(head, reading) > 0
+    impostors.check_kind(head, is_archive, is_binary, named, reading)
+    if is_binary and (binary := _BINARY.find(head)):
+        if reading.rules.format not in (None, binary):
+            raise TokenmillError(
+                f"{reading.path} is in the format {binary}, but format is {named}. Read it in a "
+                "source that sets no format, or leave it out."
+            )
+        return binary
     if named not in (None, "json", "jsonl"):
-        return named, notice
+        return named
     if not is_archive:
         impostors.check_json_start(head, reading)
     try:
-        return _kind_of_json(stream, named, reading), notice
+        return _kind_of_json(stream, named, reading)
     except DamagedFileError:
         if named or not import_format_of([reading.file.name]):
             raise
