@@ -12,7 +12,11 @@ from tokenmill import open_dataset, trace
 from tokenmill.cli.main import main
 
 # What the release itself stored, and what it gave when it appended to each output.
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+# The words that a row shares with a test set are a dropped row's text, which only --text shows.
+EXPECTED = json.loads(
+    (FOLDER / "expected.json").read_text(),
+    object_hook=lambda keys: {key: value for key, value in keys.items() if key != "quote"},
+)
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -1,6 +1,7 @@
 """The plain install, in each way that a user may make it."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tarfile
@@ -15,6 +16,7 @@ from tests.support.manual import ROOT, example
 from tests.support.texts import stored
 from tests.with_installs.environments import Environment, installed_in, shell
 from tokenmill import __version__
+from tokenmill.sources.functions import load_function
 
 PYTHON_313 = ROOT / "build/python3.13"
 
@@ -102,6 +104,11 @@ def test_a_git_url_on_python_313(source, tokenmill, check_job, tmp_path):
     assert environment.site.parent.name == "python3.13"
     check_job(environment)
     assert "step 2: input_ids" in tokenmill(environment, "demo")
+
+    function = f"{ROOT}/tests/with_installs/varied_function.py:f"
+    code = f"import tokenmill.sources.functions as f; print(f.load_function({function!r}, '.'))"
+    printed = shell(shlex.join([str(environment.python), "-c", code]), tmp_path)
+    assert load_function(function, ".").fingerprint in printed
 
 
 def test_beside_transformers_the_notice_leads_to_the_fast_command(wheel, check_job, tmp_path):

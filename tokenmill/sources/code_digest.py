@@ -90,7 +90,7 @@ class CodeDigest:
         elif isinstance(value, FunctionType | type):
             is_own = self._is_own(value.__module__) or "<" in value.__qualname__
             if not (is_own or value is self._root):
-                yield from (_package(value.__module__), value.__qualname__)
+                yield from (_package(value.__module__).lstrip("_"), value.__qualname__)
             elif isinstance(value, FunctionType):
                 self.packages.update(_imported_by(value.__code__))
                 yield from _function_parts(value)
@@ -151,8 +151,12 @@ def _globals(names: Iterable[str], known: Mapping[str, Any]) -> dict[str, Any]:
 
 def _public(names: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out where a thing was defined, and what Python caches in it."""
-    kept = (n for n, v in names.items() if not n.startswith("__") or isinstance(v, FunctionType))
-    return {name: names[name] for name in sorted(kept)}
+    return {
+        name: value
+        for name, value in sorted(names.items())
+        if not name.startswith("__")
+        or (isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename))
+    }
 
 
 def _object_parts(value: Any) -> Iterator[Any]:

@@ -127,5 +127,5 @@ def _version(path: str) -> str:
             return fingerprint(ascii(sorted(os.listdir(path))))
         if os.path.isfile(path):  # Reading a pipe would take what it holds.
             with Path(path).open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return _MISSING

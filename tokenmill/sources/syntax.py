@@ -87,5 +87,5 @@ def _holds(node: _Definition, code: CodeType) -> bool:
         for line, last_line, column, last_column in code.co_positions()
         if last_column  # Instructions that stand for no text have none.
     ]
-    is_inside = all(start <= first and last <= end for first, last in spans)  # type: ignore[operator]
+    is_inside = all(start <= first and last <= end for first, last in spans)
     return code.co_name == "<lambda>" and bool(spans) and is_inside

@@ -36,7 +36,9 @@ def text_file_to_keep(
     for name in (chunk.filename for chunk in published if chunk.filename.startswith(prefix)):
         if (stored := (workspace.output / split).read(name)) is None:
             return None
-        if stored == data or decode_table(stored, text_format) == decode_table(data, text_format):
+        if stored == data or decode_table(stored, text_format) == decode_table(
+            bytes(data), text_format
+        ):
             return NamedFile(name, len(stored))
     raise _difference(workspace)
 
