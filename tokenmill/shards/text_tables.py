@@ -1,6 +1,8 @@
 """The bytes of a dataset of text: tables of one schema, as Parquet or as JSON Lines."""
 
-from collections.abc import Callable, Mapping, Sequence
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -68,30 +70,45 @@ def conformed(rows: pa.Table, columns: Columns) -> pa.Table:
     return pa.table({name: array(name, column) for name, column in columns.items()})
 
 
-def encode_table(rows: pa.Table, text_format: str, weight: int) -> bytes:
-    """Equal rows give equal bytes, however they are cut up. `weight` is about their size."""
+def encode_tables(tables: Iterable[tuple[pa.Table, int]], text_format: str) -> memoryview:
+    """Make one file of these tables, each of which comes with about its size.
+
+    Equal tables give equal bytes, however their columns are cut up.
+    """
+    sink = io.BytesIO()
     if text_format == "jsonl":
         encoder = msgspec.json.Encoder()
-        return b"".join(encoder.encode_lines(some.to_pylist()) for some in rows.to_batches(1024))
+        for rows, _ in tables:
+            sink.writelines(
+                encoder.encode_lines(some.to_pylist()) for some in rows.to_batches(1024)
+            )
+        return sink.getbuffer()
+    with ExitStack() as stack:
+        writer = None
+        for rows, weight in tables:
+            writer = writer or stack.enter_context(_parquet_writer(sink, rows.schema))
+            groups = max(round(weight / _GROUP_BYTES), 1)
+            writer.write_table(rows.combine_chunks(), -(-rows.num_rows // groups))
+    return sink.getbuffer()
+
+
+def _parquet_writer(sink: io.BytesIO, schema: pa.Schema) -> Any:
     import pyarrow.parquet as pq
 
     # The statistics of a column of text would hold two whole documents, and help no query.
-    numbers = [field.name for field in rows.schema if pa.types.is_primitive(field.type)]
-    groups, sink = max(round(weight / _GROUP_BYTES), 1), pa.BufferOutputStream()
-    pq.write_table(
-        rows.combine_chunks(),
+    numbers = [field.name for field in schema if pa.types.is_primitive(field.type)]
+    return pq.ParquetWriter(
         sink,
-        row_group_size=-(-rows.num_rows // groups),
+        schema,
         compression="zstd",
         use_dictionary=False,
         write_statistics=numbers,
         store_schema=False,
     )
-    return bytes(sink.getvalue())
 
 
 def decode_table(data: bytes, text_format: str) -> pa.Table:
-    """Read back what `encode_table` gave. From JSON, the types are those of the values."""
+    """Read back what `encode_tables` gave. From JSON, the types are those of the values."""
     if text_format == "jsonl":
         return pa.Table.from_pylist(msgspec.json.Decoder().decode_lines(data))
     import pyarrow.parquet as pq

@@ -5,7 +5,7 @@ Afterwards the receipts point into the files, so that an append needs no second 
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,11 +13,12 @@ import pyarrow as pa
 from tokenmill.hashing import fingerprint
 from tokenmill.shards.index import ChunkEntry, ColumnType
 from tokenmill.shards.ledger import Count
-from tokenmill.shards.text_tables import arrow_type, conformed, decode_table, encode_table
+from tokenmill.shards.text_tables import arrow_type, conformed, decode_table, encode_tables
 from tokenmill.work.files import NamedFile, deserialized
 from tokenmill.work.workspace import Workspace
 
 _DIGITS = 5
+_MOST_FILES = 9990  # The hub takes 10,000 entries in a folder, and a few are not data.
 
 
 class TextPart(NamedFile, frozen=True):
@@ -52,6 +53,7 @@ class FilePlan(NamedTuple):
     text_format: str
     columns: dict[str, ColumnType]
     parts: list[TextPart]
+    table_bytes: int  # about how much of the text is decoded at once
 
     @property
     def key(self) -> str:
@@ -81,16 +83,23 @@ def plan_files(
     columns: dict[str, ColumnType],
     file_bytes: int,
 ) -> Iterator[FilePlan]:
+    parts, most_bytes = list(parts), file_bytes
+    while len(groups := _groups(parts, most_bytes)) > _MOST_FILES:
+        most_bytes *= 2  # With steps this large, few appends have to write all files again.
+    digits = max(_DIGITS, len(str(len(groups) - 1)))  # Names of one length sort as numbers do.
+    for number, group in enumerate(groups):
+        yield FilePlan(split, f"text-{number:0{digits}}-", text_format, columns, group, file_bytes)
+
+
+def _groups(parts: Iterable[TextPart], most_bytes: int) -> list[list[TextPart]]:
     groups, room = list[list[TextPart]](), 0
     for part in parts:
         if part.weight > room:
             groups.append([])
-            room = file_bytes
+            room = most_bytes
         groups[-1].append(part)
         room -= part.weight
-    digits = max(_DIGITS, len(str(len(groups) - 1)))  # Names of one length sort as numbers do.
-    for number, group in enumerate(groups):
-        yield FilePlan(split, f"text-{number:0{digits}}-", text_format, columns, group)
+    return groups
 
 
 def write_file(workspace: Workspace, plan: FilePlan) -> list[WrittenText]:
@@ -98,19 +107,23 @@ def write_file(workspace: Workspace, plan: FilePlan) -> list[WrittenText]:
     first = plan.parts[0]
     if first.filename.startswith(plan.prefix) and plan.parts == plan.placed(first):
         return plan.placed(first)
-    rows = pa.concat_tables(conformed(own, plan.columns) for own in _rows(workspace, plan))
-    data = encode_table(rows, plan.text_format, sum(part.weight for part in plan.parts))
+    data = encode_tables(_tables(workspace, plan), plan.text_format)
     name = f"{plan.prefix}{{}}.{plan.text_format}"
     return plan.placed(NamedFile.write(workspace.output / plan.split, name, data))
 
 
-def _rows(workspace: Workspace, plan: FilePlan) -> Iterator[pa.Table]:
-    @cache
+def _tables(workspace: Workspace, plan: FilePlan) -> Iterator[tuple[pa.Table, int]]:
+    """Yield the file's rows with their weight. Only a huge dataset's file takes several tables."""
+
+    @lru_cache(1)
     def table(file: NamedFile) -> pa.Table:
         return decode_table(file.read(workspace.output / plan.split), plan.text_format)
 
-    for part in plan.parts:
+    def rows(part: TextPart) -> pa.Table:
         if isinstance(part, WrittenText):
-            yield table(NamedFile(part.filename, part.size)).slice(part.start, part.rows)
-        else:
-            yield pa.Table.from_batches([deserialized(part.read(workspace.scratch))])
+            return table(NamedFile(part.filename, part.size)).slice(part.start, part.rows)
+        return pa.Table.from_batches([deserialized(part.read(workspace.scratch))])
+
+    for parts in _groups(plan.parts, plan.table_bytes):
+        tables = (conformed(rows(part), plan.columns) for part in parts)
+        yield pa.concat_tables(tables), sum(part.weight for part in parts)
