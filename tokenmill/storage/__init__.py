@@ -8,11 +8,12 @@ from tokenmill.errors import UsageError
 from tokenmill.installing import missing_extra
 from tokenmill.storage.base import FileInfo, Folder, OutageError, Place
 from tokenmill.storage.local import LocalPlace
+from tokenmill.storage.tokens import entries_for, host_of
 from tokenmill.wording import listing
 
 __all__ = ["FileInfo", "Folder", "Options", "OutageError", "Place", "open_folder", "place_of"]
 
-Options = Mapping[str, Any] | None  # those of one kind of storage, or of several by their schemes
+Options = Mapping[str, Any] | None  # those of one kind of storage, or of several by scheme or host
 _SCHEMES = {"s3", "gs", "https", "http", "hf"}
 
 
@@ -22,16 +23,22 @@ def place_of(location: str, options: Options = None) -> Place:
         return LocalPlace()
     if scheme not in _SCHEMES:
         raise UsageError(f"Unknown kind of storage {scheme!r}. The kinds are {listing(_SCHEMES)}.")
-    options = dict(options or {})
-    shared = {name: value for name, value in options.items() if name not in _SCHEMES}
-    own = options.get(scheme, options.get("https") if scheme == "http" else None)
-    return _remote_place(scheme, location, shared | dict(own or {}))
+    options = options or {}
+    chosen = {name: value for name, value in options.items() if not _is_entry(name)}
+    for entry in entries_for(location, options):
+        chosen.update(options[entry])
+    return _remote_place(scheme, location, chosen)
 
 
 def open_folder(location: str | os.PathLike[str], options: Options = None) -> Folder:
     location = os.fspath(location)
     place = place_of(location, options)
     return Folder(place, place.normalize(location))
+
+
+def _is_entry(name: str) -> bool:
+    """Tell whether a key holds the options of a scheme or a host. Any other is itself an option."""
+    return name in _SCHEMES or ("://" in str(name) and name == host_of(name))
 
 
 def _remote_place(scheme: str, location: str, options: dict[str, Any]) -> Place:

@@ -3,9 +3,11 @@
 The hub's API is called directly, since its client has no timeouts and waits out of sight.
 """
 
+import os
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage import remote
 from tokenmill.storage.base import FileInfo
 from tokenmill.storage.remote import Page, RequestError
+from tokenmill.storage.tokens import check_encrypted
 from tokenmill.storage.web import HttpPlace, refusal
 
 _URL = re.compile(
@@ -51,6 +54,8 @@ class _Target:
 
 
 class _Session(requests.Session):
+    hub_url = ""
+
     def __init__(self) -> None:
         super().__init__()
         self._target_of = lru_cache(_FILES_REMEMBERED)(lambda url: _Target())
@@ -59,6 +64,13 @@ class _Session(requests.Session):
     def target_of(self, url: str) -> _Target:
         with self._lock:
             return self._target_of(url)
+
+    def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
+        """Keep the token from any other host that a file's target or a next page lies on."""
+        prepared = super().prepare_request(request)
+        if self.should_strip_auth(self.hub_url, prepared.url):  # type: ignore[no-untyped-call]
+            prepared.headers.pop("Authorization", None)
+        return prepared
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,10 +83,13 @@ class HubPlace(HttpPlace):
     def _secrets(self) -> Sequence[str | None]:
         return self.token, hub.get_token()
 
-    def _connect(self) -> requests.Session:
+    def _connect(self) -> Any:
         if constants.HF_HUB_OFFLINE:
             raise TokenmillError("The hub's files cannot be read offline. Unset HF_HUB_OFFLINE.")
-        session = super()._connect()
+        if self.token:
+            check_encrypted(self.endpoint_url)
+        session: Any = super()._connect()
+        session.hub_url = self.endpoint_url
         if token := self.token or hub.get_token():
             session.headers["Authorization"] = f"Bearer {token}"
         return session
@@ -133,10 +148,8 @@ class HubPlace(HttpPlace):
                 if is_new := target.url in (None, expired):
                     target.url = self._resolve(client, url)
                 signed = target.url
-            # A target on another host is signed, and must not learn the token.
-            no_token = {"Authorization": None} if client.should_strip_auth(url, signed) else {}
             try:
-                return super()._open(client, signed, {**headers, **no_token})
+                return super()._open(client, signed, headers)
             except RequestError as failure:
                 if is_new or failure.is_outage:
                     raise
@@ -162,6 +175,18 @@ class HubPlace(HttpPlace):
         if reply.status_code == 429 and "Authorization" not in client.headers:
             raise refusal(reply, "; it allows more requests with HF_TOKEN")
         raise refusal(reply)
+
+
+def cached_path(path: str) -> str | None:
+    """Tell where the hub's own client would have put this file or folder, without a request."""
+    kind, repo, revision, file = _parse(path.rstrip("/"))
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        # With no patterns, it does not insist on the repository's other files.
+        root = hub.snapshot_download(
+            repo, repo_type=kind, revision=revision, local_files_only=True, allow_patterns=[]
+        )
+        return os.path.join(root, file)
+    return None
 
 
 def _parse(path: str) -> _Address:

@@ -112,6 +112,10 @@ class RemotePlace(Place):
         return path.rstrip("/")
 
     def info(self, path: str) -> FileInfo | None:
+        return self._stated(path)
+
+    def _stated(self, path: str) -> FileInfo | None:
+        """Describe a file as the server does, in one request."""
         return self._request("read", path, lambda client: self._head(client, path))
 
     def is_folder(self, path: str) -> bool:
@@ -132,7 +136,7 @@ class RemotePlace(Place):
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes | None:
         if stop is not None and stop <= start:  # HTTP has no empty range, and would send it all
-            return self.info(path) and b""
+            return self._stated(path) and b""
         return self._request("read", path, lambda client: self._get(client, path, start, stop))
 
     @contextmanager

@@ -73,6 +73,8 @@ class S3Place(RemotePlace):
             connect_timeout=10,
             # Many stores reject boto3's own checksums, and the chunked bodies that carry them.
             request_checksum_calculation="when_required",
+            # Ceph before 2025 sends the whole object's checksum with a range, which then fails it.
+            response_checksum_validation="when_required",
         )
         client = session.client("s3", endpoint_url=self.endpoint_url, config=config)
         client.meta.events.register("before-sign.s3.DeleteObjects", _check_by_md5)

@@ -1,5 +1,6 @@
 """Files on a web server, through requests."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from tokenmill.storage.remote import (
     RequestError,
     range_header,
 )
+from tokenmill.storage.tokens import check_encrypted
 
 _MOST_BYTES_TO_SKIP = 1 << 28
 _PIECE_BYTES = 1 << 20
@@ -88,6 +90,8 @@ class WebPlace(HttpPlace):
     @classmethod
     def for_url(cls, url: str, options: Mapping[str, Any]) -> Self:
         place, parts = cls.create(options), urlsplit(url)
+        if place.token:
+            check_encrypted(url)
         login = parts.username and (unquote(parts.username), unquote(parts.password or ""))
         return replace(place, query=parts.query or place.query, login=login or place.login)
 
@@ -98,6 +102,18 @@ class WebPlace(HttpPlace):
         parts = urlsplit(path)
         host = parts.netloc.rpartition("@")[2]
         return urlunsplit((parts.scheme, host, parts.path.rstrip("/"), "", ""))
+
+    def info(self, path: str) -> FileInfo | None:
+        """Where the server names no version, only the content can tell that a file has changed."""
+        if (file := self._stated(path)) is None or file.version:
+            return file
+        with self.open(file) as stream:
+            content = hashlib.file_digest(stream, "sha256")  # type: ignore[arg-type]
+        return file._replace(version=content.hexdigest())
+
+    def may_have_changed(self, file: FileInfo) -> bool:
+        """Every task asks, so no content is read here. The next run notices what this misses."""
+        return self._stated(file.path) not in (file, file._replace(version=""))
 
     def _url(self, path: str) -> str:
         return f"{path}?{self.query}" if self.query else path
