@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenmill.curation.passes import CorpusPass
@@ -20,6 +19,7 @@ from tokenmill.runners.engine import Engine, Graph, WorkerLostError
 from tokenmill.runners.local.saved import SavedBytes
 from tokenmill.runners.progress import Meter, show_progress, tell
 from tokenmill.shards.index import DamageError
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.tokenizing.backend import IS_FAST, SLOW_NOTICE
 from tokenmill.tokenizing.tokenizer import text_backend
 from tokenmill.work.receipts import BatchReceipt, Receipts
@@ -139,7 +139,7 @@ def _execute(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
 
     warm_ups = _warm_ups([job for job in jobs if job.passes[-1].tasks])
     parts = [partial(add, job) for job in jobs]
-    with TemporaryDirectory(prefix="tokenmill-") as folder:
+    with TemporaryFolder() as folder:
         return engine.run(Graph(parts, warm_ups, _LOG.info if quiet else tell))
 
 

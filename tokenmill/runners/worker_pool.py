@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import ZipFile
 
@@ -28,6 +27,7 @@ from tokenmill.errors import UsageError
 from tokenmill.hashing import digest
 from tokenmill.runners.package import PYTHON, wheel
 from tokenmill.runners.startup import WORKER_SETTINGS
+from tokenmill.storage.temporary import TemporaryFolder
 
 DEFAULT_ADDRESS = "127.0.0.1:50000"
 
@@ -110,7 +110,7 @@ def worker_pool(address: str = "127.0.0.1:0", quiet: bool = False) -> Iterator[s
             f"like {DEFAULT_ADDRESS}, not {address}."
         )
     server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.so_reuseport", 0)])
-    with TemporaryDirectory(prefix="tokenmill-") as packages:
+    with TemporaryFolder() as packages:
         workers = _Workers(Path(packages), quiet)
         services.add_BeamFnExternalWorkerPoolServicer_to_server(workers, server)
         try:

@@ -1,6 +1,5 @@
 """A copy of a dataset in the cache of Hugging Face's `datasets`, which maps it from the disk."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from tokenmill.shards.index import ColumnType, Content
 from tokenmill.shards.layout import Array
 from tokenmill.shards.preferences import side_bounds
 from tokenmill.shards.samples import read_bounds, read_mask
+from tokenmill.storage.local import LocalPlace, writing
 
 _COPY_VERSION = 1  # It is part of a copy's name, so raise it when the rows change.
 _TOKENS_A_BATCH, _ROWS_A_BATCH = 2**20, 4096
@@ -36,32 +36,28 @@ def arrow_copy(shards: Shards, cache_dir: str | os.PathLike[str] | None) -> Any:
     name = fingerprint(_COPY_VERSION, shards.identity, shards.content.kind, str(schema))
     path = folder / f"{name}.arrow"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with LocalPlace().lock(str(path.with_suffix(".lock")), wait=True):
             if not path.exists():
                 _write(shards, schema, path)
-    except OSError as error:
+    except TokenmillError as error:
+        if not isinstance(cause := error.__cause__, OSError):
+            raise
         raise TokenmillError(
-            f"Cannot copy {shards.folder} to {folder}: {error.strerror}. Pass another cache_dir."
+            f"Cannot copy {shards.folder} to {folder}: {cause.strerror}. Pass another cache_dir."
         ) from None
     return datasets.Dataset.from_file(str(path))
 
 
 def _write(shards: Shards, schema: pa.Schema, path: Path) -> None:
-    unfinished = path.with_suffix(".tmp")
-    try:
-        with unfinished.open("wb") as file:
-            with pa.ipc.new_stream(file, schema) as writer:
-                for number in range(len(shards.index.chunks)):
-                    chunk = shards.open_chunk(number)
-                    for first, end in _batch_ranges(chunk.bounds):
-                        writer.write_batch(_batch(shards, chunk, first, end, schema))
-            file.flush()
-            os.fsync(file.fileno())  # An Arrow stream that is cut short can still be read.
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    """Where there are no locks, several ranks write at once, so each has a file of its own."""
+    with writing(path) as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            for number in range(len(shards.index.chunks)):
+                chunk = shards.open_chunk(number)
+                for first, end in _batch_ranges(chunk.bounds):
+                    writer.write_batch(_batch(shards, chunk, first, end, schema))
+        file.flush()
+        os.fsync(file.fileno())  # An Arrow stream that is cut short can still be read.
 
 
 def _schema(shards: Shards) -> pa.Schema:

@@ -18,8 +18,9 @@ from tokenmill.wording import excerpt
 
 UNFINISHED = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_NO_SYNC = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EROFS)
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, 524)  # Cray's DVS gives the kernel's own ENOTSUPP.
+_NO_SYNC = (*_UNSUPPORTED, errno.EINVAL, errno.EROFS)
+_MOUNTED_BUCKET = "If it is a mounted bucket, use its s3:// or gs:// URL, or a folder on a disk."
 _SYNCS_AT_ONCE = 16  # a journal commits concurrent syncs together
 _LARGE_BYTES = 1 << 20
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -176,12 +177,9 @@ def _sync_file(path: str) -> None:
 def _flock(descriptor: int, kind: int, wait: bool) -> bool:
     try:
         fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        return False
     except OSError as error:
-        # Some cluster file systems have no locks. Names by content still keep runs apart there.
-        if error.errno not in _NO_LOCKS:
-            raise
+        # Each file system without locks has its own error. Names by content keep runs apart there.
+        return not isinstance(error, BlockingIOError)
     return True
 
 
@@ -213,9 +211,12 @@ def _explained(action: str, path: str) -> Iterator[None]:
 
 
 def _failure(action: str, path: str, error: OSError) -> TokenmillError:
-    remedy = (
-        "Free some space and run the same command again; finished work is kept."
-        if error.errno in _NO_ROOM
-        else "Check the path and its permissions."
-    )
+    if error.errno in _NO_ROOM:
+        remedy = "Free some space and run the same command again; finished work is kept."
+    elif error.errno in _UNSUPPORTED:  # Mountpoint for S3 cannot rename a file.
+        remedy = f"Its file system cannot do that. {_MOUNTED_BUCKET}"
+    elif error.errno == errno.EPERM:  # Nor does it open an existing one for writing.
+        remedy = f"Check the path and its permissions. {_MOUNTED_BUCKET}"
+    else:
+        remedy = "Check the path and its permissions."
     return TokenmillError(f"Cannot {action} {path}: {error.strerror or error}. {remedy}")
