@@ -7,26 +7,40 @@ from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.hashing import fingerprint
+from tokenmill.hashing import digest, fingerprint
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.columns import metadata_advice
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import Content, DamageError, decode_json
 from tokenmill.shards.samples import read_mask, read_packs
 from tokenmill.storage.local import writing
+from tokenmill.wording import listing
 
 ExportFormat = Literal["megatron", "nemo-npy", "nemo-parquet"]
 SUFFIXES = {"megatron": ".bin", "nemo-npy": ".npy", "nemo-parquet": ".parquet"}
 
 _RECORD = ".tokenmill-export.json"  # which files in a folder are ours, and what each was made from
 _MEGATRON_TYPES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
-_Writer = Callable[[BinaryIO], object]
-_Record = dict[str, tuple[str, int] | None]  # a fingerprint and a size; None while being written
+
+
+class _File(NamedTuple):
+    write: Callable[[BinaryIO], object]
+    origin: str  # a fingerprint of what it is made from
+    packing: dict[str, Any] = {}  # its entry in NeMo's metadata
+
+
+class _Written(NamedTuple):
+    origin: str
+    size: int
+    packing: dict[str, Any] = {}
+
+
+_Record = dict[str, _Written | None]  # in the order of first export; None while being written
 
 
 def check_exportable(
@@ -61,12 +75,14 @@ def export(
         check_exportable(format_, shards.index.content, str(shards.folder), shards.columns)
         if not name or "/" in name or name.startswith("."):
             raise UsageError(f"The export name {name!r} is not a plain file name.")
-    files = {
-        name: (writer, fingerprint([each.identity for each in sources], unshifted_mask))
-        for name, writer, sources in _files(datasets, format_, shift=not unshifted_mask)
-    }
+    if format_ != "megatron" and len({each.content.pack_length for each in datasets.values()}) > 1:
+        raise UsageError("NeMo's splits share one pack length. Export these one by one.")
     try:
-        _write_all(Path(folder), files, overwrite)
+        record = _read_record(Path(folder, _RECORD))
+        files = dict(_files(datasets, format_, unshifted_mask))
+        if format_ != "megatron":
+            files |= _nemo_metadata_file(Path(folder), files, record)
+        _write_all(Path(folder), files, record, overwrite)
     except OSError as error:
         raise TokenmillError(
             f"Cannot write the export in {folder}: {error.strerror}. "
@@ -76,34 +92,53 @@ def export(
 
 
 def _files(
-    datasets: Mapping[str, Shards], format_: ExportFormat, shift: bool
-) -> Iterator[tuple[str, _Writer, list[Shards]]]:
+    datasets: Mapping[str, Shards], format_: ExportFormat, unshifted_mask: bool
+) -> Iterator[tuple[str, _File]]:
     for name, shards in datasets.items():
+        origin = fingerprint([shards.identity], unshifted_mask)
         if format_ == "megatron":
-            yield f"{name}.bin", partial(_write_megatron_tokens, shards), [shards]
-            yield f"{name}.idx", partial(_write_megatron_index, shards), [shards]
+            yield f"{name}.bin", _File(partial(_write_megatron_tokens, shards), origin)
+            yield f"{name}.idx", _File(partial(_write_megatron_index, shards), origin)
         else:
             writer = _write_nemo_npy if format_ == "nemo-npy" else _write_nemo_parquet
-            yield name + SUFFIXES[format_], partial(writer, shards, shift), [shards]
-    if format_ != "megatron":
-        every = list(datasets.values())
-        lengths = {shards.content.pack_length for shards in every}
-        if len(lengths) > 1:
-            raise UsageError("NeMo's splits share one pack length. Export these one by one.")
-        yield f"{lengths.pop()}_metadata.jsonl", partial(_write_nemo_metadata, every), every
+            write = partial(writer, shards, not unshifted_mask)
+            yield name + SUFFIXES[format_], _File(write, origin, _nemo_packing(shards))
 
 
-def _write_all(folder: Path, files: Mapping[str, tuple[_Writer, str]], overwrite: bool) -> None:
-    record = _read_record(folder / _RECORD)
+def _nemo_metadata_file(
+    folder: Path, files: Mapping[str, _File], record: _Record
+) -> dict[str, _File]:
+    """Describe these packs, and those of the same length that earlier exports left beside them."""
+    length = next(iter(files.values())).packing["pack_size"]
+    name = f"{length}_metadata.jsonl"
+    packings = {
+        file: written.packing
+        for file, written in record.items()
+        if written and file.endswith((".npy", ".parquet")) and (folder / file).exists()
+    } | {file: wanted.packing for file, wanted in files.items()}
+    unknown = [file for file, packing in packings.items() if not packing]
+    if unknown and (folder / name).exists():
+        raise TokenmillError(
+            f"{folder / name} would lose its entries for {listing(unknown)}. Export those in the "
+            "same command, or delete them."
+        )
+    entries = [each for each in packings.values() if each.get("pack_size") == length]
+    data = json.dumps(entries, sort_keys=True).encode()
+    return {name: _File(lambda file: file.write(data), digest(data))}
+
+
+def _write_all(folder: Path, files: Mapping[str, _File], record: _Record, overwrite: bool) -> None:
     sizes = {name: (folder / name).stat().st_size for name in files if (folder / name).exists()}
-    edited = {n for n in sizes if (was := record.get(n)) and was[1] != sizes[n] and not overwrite}
+    edited = {n for n in sizes if (was := record.get(n)) and was.size != sizes[n] and not overwrite}
     for name in sizes.keys() - record.keys() | edited:
         raise TokenmillError(
             f"{folder / name} was not written by tokenmill, so it will not be replaced. "
             "Choose another output, or move that file."
         )
     stale = [
-        n for n, (_, made) in files.items() if overwrite or record.get(n) != (made, sizes.get(n))
+        name
+        for name, file in files.items()
+        if overwrite or record.get(name) != _Written(file.origin, sizes.get(name, -1), file.packing)
     ]
     if not stale:
         return
@@ -111,10 +146,9 @@ def _write_all(folder: Path, files: Mapping[str, tuple[_Writer, str]], overwrite
     for name in stale:  # or a crash could leave a new .bin beside an old .idx
         (folder / name).unlink(missing_ok=True)
     for name in stale:
-        write, made = files[name]
-        with writing(folder / name) as file:
-            write(file)
-        record[name] = made, (folder / name).stat().st_size
+        with writing(folder / name) as stream:
+            (file := files[name]).write(stream)
+        record[name] = _Written(file.origin, (folder / name).stat().st_size, file.packing)
     _write_record(folder / _RECORD, record)
 
 
@@ -126,7 +160,7 @@ def _read_record(path: Path) -> _Record:
 
 def _write_record(path: Path, record: _Record) -> None:
     with writing(path) as file:
-        file.write(json.dumps(record, sort_keys=True).encode())
+        file.write(json.dumps(record).encode())
 
 
 def _chunks(shards: Shards) -> Iterator[Chunk]:
@@ -191,11 +225,7 @@ def _write_nemo_parquet(shards: Shards, shift: bool, file: BinaryIO) -> None:
             writer.write_table(pa.Table.from_pylist(list(_nemo_packs(chunk, shift)), schema), 256)
 
 
-def _write_nemo_metadata(datasets: list[Shards], file: BinaryIO) -> None:
-    file.write(json.dumps(list(map(_nemo_metadata, datasets)), sort_keys=True).encode())
-
-
-def _nemo_metadata(shards: Shards) -> dict[str, Any]:
+def _nemo_packing(shards: Shards) -> dict[str, Any]:
     """NeMo counts an example as one token less: its last is only a label."""
     examples, lengths, longest = [], [], 0
     for chunk in _chunks(shards):
