@@ -5,9 +5,9 @@ import mmap
 import os
 import re
 import shutil
-import tempfile
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.util import find_spec
@@ -19,9 +19,10 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.installing import missing_extra
 from tokenmill.settings import Location, located
-from tokenmill.storage import FileInfo, Options, Place, open_folder
+from tokenmill.storage import FileInfo, Folder, Options, Place, open_folder
 from tokenmill.storage.base import without_secrets
 from tokenmill.storage.local import writing
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import excerpt, listing, suggestion
 
 MOST_CARRIED_BYTES = 2 << 20  # A model up to this size travels in the job's graph.
@@ -59,9 +60,13 @@ def open_model(location: str, folder: Location, storage: Options) -> Model:
     """Fetch and check a file, a URL or a hub id, before any work."""
     if find_spec("fasttext") is None:
         raise missing_extra("A fastText model", "curate")
-    place, file = _find(location, folder, storage)
-    # Without a version, nothing tells whether an earlier download is still the same.
-    path = _on_disk(place, file, refresh=not file.version)
+    address = model_address(location, folder)
+    is_on_hub = address.startswith("hf://")
+    place, file = _find(_cached(address) if is_on_hub and _is_offline() else address, storage)
+    path = _on_disk(place, file)
+    if is_on_hub and not place.is_local:
+        with suppress(TokenmillError):  # A cache that cannot be written still serves online.
+            _cache().write(f"{fingerprint(address)}.latest", path.name.encode())
     status = path.stat()
     try:
         digest, labels, content = _examine(path, status.st_size, status.st_ctime_ns)
@@ -91,10 +96,39 @@ def check_known(names: Iterable[str], known: Iterable[str], owner: str, noun: st
         )
 
 
-def _find(location: str, folder: Location, storage: Options) -> tuple[Place, FileInfo]:
+def model_address(location: str, folder: Location) -> str:
+    """Give the path or the URL that a recipe's `model` stands for."""
     path = located(folder, location)
-    if _HUB_ID.fullmatch(location) and not location.endswith(_ENDINGS) and not os.path.exists(path):
-        path = f"hf://{location}"
+    is_hub_id = _HUB_ID.fullmatch(location) and not location.endswith(_ENDINGS)
+    return f"hf://{location}" if is_hub_id and not os.path.exists(path) else path
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _cached(url: str) -> str:
+    """Find what a URL of the hub gave last, in our own cache or in that of the hub's client."""
+    from tokenmill.storage.hub import cached_path
+
+    name = _cache().read(f"{fingerprint(url)}.latest")
+    ours = name and _cache().file(name.decode(errors="replace"))
+    for path in (each for each in (ours, cached_path(url)) if each and os.path.exists(each)):
+        return path
+    raise UsageError(
+        f"The model {url} is not in this machine's cache. Run once without HF_HUB_OFFLINE, or "
+        "give the model's file."
+    )
+
+
+def _cache() -> Folder:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return open_folder(Path(home, "tokenmill", "models"))
+
+
+def _find(path: str, storage: Options) -> tuple[Place, FileInfo]:
     found = open_folder(path, storage)
     if file := found.place.info(found.path):
         return found.place, file
@@ -113,15 +147,14 @@ def _find(location: str, folder: Location, storage: Options) -> tuple[Place, Fil
     return found.place, files[0]
 
 
-def _on_disk(place: Place, file: FileInfo, refresh: bool = False) -> Path:
+def _on_disk(place: Place, file: FileInfo) -> Path:
     """Download a remote file once on each machine, into the user's cache."""
     if place.is_local:
         return Path(file.path)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache, name = open_folder(Path(home, "tokenmill", "models")), fingerprint(*file)
+    cache, name = _cache(), fingerprint(*file)
     path = Path(cache.file(f"{name}.bin"))
     with cache.lock(f"{name}.lock", wait=True):
-        if refresh or cache.sizes().get(path.name) != file.size:
+        if cache.sizes().get(path.name) != file.size:
             with writing(path) as copy, place.open(file) as stream:
                 shutil.copyfileobj(stream, copy, 1 << 20)
             cache.sync([path.name])
@@ -149,9 +182,9 @@ def _load(model: Model) -> Any:
     import fasttext
 
     if model.origin is None:
-        with tempfile.NamedTemporaryFile(prefix="tokenmill-") as copy:  # It reads only files.
-            Path(copy.name).write_bytes(model.content or b"")
-            return fasttext.load_model(copy.name)
+        with TemporaryFolder() as folder:  # fastText reads only files.
+            (copy := Path(folder, "model.bin")).write_bytes(model.content or b"")
+            return fasttext.load_model(str(copy))
     place, file = model.origin
     if not (path := _on_disk(place, file)).is_file():
         raise TokenmillError(
