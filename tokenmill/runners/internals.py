@@ -22,7 +22,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.portability.api import beam_fn_api_pb2 as api
 from apache_beam.portability.api import beam_job_api_pb2 as job_api
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, WorkGoneError
 from tokenmill.runners.failures import as_reported
 from tokenmill.shards.index import DamageError
 
@@ -142,13 +142,13 @@ class _Dealer:
         for worker in range(busy):
             pool.send(worker, self._stage)
             pool.send(worker, waiting.popleft())
-        damage = None
+        setback = None
         while busy:
             try:
                 worker, message = _receive(pool)
-            except DamageError as error:
-                # The job will be tried again on these workers, so the others must finish first.
-                damage, busy = error, busy - 1
+            except (DamageError, WorkGoneError) as error:
+                # These workers may be given another job, so the others must finish first.
+                setback, busy = setback or error, busy - 1
                 waiting.clear()
                 continue
             if isinstance(message, _StateRequest):
@@ -161,9 +161,9 @@ class _Dealer:
             else:
                 busy -= 1
             yield message
-        if damage:
+        if setback:
             _tear_down(pool)
-            raise damage
+            raise setback
 
 
 def _tear_down(pool: _Workers) -> None:
