@@ -7,7 +7,6 @@ import uuid
 from importlib import import_module
 from math import ceil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import apache_beam as beam
@@ -15,12 +14,13 @@ from apache_beam.options import pipeline_options as views
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.installing import missing_extra
+from tokenmill.runners import keys
 from tokenmill.runners.engine import IN_MEMORY, Graph, Needs, Request, parse_options
 from tokenmill.runners.failures import failure_of_step, last_words
 from tokenmill.runners.internals import dataflow_errors, dataflow_name_clash
 from tokenmill.runners.package import WHEEL_NAME, wheel
 from tokenmill.storage import Place
-from tokenmill.storage.base import without_secrets
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import printable
 
 _LOG = logging.getLogger("tokenmill")
@@ -34,7 +34,6 @@ _DEFAULTS = (
 _USUAL_WORKERS = 256  # decides only how finely large files are shared
 _LONGEST_PAUSE_SECONDS = 10
 _SECONDS_FOR_MESSAGES = 30
-_HARMLESS = {"anon", "endpoint_url", "profile_name", "project", "region_name", "requester_pays"}
 # By scheme: the options that let a worker in, and what happens to a job that has none of them.
 _WAYS_IN = {
     "s3": (
@@ -48,7 +47,6 @@ _WAYS_IN = {
         "hub's lowest request limit. Copy the data to gs://, or put a token in the storage options",
     ),
 }
-_SECRET_FLAG = re.compile(r"--(s3_\w*(key|token)\w*|azure_connection_string)")
 _FORMS = {
     "project": (r"[a-z][-a-z0-9:.]+[a-z0-9]", "a project's id, such as my-project"),
     "region": (r"[a-z]+-[a-z]+\d+", "a region, such as us-central1"),
@@ -111,7 +109,7 @@ class DataflowEngine:
         from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
         setup = self._options.view_as(views.SetupOptions)
-        with TemporaryDirectory(prefix="tokenmill-") as folder:
+        with TemporaryFolder() as folder:
             if not self._options.view_as(views.WorkerOptions).sdk_container_image:
                 Path(folder, WHEEL_NAME).write_bytes(wheel())
                 setup.extra_packages = [*(setup.extra_packages or []), f"{folder}/{WHEEL_NAME}"]
@@ -150,8 +148,7 @@ def check_needs(needs: Needs, request: Request) -> None:
                 f"{path} is on this machine, which Dataflow's workers cannot reach. "
                 "Use gs:// or s3://."
             )
-        if (keys := _keys_of(place)) and not request.send_keys:
-            raise _stored_keys(f"The storage options of {path} hold {', '.join(keys)}")
+    keys.check_places(needs, request)
     for place, path in needs.places.items():
         _warn_if_locked_out(place, path)
 
@@ -167,26 +164,8 @@ def _warn_if_locked_out(place: Place, path: str) -> None:
         )
 
 
-def _keys_of(place: Place) -> list[str]:
-    """Any option counts as a key unless it is known to be none."""
-    return [
-        name
-        for name, value in vars(place).items()
-        if value and (name not in _HARMLESS or without_secrets(str(value)) != str(value))
-    ]
-
-
-def _stored_keys(what: str) -> UsageError:
-    return UsageError(
-        f"{what}, which Dataflow would store with the job for anyone who may view it. Let the "
-        "workers use credentials of their own, or pass --send-keys to accept that."
-    )
-
-
 def _options(request: Request) -> Any:
-    if not request.send_keys:
-        for found in filter(None, map(_SECRET_FLAG.match, request.beam_options)):
-            raise _stored_keys(f"{found[0]} is a key")
+    keys.check_flags(request)
     options = parse_options(request.beam_options, _DEFAULTS)
     cloud, machines = (
         options.view_as(views.GoogleCloudOptions),

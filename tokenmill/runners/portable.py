@@ -13,6 +13,7 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.transforms.environments import ExternalEnvironment
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runners import keys
 from tokenmill.runners.cores import worker_count
 from tokenmill.runners.engine import IN_MEMORY, Graph, Needs, Request, parse_options
 from tokenmill.runners.failures import failure_of_step, last_words
@@ -32,7 +33,8 @@ class PortableEngine:
     is_local = False
 
     def __init__(self, request: Request) -> None:
-        self._flags, self.workers = request.beam_options, worker_count(request.workers)
+        keys.check_flags(request)
+        self._request, self.workers = request, worker_count(request.workers)
         self._endpoint = self._options().view_as(PortableOptions).job_endpoint or ""
         found = _ENDPOINT.fullmatch(self._endpoint)
         if not found or int(found["port"]) > 65535:
@@ -44,6 +46,7 @@ class PortableEngine:
         self._is_here = bool(_LOOPBACK.fullmatch(found["host"]))
 
     def check(self, needs: Needs) -> None:
+        keys.check_places(needs, self._request)
         if not self._is_here:
             check_remote(needs)
 
@@ -66,7 +69,7 @@ class PortableEngine:
         )
 
     def _options(self) -> Any:
-        return parse_options(self._flags, DEFAULTS)
+        return parse_options(self._request.beam_options, DEFAULTS)
 
 
 def check_remote(needs: Needs) -> None:
@@ -87,7 +90,7 @@ def connect_workers(options: Any, stack: ExitStack, is_here: bool) -> None:
         )
 
 
-class _Runner(PortableRunner):
+class Runner(PortableRunner):
     def default_environment(self, options: Any) -> Any:
         """Add the job's code here. Among the options, Java would parse it again for each task."""
         environment = super().default_environment(options)
@@ -98,7 +101,7 @@ class _Runner(PortableRunner):
 
 def errors_of(graph: Graph, options: Any) -> list[str] | None:
     """Run a job to its end, and return what the job server reported. None means success."""
-    graph.build(pipeline := beam.Pipeline(_Runner(), options))
+    graph.build(pipeline := beam.Pipeline(Runner(), options))
     try:
         result = pipeline.run(test_runner_api=False)
     except grpc.RpcError as error:

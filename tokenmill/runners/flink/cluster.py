@@ -9,6 +9,7 @@ import requests
 from tokenmill.errors import TokenmillError
 
 _SECONDS_TO_SETTLE = 120
+_GROWING = ("kubernetes-session", "yarn-session")
 
 
 class Cluster:
@@ -21,15 +22,24 @@ class Cluster:
     def slots(self) -> list[int]:
         """Each task manager's free slots, or all of them if the job has to queue anyway."""
         managers = self._ask("taskmanagers", "taskmanagers")
-        if not managers:
-            raise TokenmillError(f"Flink at {self.url} has no task managers. Start at least one.")
         kind = "freeSlots" if any(each["freeSlots"] for each in managers) else "slotsNumber"
         return [each[kind] for each in managers]
+
+    def slots_on_demand(self) -> int:
+        """The slots of each task manager that the cluster would start for a job, or else 0."""
+        settings = {}
+        with suppress(requests.RequestException, LookupError, TypeError):
+            listed = requests.get(f"{self.url}/jobmanager/config", timeout=30).json()
+            settings = {each["key"]: each["value"] for each in listed}
+        # An empty cluster of another kind may have an autoscaler. If not, Flink refuses the job.
+        if settings.get("execution.target") in _GROWING or not self.slots():
+            return int(settings.get("taskmanager.numberOfTaskSlots", 1))
+        return 0
 
     def settle(self) -> None:
         """Wait for a new heartbeat from all who are listed, since the dead stay listed a while."""
         before, deadline = self._heartbeats(), time.monotonic() + _SECONDS_TO_SETTLE
-        while time.monotonic() < deadline:
+        while before and time.monotonic() < deadline:
             time.sleep(0.5)
             if (now := self._heartbeats()) and not now & before:
                 return
