@@ -107,7 +107,7 @@ def _parquet_writer(sink: io.BytesIO, schema: pa.Schema) -> Any:
     )
 
 
-def decode_table(data: bytes, text_format: str) -> pa.Table:
+def decode_table(data: bytes | memoryview, text_format: str) -> pa.Table:
     """Read back what `encode_tables` gave. From JSON, the types are those of the values."""
     if text_format == "jsonl":
         return pa.Table.from_pylist(msgspec.json.Decoder().decode_lines(data))

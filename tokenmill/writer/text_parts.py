@@ -16,6 +16,7 @@ from tokenmill.shards.ledger import Count
 from tokenmill.shards.text_tables import arrow_type, conformed, decode_table, encode_tables
 from tokenmill.work.files import NamedFile, deserialized
 from tokenmill.work.workspace import Workspace
+from tokenmill.writer.recheck import text_file_to_keep
 
 _DIGITS = 5
 _MOST_FILES = 9990  # The hub takes 10,000 entries in a folder, and a few are not data.
@@ -108,6 +109,8 @@ def write_file(workspace: Workspace, plan: FilePlan) -> list[WrittenText]:
     if first.filename.startswith(plan.prefix) and plan.parts == plan.placed(first):
         return plan.placed(first)
     data = encode_tables(_tables(workspace, plan), plan.text_format)
+    if kept := text_file_to_keep(workspace, plan.split, plan.prefix, data, plan.text_format):
+        return plan.placed(kept)
     name = f"{plan.prefix}{{}}.{plan.text_format}"
     return plan.placed(NamedFile.write(workspace.output / plan.split, name, data))
 
