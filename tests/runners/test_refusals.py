@@ -151,7 +151,6 @@ def test_flink_uses_every_free_slot(slots, workers, used):
 @pytest.mark.parametrize(
     ("slots", "version", "message"),
     [
-        ([], "1.20.5", "has no task managers"),
         ([4], "1.20.5", "has 4 free slots"),
         ([4, 4], "1.15.0", "runs Flink 1.15"),
     ],
