@@ -1,6 +1,7 @@
 """The step `mask_pii`."""
 
 import json
+import time
 from collections import Counter
 from ipaddress import IPv6Address
 
@@ -9,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.curation.support import cleaned
-from tests.support.datasets import build, documents, ledger, write_jsonl
+from tests.support.datasets import build, contents, documents, ledger, write_jsonl
 from tests.support.texts import decoded
 from tokenmill import TokenmillError
-from tokenmill.batch import METADATA
 from tokenmill.curation.addresses import EMAIL, EMAILS, IP_ADDRESSES, IPV4, IPV6
 from tokenmill.errors import UsageError
 
@@ -64,12 +64,17 @@ def test_any_spelling_of_a_public_ipv6_address_is_masked_whole(groups, is_short)
 
 
 @given(
-    st.lists(st.sampled_from([*"@.:\\n- é中", "ab", "8", "8.8", "2a01", "::", ".io"]), max_size=14)
+    st.lists(
+        st.sampled_from(
+            [*"@.:\\n- é中", "ab", "8", "8.8", "2a01", "::", ".io", "%40", "&#46;", "%3A", "[at]"]
+        ),
+        max_size=14,
+    )
 )
 def test_the_quick_search_misses_nothing(pieces):
     expected = text = "x " + "".join(pieces)
     for mask in (*EMAILS, *IP_ADDRESSES):
-        expected = mask.apply(expected, Counter())
+        expected = mask._replace(hint="").apply(expected, Counter())
     assert cleaned(["mask_pii"], [text]).values("text") == [expected]
 
 
@@ -119,10 +124,74 @@ def test_a_dataset_holds_the_masked_text_and_ids_are_refused(tmp_path):
         build(tmp_path / "ids", {"path": path, "input_ids": "ids"}, clean=["mask_pii"])
 
 
-def test_addresses_in_metadata_stay_and_get_a_notice():
-    urls = ["https://a.org/?from=ann@a.io", "http://10.0.0.1/", None, "http://8.8.8.8/"]
-    rows = [{"text": "a", "url": url, "to": ["bob@a.io"], "n": 1, "id": "x"} for url in urls]
-    batch = cleaned(["mask_pii"], rows, metadata=["url", "to", "n", "id"])
-    assert batch.values(METADATA + "url") == urls
-    counts = {text.split("'")[1]: text[-2] for text in batch.origin.notices}
-    assert (counts, batch.ledger.changes) == ({"url": "2", "to": "4"}, {})
+@pytest.mark.parametrize("store", ["tokens", "parquet", "jsonl"])
+def test_metadata_and_kept_columns_are_stored_masked(tmp_path, store):
+    def stored(name, mail, ip, **settings):
+        urls = [f"https://a.org/?from={mail.replace('@', '%40')}", None, f"http://{ip}/"]
+        rows = [
+            {"text": "a", "url": url, "to": [[mail, "x"]], "n": [1.5], "who": {"is": mail}, "k": ip}
+            for url in urls
+        ]
+        path = write_jsonl(tmp_path / name / "in.jsonl", rows)
+        settings |= {"metadata": ["url", "to", "n", "who.is"], "keep": ["k"], "store": store}
+        output = build(tmp_path / name / "out", path, **settings)
+        files = contents(output).items()
+        return [digest for name, digest in files if name.endswith((".bin", ".side", store))]
+
+    masked = stored("masked", "ann@a.io", "8.8.8.8", clean=["mask_pii"])
+    assert masked
+    assert sorted(masked) == sorted(stored("expected", EMAIL, IPV4))
+
+
+def _cloaked(text, key=0x5A):
+    return bytes([key, *(byte ^ key for byte in text.encode())]).hex()
+
+
+ESCAPED = {
+    "/stop?e=ann.lee%40harbour-mail.org&x=1": "/stop?e=email%40example.com&x=1",
+    "?to=mailto%253Aann%252Blist%2540a%252Eio%2526x": "?to=mailto%253Aemail%2540example.com%2526x",
+    "05%7Cjos%C3%A9%40a.io%7C90": "05%7Cemail%40example.com%7C90",
+    "mailto&#58;&#97;n&#x6E;&#064;&#97;&#46;i&#111;": "mailto&#58;email&#064;example.com",
+    "a&amp;#64;b.io c&commat;d&period;io": "email&amp;#64;example.com email&commat;example.com",
+    "an&#110;@&#97;.io bob@a%2Eio": f"{EMAIL} {EMAIL}",
+    r"'ann\u0040a.io' 'b\x40a.io'": r"'email\u0040example.com' 'email\x40example.com'",
+    r"ann\_lee\@a\.io ann" + "\uff20a.io": "email\\@example.com email\uff20example.com",
+    "ann [at] a [dot] io, bob(AT)a.io": "email [at] example.com, email(AT)example.com",
+    "Ask ann dot lee at gmail dot com.": "Ask email at example.com.",
+    "=?utf-8?Q?ann=40a=2Eio?= ?u=40ann@a.io": f"=?utf-8?Q?email=40example.com?= ?u={EMAIL}",
+    f'email-protection#{_cloaked("ann@a.io")}"': f'email-protection#{_cloaked(EMAIL, 0)}"',
+    f'data-cfemail="{_cloaked("ann@a.io")}"': f'data-cfemail="{_cloaked(EMAIL, 0)}"',
+    "ip%3D8.8.4.4 8%2E8%2E4%2E4 8[.]8.4.4": f"ip%3D{IPV4} 192%2E0%2E2%2E1 192[.]0[.]2[.]1",
+    "?ip=2606%3A4700%3A%3A1111&x": "?ip=2001%3Adb8%3A%3A1&x",
+}
+ESCAPED_BUT_NO_ADDRESS = [
+    "family=Inter%3Awght%40500 logo%402x.png logo%402x.avif react%4018.2.0 by%20ann%20%40site.org",
+    "https%3A%2F%2Fmedium.com%2F%40ann.lee ver%3D2.4.1.7 ip%3D10.0.0.1 git%40github.com",
+    "Look at the dot com years. Log in at gmail.com, with size=40mm.Then f(at) = 3.",
+    f"email-protection#{_cloaked('?subject=Hi')}",
+]
+
+
+def test_escaped_addresses_are_replaced_in_their_own_spelling():
+    masked = [*ESCAPED.values(), *ESCAPED_BUT_NO_ADDRESS]
+    assert cleaned(["mask_pii"], [*ESCAPED, *ESCAPED_BUT_NO_ADDRESS]).values("text") == masked
+    assert cleaned(["mask_pii"], masked).ledger.changes == {}
+
+
+@given(st.lists(st.integers(0, 4), min_size=14, max_size=14), st.integers(0, 1500))
+def test_an_address_is_masked_whichever_of_its_characters_are_escaped(choices, gap):
+    forms = ["{0:c}", "%{0:02x}", "%25{0:02X}", "&#{0};", "&#x{0:x};"]
+    pairs = zip("ann.lee@a-b.io", choices, strict=True)
+    spelled = [forms[choice].format(ord(character)) for character, choice in pairs]
+    text = f"é <{''.join(spelled)}> {'x' * gap} " * 2
+    expected = f"é <email{spelled[7]}example.com> {'x' * gap} " * 2
+    assert cleaned(["mask_pii"], [text]).values("text") == [expected]
+
+
+def test_a_long_run_of_hints_takes_no_long_time():
+    texts = [piece * 50_000 for piece in ("@", "%25", "&amp;", ".1", "\\", "@a", "a%40", "2a01:")]
+    started = time.process_time()
+    assert cleaned(["mask_pii"], [f"{text} a@b.io" for text in texts]).ledger.changes[
+        "masked_emails"
+    ] == len(texts)
+    assert time.process_time() - started < 10

@@ -5,9 +5,11 @@ The replacements are reserved for documentation, so they are nobody's, and are n
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import NamedTuple
+
+from tokenmill.curation.escapes import ESCAPED_AT, ESCAPED_COLON, ESCAPED_DOT, Unescaped
 
 EMAIL, IPV4, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
 
@@ -25,7 +27,7 @@ _EMAIL = re.compile(
 )
 _NOBODYS = re.compile(
     r"(.*\.)?example\.(com|org|net)|.*\.(example|invalid|test|localhost"
-    r"|png|jpe?g|gif|svg|webp|css|js|service|socket)",  # as in logo@2x.png or getty@tty1.service
+    r"|png|jpe?g|gif|svg|webp|avif|css|js|service|socket)",  # as in logo@2x.png, or a@b.service
     re.IGNORECASE,
 )
 
@@ -64,22 +66,61 @@ _IPV6 = re.compile(
 )
 _DOCUMENTATION = IPv6Network("2001:db8::/32"), IPv6Network("3fff::/20")
 
+# Cloudflare writes the addresses of a page in hexadecimal, each byte XORed with the first.
+_CLOAKED = re.compile(
+    r"(?:(?<=email-protection#)|(?<=data-cfemail=[\"'])|(?<=data-cfemail=\\\"))(?:[0-9a-f]{2})++"
+)
+_REACH = 640  # No address extends so many characters from its hint.
+
 
 class Mask(NamedTuple):
     counted_as: str  # in the ledger
-    hint: str  # Arrow finds this pattern quickly, and any text with a match has it.
+    hint: str  # Arrow and Python find this quickly, and any spelling of a match has it.
     pattern: re.Pattern[str]
     is_personal: Callable[[re.Match[str]], bool]
     replacement: str
+    sign: str = ""  # The replacement spells this as the address did, so that a link stays valid.
 
     def apply(self, text: str, counts: Counter[str]) -> str:
         """Return the masked text, and add the number of replacements to `counts`."""
         parts, at = [], 0
-        for match in filter(self.is_personal, self.pattern.finditer(text)):
-            parts.append(text[at : match.start()])
-            at = match.end()
-        counts[self.counted_as] += len(parts)
-        return self.replacement.join([*parts, text[at:]])
+        for start, stop in self._stretches(text):
+            stretch = text[start:stop]
+            if (unescaped := Unescaped.of(stretch)).places:
+                stretch = self._masked(stretch, unescaped, counts)
+            # What looks like an escape may be none, so the text is also read as it stands.
+            parts += [text[at:start], self._masked(stretch, Unescaped(stretch, [], [0]), counts)]
+            at = stop
+        return "".join([*parts, text[at:]])
+
+    def _stretches(self, text: str) -> Iterator[tuple[int, int]]:
+        """Only the text around the hints is searched, since the patterns themselves are slow."""
+        start = stop = 0
+        for hint in re.finditer(self.hint, text):
+            if hint.start() - _REACH > stop:
+                yield from [(start, stop)] if stop else []
+                start = hint.start() - _REACH
+            stop = hint.end() + _REACH
+        yield from [(start, stop)] if stop else []
+
+    def _masked(self, text: str, read_as: Unescaped, counts: Counter[str]) -> str:
+        parts, at, place = [], 0, read_as.original_place
+        for match in filter(self.is_personal, self.pattern.finditer(read_as.text)):
+            sign = match.start() + match[0].find(self.sign)
+            spelling = text[place(sign) : place(sign + len(self.sign))]
+            parts += [
+                text[at : place(match.start())],
+                self.replacement.replace(self.sign, spelling),
+            ]
+            at = place(match.end())
+            counts[self.counted_as] += 1
+        return "".join([*parts, text[at:]])
+
+
+def _is_cloaked_email(match: re.Match[str]) -> bool:
+    key, *cloaked = bytes.fromhex(match[0])
+    text = bytes(each ^ key for each in cloaked).decode(errors="replace")
+    return any(map(_is_personal_email, _EMAIL.finditer(Unescaped.of(text).text)))
 
 
 def _is_personal_email(match: re.Match[str]) -> bool:
@@ -114,10 +155,17 @@ def _is_public_ipv6(match: re.Match[str]) -> bool:
     return not any(address in network for network in _DOCUMENTATION)
 
 
-EMAILS = (Mask("masked_emails", r"\S@[^\s.]+\.", _EMAIL, _is_personal_email, EMAIL),)
+_DOT, _COLON = rf"(?:\.|{ESCAPED_DOT})", f"(?::|{ESCAPED_COLON})"
+_EMAIL_HINT = rf"@[^\s.@]{{1,400}}(?: ?{_DOT}| dot )|{ESCAPED_AT}"
+_IPV4_HINT = rf"{_DOT};?[0-9]{{1,3}}{_DOT};?[0-9]{{1,3}}{_DOT};?[0-9]"
+_IPV6_HINT = rf"[23][0-9A-Fa-f]{{3}}{_COLON};?[0-9A-Fa-f]{{0,4}}{_COLON}"
+_CLOAKED_HINT, _CLOAKED_EMAIL = "email-protection#|data-cfemail=", f"00{EMAIL.encode().hex()}"
+
+EMAILS = (
+    Mask("masked_emails", _EMAIL_HINT, _EMAIL, _is_personal_email, EMAIL, "@"),
+    Mask("masked_emails", _CLOAKED_HINT, _CLOAKED, _is_cloaked_email, _CLOAKED_EMAIL),
+)
 IP_ADDRESSES = (
-    Mask(
-        "masked_ip_addresses", r"[23][[:xdigit:]]{3}:[[:xdigit:]]*:", _IPV6, _is_public_ipv6, IPV6
-    ),
-    Mask("masked_ip_addresses", r"\d\.\d+\.\d+\.\d", _IPV4, _is_public_ipv4, IPV4),
+    Mask("masked_ip_addresses", _IPV6_HINT, _IPV6, _is_public_ipv6, IPV6, ":"),
+    Mask("masked_ip_addresses", _IPV4_HINT, _IPV4, _is_public_ipv4, IPV4, "."),
 )

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tokenmill.batch import KEPT, METADATA, Batch, with_counted_notice, with_counts
+from tokenmill.batch import KEPT, METADATA, Batch, with_counts
 from tokenmill.cells import JSON, SURROGATE, TEXT, to_json_column
 from tokenmill.curation.step import CleaningStep
 from tokenmill.curation.texts import formatted_kind, rewritten_cells
@@ -22,12 +20,14 @@ if TYPE_CHECKING:
     from tokenmill.curation.addresses import Mask
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-_ESCAPED_ASCII = r"\\u00[2-7]"  # JSON may spell any character so, which would hide it from a hint.
+# JSON may spell any character so, which would hide it from a hint.
+_ESCAPED_SIGN = r"\\u(?:00[2-7]|[fF]{2})"
 
 
 class MaskPii(CleaningStep, frozen=True):
     """Replace email addresses and public IP addresses with fixed ones that are nobody's."""
 
+    version: ClassVar[int] = 2
     needs_text: ClassVar[bool] = False
     needs_words: ClassVar[bool] = True
 
@@ -49,13 +49,12 @@ class MaskPii(CleaningStep, frozen=True):
         masks = (*(EMAILS if self.emails else ()), *(IP_ADDRESSES if self.ip_addresses else ()))
         kind, counts = formatted_kind(batch, "mask_pii"), Counter[str]()
         for name, column in zip(batch.rows.schema.names, batch.rows.columns, strict=True):
-            is_kept, is_text = name.startswith(KEPT), column.type in (TEXT, pa.string())
+            is_text = column.type in (TEXT, pa.string())
+            is_kept = name.startswith((KEPT, METADATA)) and not pa.types.is_primitive(column.type)
             if name in kind.templates or (is_kept and is_text):
                 batch = batch.with_column(name, _masked_texts(column.cast(TEXT), masks, counts))
             elif is_kept or name in (*kind.picked, "tools", VARIABLES):
                 batch = batch.with_column(name, _masked_json(_as_json(batch, name), masks, counts))
-            elif name.startswith(METADATA) and not pa.types.is_primitive(column.type):
-                batch = _with_notice_of_addresses(batch, name, masks)
         return with_counts(batch, dict(counts))
 
 
@@ -65,20 +64,6 @@ def _as_json(batch: Batch, name: str) -> pa.Array:
     return (
         column if column.type in (TEXT, pa.string(), JSON) else to_json_column(batch.values(name))
     )
-
-
-def _with_notice_of_addresses(batch: Batch, name: str, masks: Sequence["Mask"]) -> Batch:
-    """Metadata is not masked, since that would spoil the URLs and ids that identify documents."""
-    column = _as_json(batch, name)
-    cells = getattr(column, "storage", column).cast(TEXT)
-    is_changed = pc.not_equal(_masked_texts(cells, masks, Counter()), cells).fill_null(False)
-    if not is_changed.true_count:
-        return batch
-    notice = (
-        f"The metadata {name.removeprefix(METADATA)!r} holds addresses, and mask_pii does not "
-        "change metadata. If they must not be stored, take that column out of metadata."
-    )
-    return with_counted_notice(batch, notice, np.flatnonzero(is_changed).tolist())
 
 
 def _masked_texts(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]) -> pa.Array:
@@ -100,6 +85,6 @@ def _masked_json(column: pa.Array, masks: Sequence["Mask"], counts: Counter[str]
         is_broken = SURROGATE.search(text) is not None
         return string[0] if text == original else json.dumps(text, ensure_ascii=is_broken)
 
-    hints = "|".join([_ESCAPED_ASCII, *(mask.hint for mask in masks)])
+    hints = "|".join([_ESCAPED_SIGN, *(mask.hint for mask in masks)])
     cells = rewritten_cells(getattr(column, "storage", column), hints, partial(_STRING.sub, masked))
     return pa.ExtensionArray.from_storage(JSON, cells) if column.type == JSON else cells
