@@ -124,9 +124,8 @@ def test_every_bad_row_has_its_cause(tmp_path, monkeypatch):
     out = build(tmp_path / "out", {"path": path, "input_ids": "ids"}, max_bad_rows=999)
     causes = {row["row"]: row["cause"] for row in listed(out)}
     assert list(causes) == list(range(2, 155))
-    assert {causes[row] for row in range(2, 152)} == {"it is not a JSON object: '5'"}
-    assert causes[152] == "it is not a JSON object: '6'"
-    assert causes[153] == "it is not a JSON object"
+    assert {causes[row] for row in range(2, 152)} == {"it is not a JSON object"}
+    assert causes[152] == causes[153] == "it is not a JSON object"
     assert "-1" in causes[154]
 
 
@@ -146,7 +145,7 @@ def test_an_excluded_row_names_the_other_datasets_first_copy(tiny, tmp_path, cle
 
 
 def _numbered(start, stop):
-    return texts(*(str(n % 25) if n % 7 else "" for n in range(start, stop)))
+    return texts(*(str(n % 25) if n % 14 else "" for n in range(start, stop)))
 
 
 def test_an_append_gives_the_bytes_of_a_build_in_one_go(tiny, tmp_path):

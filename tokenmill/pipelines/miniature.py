@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 
 from tokenmill.batch import SPLIT, Batch
@@ -26,7 +27,8 @@ from tokenmill.work.receipts import in_order
 from tokenmill.work.workspace import BuildRecord, Workspace
 from tokenmill.writer.chunks import ChunkSink
 from tokenmill.writer.dropped import write_part
-from tokenmill.writer.receipts import Written
+from tokenmill.writer.losses import Losses
+from tokenmill.writer.receipts import ChunkReceipt, Written
 from tokenmill.writer.rows import as_chunk
 
 
@@ -116,6 +118,10 @@ def copies_within(job: Job, samples: Sequence[Sample]) -> Iterator[Copies]:
 @dataclass(frozen=True)
 class _ChunkForEachBatch(ChunkSink):
     """All rows of a chunk then stand for equally many."""
+
+    def write(self, batch: Batch) -> ChunkReceipt:
+        """Only the whole source can tell whether it loses too many rows."""
+        return msgspec.structs.replace(super().write(batch), losses=Losses())
 
     def _write_rows(self, rows: pa.RecordBatch, split: str, key: str) -> Iterator[Written]:
         if rows.num_rows:

@@ -19,6 +19,7 @@ from tokenmill.wording import listing
 from tokenmill.work.files import WorkFile
 from tokenmill.work.receipts import check_each_arrived_once
 from tokenmill.writer.advice import filter_advice
+from tokenmill.writer.losses import refusal
 from tokenmill.writer.receipts import ChunkReceipt, Part, Written
 from tokenmill.writer.sink import Input
 
@@ -47,9 +48,29 @@ def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) ->
                 "cannot share a dataset."
             )
     for each in inputs:
-        _check_bad_rows([r for r in receipts if r.key[0] in each.sources], each.max_bad_rows)
+        sources = set(each.sources)
+        arrived = [receipt for receipt in receipts if receipt.key[0] in sources]
+        _check_bad_rows(arrived, each.max_bad_rows)
+        for _, group in groupby(arrived, lambda receipt: receipt.key[0]):
+            _check_losses([receipt for receipt in group if receipt.key[1] == 0], each.max_bad_rows)
     _check_documents(receipts)
     column_types(receipts)
+
+
+def _check_losses(receipts: Sequence[ChunkReceipt], max_bad_rows: int) -> None:
+    """These are the receipts of one reading of a source, since its repeats lose the same rows."""
+
+    def locate(at: int, row: int) -> str:
+        *_, (receipt, files, _) = _located(receipts[: at + 1])
+        for (_, rows, _), file in zip(receipt.spans, files, strict=True):
+            if row < rows:
+                return f"{file.path}, row {file.rows - rows + row + 1}"
+            row -= rows
+        return receipt.key[2]
+
+    lengths = merged(each for receipt in receipts for each in receipt.lengths.values())
+    if text := refusal([receipt.losses for receipt in receipts], locate, lengths, max_bad_rows):
+        raise TokenmillError(f"Source {receipts[0].key[0] + 1} loses {text}")
 
 
 def _check_documents(receipts: Sequence[ChunkReceipt]) -> None:
@@ -79,7 +100,8 @@ def _check_bad_rows(receipts: Sequence[ChunkReceipt], limit: int) -> None:
 
 def is_misread(ledger: Ledger) -> bool:
     """Tell whether a source without documents lost its rows to a mistake, and not to a filter."""
-    return ledger.dropped.keys() <= {"bad_row", "empty", "nothing_to_train"}
+    mistakes = ("bad_row", "empty", "nothing_to_train")
+    return all(reason in mistakes or reason.startswith("warc.") for reason in ledger.dropped)
 
 
 def _empty_sources(receipts: Sequence[ChunkReceipt]) -> Iterator[tuple[Ledger, str]]:
