@@ -157,7 +157,7 @@ def test_a_very_short_item_drops_only_its_equals_and_the_run_says_so():
     items = ["yes", "Who wrote Hamlet?", "我不知道", LONG]
     assert dropped(rows, items) == [1, 3]
     assert notices("out/web") == [
-        "decontaminate: evals has 3 items too short to look for inside a text, such as 'yes'. "
+        "decontaminate: evals has 3 items too short to look for inside a text. "
         "Those drop only examples that say nothing else. min_words, now 4, sets that length."
     ]
     assert dropped(rows, items, min_words=2) == [1, 2, 3, 4]

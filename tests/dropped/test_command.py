@@ -35,7 +35,7 @@ def test_each_row_is_one_line_of_harmless_text(out, capsys):
     assert lines == [
         f"{place} 2: empty",
         f"{place} 3: duplicate: matches {place} 1",
-        f"{place} 4: bad_row: it is not a JSON object: '5'",
+        f"{place} 4: bad_row: it is not a JSON object",
     ]
 
 

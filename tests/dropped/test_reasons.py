@@ -65,7 +65,7 @@ def test_a_whole_recipe(tiny, tmp_path, store):
     assert brief(out) == EXPECTED
     assert {(row["dataset"], row["source_name"]) for row in listed(out)} == {("web", "crawl")}
     (quoting,) = listed(out, "decontaminate")
-    assert (quoting["match"]["dataset"], quoting["match"]["quote"]) == ("evals", QUOTE)
+    assert (quoting["match"]["dataset"], "quote" in quoting["match"]) == ("evals", False)
     shards = find_datasets(open_folder(out))["web"]
     assert list(find_damage(shards)) == []
     assert contents(out) == contents(_build(tmp_path / "two", workers=3, store=store))
@@ -79,7 +79,6 @@ def test_a_whole_recipe(tiny, tmp_path, store):
         ("mask_pii", None),
     ]
     assert [step["name"] for step in steps[5:8]] == ["decontaminate", "dedup", "near_dedup"]
-    assert steps[3]["samples"] == {"gopher_quality.too_few_words": ["Ask <address> at <address>."]}
 
 
 def test_rows_over_a_budget_are_the_rest(tiny, tmp_path):

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 import apache_beam as beam
-import pytest
 
 from tests.corpus.support import inputs_of, tiny, write_files  # noqa: F401
 from tests.dropped.support import brief, listed, texts
 from tests.support.datasets import SMALL_TOKENIZER, build, write_jsonl
-from tokenmill.redaction import sample_of
 from tokenmill.transforms import Format, Read, Tokenize, WriteChunks
 
 
@@ -20,7 +18,7 @@ def no_digits(batch):
     return batch.filter([not text.isdigit() for text in batch.values("text")])
 
 
-def test_each_step_has_its_settings_its_drops_and_the_first_samples(tiny, tmp_path):
+def test_each_step_has_its_settings_and_its_drops(tiny, tmp_path):
     own = [f"word {n}" for n in range(30)]
     rows = texts("", "to jo@example.org", *own, "1", *own[:2], "2", "3", "long " * 30, "4")
     out = build(
@@ -43,15 +41,13 @@ def test_each_step_has_its_settings_its_drops_and_the_first_samples(tiny, tmp_pa
             "name": "function",
             "settings": {"call": "no_mail"},
             "dropped": {"mail": 1},
-            "samples": {"mail": ["to <address>"]},
         },
         {
             "name": "function",
             "settings": {"call": "no_digits"},
             "dropped": {"filtered": 4},
-            "samples": {"filtered": ["1", "2", "3"]},
         },
-        {"name": "dedup", "dropped": {"duplicate": 2}, "samples": {"duplicate": own[:2]}},
+        {"name": "dedup", "dropped": {"duplicate": 2}},
         {"name": "split", "settings": {"split_into": {"a": 0.7, "b": 0.3}, "seed": 7}},
         {"name": "tokenize", "settings": {"dtype": "uint16", "bos": False, "eos": True}},
         {
@@ -100,28 +96,3 @@ def test_rows_that_a_pipelines_own_steps_remove_or_add_are_recorded(tmp_path):
         ("beam", {"filtered": 1}, None),
         ("write", None, None),
     ]
-
-
-@pytest.mark.parametrize(
-    ("text", "sample"),
-    [
-        ("Write to jo.o'neil+x@mail.example.org, or not.", "Write to <address>, or not."),
-        ("Ask jose\u0301@cafe\u0301.fr now", "Ask <address> now"),
-        ("At 8.8.8.8 and 2001:db8::8a2e:370:7334.", "At <address> and <address>."),
-        ("From ::ffff:8.8.4.4", "From <address>"),
-        ("It is 12:30:45, in std::vector 1.2.3", "It is 12:30:45, in std::vector 1.2.3"),
-        ("word " * 100, "word " * 40 + "…"),
-        # Masking brings the end of what is looked at into view, where half an address lies.
-        (f"{'x' * 380}@a.org is jo.smith.private@example.org", "<address> is …"),
-        ("文" * 500, "文" * 200 + "…"),
-    ],
-)
-def test_samples_are_short_and_hold_no_address(text, sample):
-    assert sample_of(text) == sample
-
-
-def test_no_file_of_a_dataset_holds_the_address_of_a_dropped_row(tmp_path):
-    path = write_jsonl(tmp_path / "in.jsonl", [*texts("a", "jo@corp.org"), "jo@corp.org"])
-    out = build(tmp_path / "out", path, clean=[no_mail], max_bad_rows=1)
-    assert [row["reason"] for row in listed(out)] == ["mail", "bad_row"]
-    assert not any(b"corp.org" in file.read_bytes() for file in out.rglob("*") if file.is_file())

@@ -50,7 +50,7 @@ def page_text(capsys, dataset, page):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
 
 
-def test_the_json_has_each_steps_rows_reasons_and_samples(cleaned, capsys):
+def test_the_json_has_each_steps_rows_and_reasons(cleaned, capsys):
     summary = printed_json(capsys, "inspect", cleaned)
     steps = {step["name"]: step for step in summary["steps"]}
     assert [
@@ -59,11 +59,6 @@ def test_the_json_has_each_steps_rows_reasons_and_samples(cleaned, capsys):
         ("where", [1], 8, {"not_selected": 1}),
         ("function", [1], 7, {"spam": 2, "markup": 1}),
         ("dedup", [1, 2], 6, {"duplicate": 2}),
-    ]
-    assert [each["text"] for each in steps["function"]["samples"]["spam"]] == ["spam a", "spam b"]
-    assert steps["dedup"]["samples"]["duplicate"] == [
-        {"source": 1, "text": "two"},
-        {"source": 2, "text": "one"},
     ]
     assert [source["name"] for source in summary["sources"]] == ["crawl", None]
     assert summary["metadata"] == {"url": "text"}
@@ -86,13 +81,14 @@ def test_the_terminal_has_the_funnel_and_the_making(cleaned, capsys):
     assert said["source 1"].startswith("crawl: 3 documents")
 
 
-def test_the_page_has_the_funnel_and_samples_but_no_location(cleaned, capsys, tmp_path):
+def test_the_page_has_the_funnel_but_no_dropped_text_or_location(cleaned, capsys, tmp_path):
     text = page_text(capsys, cleaned, tmp_path / "page.html")
     assert (
         "Rows read 10 where as not_selected · crawl 1 12.5% 9 function crawl 3 42.9% 6 "
         "spam 2 28.6% markup 1 14.3% dedup as duplicate 2 33.3% 4 Documents 4"
     ) in text
-    assert "spam 2 spam a crawl spam a crawl spam b markup 1 <script>alert(1)" in text
+    assert "spam a" not in text
+    assert "alert(1)" not in text
     assert "seed 7" in text
     assert str(cleaned.parent) not in text
     assert str(SMALL_TOKENIZER) not in text

@@ -23,7 +23,7 @@ from tokenmill.curation.run_index import PLACE, RunIndex
 from tokenmill.curation.spellings import Words, spellings
 from tokenmill.curation.texts import Items
 from tokenmill.errors import UsageError
-from tokenmill.wording import counted, excerpt
+from tokenmill.wording import counted
 
 _TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this many items.
 _UNSPACED_WORDS = 20
@@ -102,8 +102,8 @@ class _Builder:
         if too_short:
             self.notices.append(
                 f"{name} has {counted(len(too_short), 'item')} too short to look for inside a "
-                f"text, such as {excerpt(too_short[0], 40)}. Those drop only examples that say "
-                f"nothing else. min_words, now {self.shortest}, sets that length."
+                f"text. Those drop only examples that say nothing else. min_words, now "
+                f"{self.shortest}, sets that length."
             )
 
     def index(self, names: list[str]) -> RunIndex:
