@@ -90,7 +90,6 @@ class Drops(NamedTuple):
 
     reason: str
     rows: pa.RecordBatch  # `ROW`, and where they are known, `RAW_ROW`, `CAUSE` and what they match
-    samples: tuple[str, ...] = ()
 
 
 class TrailStep(NamedTuple):

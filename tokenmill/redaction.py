@@ -21,6 +21,3 @@ def without_quotes(cause: str) -> str:
     if ": " in cause:
         cause = _REST.sub(lambda rest: "" if rest[0].startswith(":") else _HIDDEN, cause)
     return _NUMBER.sub(_HIDDEN, _QUOTES.sub(_HIDDEN, cause))
-
-
-without_addresses = without_quotes

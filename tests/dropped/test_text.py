@@ -1,4 +1,4 @@
-"""A dataset stores no text of dropped rows. `preview` and `dropped --text` read it from the source."""
+"""A dataset stores no text of dropped rows. `preview` and `dropped --text` read it again."""
 
 import gzip
 import json

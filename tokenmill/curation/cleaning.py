@@ -54,7 +54,7 @@ class Cleaner:
 
     @property
     def identity(self) -> object:
-        return [(each.name, each.settings.version, each.step.identity) for each in self.steps]
+        return [(each.name, each.step.identity) for each in self.steps]
 
     def may_provide(self, name: str) -> bool:
         """Tell whether a step can fill this column of metadata. A user's function can fill any."""

@@ -27,7 +27,6 @@ _ESCAPED_SIGN = r"\\u(?:00[2-7]|[fF]{2})"
 class MaskPii(CleaningStep, frozen=True):
     """Replace email addresses and public IP addresses with fixed ones that are nobody's."""
 
-    version: ClassVar[int] = 2
     needs_text: ClassVar[bool] = False
     needs_words: ClassVar[bool] = True
 

@@ -18,9 +18,6 @@ class Identified(Protocol):
 class CleaningStep(Settings, frozen=True):
     """A subclass's fields are its keys in a recipe, and its docstring goes into the schema."""
 
-    # Raise this when the same settings come to keep other rows, so that old work is not mixed in.
-    version: ClassVar[int] = 1
-
     needs_text: ClassVar[bool] = True  # If so, other kinds of example are refused before any work.
     needs_words: ClassVar[bool] = False  # If so, kinds without any text, such as ids, are refused.
 

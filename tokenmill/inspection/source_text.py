@@ -149,8 +149,6 @@ def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
         raise TokenmillError(f"{path} is missing.")
     if _stamp(info) != pins.stamps[folder][name]:
         raise TokenmillError(f"{path} has changed since the dataset was built, or was touched.")
-    if not info.version:
-        raise TokenmillError(f"The server of {path} does not tell whether it has changed.")
     noted = {key: _frozen(value) for key, value in pins.rules.items() if key in _NOTED}
     rules = replace(ReadRules(**noted), imports=pins.imports, max_bad_rows=sys.maxsize)
     idx = place.info(path.removesuffix(".bin") + ".idx") if rules.format == "megatron" else None

@@ -125,7 +125,7 @@ class _ChunkForEachBatch(ChunkSink):
 
     def _write_rows(self, rows: pa.RecordBatch, split: str, key: str) -> Iterator[Written]:
         if rows.num_rows:
-            yield Written.write(self.workspace.output / split, as_chunk(key, rows))
+            yield Written.write(self.workspace, split, as_chunk(key, rows))
 
 
 def _write_stand_in(job: Job, samples: Sequence[Sample], split: str) -> list[float]:

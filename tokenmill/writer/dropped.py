@@ -144,7 +144,7 @@ def join(task: Join, workspace: Workspace) -> Joined:
 
 
 def with_steps(
-    records: Iterable[SourceRecord], receipts: Sequence[ChunkReceipt], _: object = None
+    records: Iterable[SourceRecord], receipts: Sequence[ChunkReceipt]
 ) -> dict[int, SourceRecord]:
     """Give each source's record with its trail."""
     known = {record.source: record for record in records}
