@@ -14,7 +14,7 @@ from tokenmill.hashing import digest, fingerprint
 from tokenmill.shards.index import TokenizerInfo
 from tokenmill.tokenizing import definition as definitions
 from tokenmill.tokenizing.backend import Backend, compile_backend
-from tokenmill.tokenizing.rebuilt import notice_of_other_rules
+from tokenmill.tokenizing.rebuilt import with_stated_rules
 from tokenmill.tokenizing.repository import DEFINITION, Repository, open_repository, read_settings
 from tokenmill.tokenizing.token_settings import Disagreement, TokenSettings
 from tokenmill.wording import listing, suggestion
@@ -85,6 +85,7 @@ def load_tokenizer(location: str) -> Tokenizer:
     try:
         parsed = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
         definition, left_out = settings.completed(definitions.without_run_settings(parsed))
+        definition, notice = with_stated_rules(definition, settings.config, repository)
         ids = definitions.vocabulary(definition)
         vocab_size = max(ids.values()) + 1
     except UsageError:
@@ -125,7 +126,7 @@ def load_tokenizer(location: str) -> Tokenizer:
         stray_ids=frozenset(prefix + suffix).difference(ids.values()),
         disputed=disputed,
         left_out={token: reason for token, reason in left_out.items() if token not in controls},
-        notice=notice_of_other_rules(definition, settings.config),
+        notice=notice,
     )
 
 
