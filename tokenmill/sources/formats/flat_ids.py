@@ -28,6 +28,7 @@ _FIRST_IDS_AHEAD = 1 << 14
 _MOST_IDS_TO_COUNT = 1 << 31  # Beyond this, finding a document's number would delay the error.
 _LLM_C_HEADER_BYTES = 1024
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by its magic number and version
+_NEMO_MAGIC = 278895051  # NeMo AutoModel has llm.c's header, which then gives the size of an id.
 _LARGEST_VOCABULARY = 1 << 21
 _DTYPE_ADVICE = "nanoGPT writes uint16, and a vocabulary of over 65,536 tokens needs uint32"
 
@@ -122,10 +123,7 @@ def _note_missing_boundaries(segment: Segment, cuts: int, whole_file: NDArray[An
         found = "It does not occur in this file, which is stored as one document"
     else:
         return
-    segment.notices.add(
-        f"Documents are cut at the id {boundary}. {found}. Check that the file has the same "
-        "tokenizer as the others."
-    )
+    segment.notices.add(f"Documents are cut at the id {boundary}. {found}.")
 
 
 def _locate(reading: Reading, position: int, row: int) -> str:
@@ -148,9 +146,10 @@ def open_array(stream: BinaryIO, reading: Reading) -> StoredArray:
         raise TokenmillError(f"{path}: ids are read by seeking. Unpack the file first.")
     stream.seek(0)
     head = stream.read(_HEAD_BYTES)
-    array = _after_numpy_header(stream, head, path) or _after_llm_c_header(stream, head)
+    array = _after_numpy_header(stream, head, path) or _after_llm_c_header(stream, head, size)
     if array is None:
         check_kind(head, False, "tokens", reading)
+        _check_no_other_header(head, path)
         array = _without_header(stream, head, reading)
     elif given and (np.dtype(given).itemsize != array.dtype.itemsize):
         raise TokenmillError(
@@ -183,10 +182,31 @@ def _after_numpy_header(stream: BinaryIO, head: bytes, path: str) -> StoredArray
     return StoredArray(stream, header.tell(), prod(shape), dtype)
 
 
-def _after_llm_c_header(stream: BinaryIO, head: bytes) -> StoredArray | None:
-    magic, version, count = struct.unpack_from("<IIi", head[:12].ljust(12, b"\0"))
+def _after_llm_c_header(stream: BinaryIO, head: bytes, size: int) -> StoredArray | None:
+    magic, version, count, id_bytes = struct.unpack("<4I", head[:16].ljust(16, b"\0"))
     dtype = _LLM_C_TYPES.get((magic, version))
+    if magic == _NEMO_MAGIC and id_bytes in (2, 4):
+        dtype = f"<u{id_bytes}"
+    # Other forks change the magic number, but their count still accounts for the file's size.
+    if not dtype and count and not head[64:_LLM_C_HEADER_BYTES].strip(b"\0"):
+        dtype = {2 * count: "<u2", 4 * count: "<u4"}.get(size - _LLM_C_HEADER_BYTES)
     return StoredArray(stream, _LLM_C_HEADER_BYTES, count, np.dtype(dtype)) if dtype else None
+
+
+def _check_no_other_header(head: bytes, path: str) -> None:
+    """Refuse the other files of ids that start with a header, which would be stored as ids."""
+    documents, first_offset = struct.unpack("<2I", head[:8].ljust(8, b"\0"))
+    offsets = np.frombuffer(head, "<u4", min(len(head) // 4, documents + 2))[1:]
+    if documents and first_offset == 4 * (documents + 2) and (offsets[1:] >= offsets[:-1]).all():
+        raise TokenmillError(
+            f"{path} is a chunk of a dataset, and starts with a header. Give its folder as from, "
+            "in place of path and format."
+        )
+    if head.startswith(b"LITPKDS"):
+        raise TokenmillError(
+            f"{path} is a packed file of Lit-GPT, with a header of 24 bytes and padding at its "
+            "end. Save its ids with numpy.save, and import that."
+        )
 
 
 def _without_header(stream: BinaryIO, head: bytes, reading: Reading) -> StoredArray:
