@@ -1,6 +1,5 @@
 """The steps for documents that come from another dataset, and what can be compared among them."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -77,11 +76,6 @@ def splitter_for(splitter: Splitter, tables: Tables, setting: str) -> Splitter:
     if not any(tables):
         return splitter
     check_can_compare(setting, tables)
-    logging.getLogger("tokenmill").warning(
-        "%s splits by ids, so its splits differ from those that the raw files would get. Evaluate "
-        "on a split of this dataset, or on data that its sources never held.",
-        setting,
-    )
     earlier = max(source.splits for source in _taken(tables))
     return replace(splitter, seed=int(hashed(splitter.seed, earlier)[0])) if earlier else splitter
 

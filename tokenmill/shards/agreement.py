@@ -62,7 +62,7 @@ def check_joinable(parts: Iterable[Tokenization]) -> Framing:
         _check_pair(first, second)
     settings = zip(*(msgspec.structs.astuple(p.framing) for p in distinct.values()), strict=True)
     joined: list[Any] = [next((v for v in values if v is not None), None) for values in settings]
-    return Framing(*joined)
+    return msgspec.structs.replace(Framing(*joined), tokenizers=None)
 
 
 def template_digest(templates: str | Mapping[str, str | None]) -> str:
@@ -98,6 +98,13 @@ def _check_pair(first: Tokenization, second: Tokenization) -> None:
                 f"{both} have different EOS tokens, the ids {ends[0]} and {ends[1]}, so a model "
                 "would learn two ways to stop. Build them with the same tokenizer and eos."
             )
+    if len({ours.tokenizers, theirs.tokenizers} - {None}) > 1:
+        raise UsageError(
+            f"{both} hold rare characters, to which tokenizers {ours.tokenizers} and "
+            f"{theirs.tokenizers} may give different ids, and each was tokenized by one of those. "
+            "Install one version for all workers and parts, and run the command again. If this "
+            "recurs, delete the output's .tokenmill folder and pass --overwrite."
+        )
 
 
 def _check_framing(data: Tokenization, model: ModelTokenizer) -> None:

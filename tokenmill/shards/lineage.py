@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from tokenmill.hashing import fingerprint
 from tokenmill.shards.chunk import Chunk
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import damaged
@@ -71,7 +72,8 @@ def lineage_of(shards: Shards) -> Lineage:
     first_row = first_raw_row = 0
     for number, group in groupby(inputs.files, lambda file: file.source):
         record, own = records[number], [RawFile(0, file.path, file.rows) for file in group]
-        raw = record.raw or RawFiles([RawSource(hub=record.hub)], own)
+        steps = tuple((step.name, fingerprint(step.settings)) for step in record.steps)
+        raw = record.raw or RawFiles([RawSource(hub=record.hub, steps=steps)], own)
         files += [RawFile(len(sources) + file.source, file.path, file.rows) for file in raw.files]
         sources += [_after(source, record, last_split) for source in raw.sources]
         rows, raw_rows = sum(file.rows for file in own), int(raw.bounds[-1])

@@ -25,6 +25,8 @@ class RawSource(msgspec.Struct, frozen=True, omit_defaults=True):
     splits: Count = 0
     is_cut: bool = False  # A limit on length truncated or split some of its documents.
     is_edited: bool = False  # A cleaning step may have changed the text of some.
+    # The name and the settings' digest of each step that it went through as text.
+    steps: tuple[tuple[str, str], ...] = ()
     is_left_out: bool = False  # It was not among the sources that were selected by name.
 
 
