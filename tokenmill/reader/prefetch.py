@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,8 +44,7 @@ class Prefetcher:
             while planned:
                 yield self._deliver(min(size, len(planned)))
         finally:
-            if self._process == os.getpid():
-                self._pool.shutdown(wait=False, cancel_futures=True)
+            self._stop_pool()
 
     def _plan(self, positions: Integers) -> None:
         plan = self._planner.plan(positions)
@@ -103,6 +103,9 @@ class Prefetcher:
     def _start_pool(self) -> None:
         self._process = os.getpid()
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="tokenmill")
+        # An iterator that is still held at exit is closed only once the modules are torn down.
+        # A finalizer has run by then, and does nothing when it is called again.
+        self._stop_pool = weakref.finalize(self, _stop, self._pool, self._process)
 
     def _submit(self, read: PlannedRead) -> None:
         is_local = read.source.shards.folder.place.is_local
@@ -127,6 +130,11 @@ class Prefetcher:
         if self._slow_reads >= _SLOW_READS_IN_A_ROW:
             self._left_to_threads = _READS_BETWEEN_TRIES
         return future
+
+
+def _stop(pool: ThreadPoolExecutor, process: int) -> None:
+    if process == os.getpid():  # In a forked child, its parent's pool may be locked for good.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _has_succeeded(future: Future[Stretch] | None) -> bool:
