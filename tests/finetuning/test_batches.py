@@ -25,7 +25,7 @@ def only_batch(data, *arguments, **options):
 
 def test_a_pack(tmp_path):
     folder = masked(tmp_path, EXAMPLES, pack={"length": 8})
-    assert only_batch(folder, varlen=True) == {
+    assert only_batch(folder) == {
         "input_ids": [[5, 6, 7, 8, 0, 9, 0, 0]],
         "labels": [[-100, 6, 7, -100, -100, 9, -100, -100]],
         "position_ids": [[0, 1, 2, 0, 1, 2, 0, 1]],
@@ -33,6 +33,7 @@ def test_a_pack(tmp_path):
         "cu_seq_lens_k": [0, 3, 6, 8],
         "max_length_q": 3,
         "max_length_k": 3,
+        "use_cache": False,
     }
     assert only_batch(folder, shift_labels=True)["labels"] == [
         [6, 7, -100, -100, 9, -100, -100, -100]

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.reader.support import ranks
 from tokenmill.cli.main import main
+from tokenmill.reader.adapters.packs import BOUNDARY_KEYS
 
 
 def printed(capsys, *arguments, code=0):
@@ -47,8 +48,9 @@ def trained_on(data, world_size, steps, **options):
     for rank, loader in enumerate(loaders):
         while loader.step < steps:
             for batch in loader:
+                by_row = batch.keys() - {*BOUNDARY_KEYS, "use_cache"}
                 for row in range(len(batch["input_ids"])):
-                    cells = {name: value[row].tolist() for name, value in batch.items()}
+                    cells = {name: batch[name][row].tolist() for name in by_row}
                     rows[loader.step - 1, rank, row] = cells
                 if loader.step == steps:
                     break

@@ -1,33 +1,26 @@
 """What the loader says to code that would use its batches wrongly."""
 
 import pytest
-from accelerate.data_loader import IterableDatasetShard
+from accelerate.data_loader import IterableDatasetShard, prepare_data_loader
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader
 
-from tests.finetuning.support import masked, numbered
+from tests.finetuning.support import masked, numbered, plain
 from tokenmill import TokenLoader, TokenmillError
-from tokenmill.reader import consumers
 
 
 @pytest.fixture
 def packs(tmp_path):
-    consumers._warn_of_flash_attention.cache_clear()
     return masked(tmp_path, numbered([3, 5] * 4), pack={"length": 8})
 
 
-def test_packs_are_warned_of_once_where_flash_attention_is_installed(
-    packs, tmp_path, monkeypatch, caplog
-):
-    list(TokenLoader(packs, batch_size=2))
-    consumers._warn_of_flash_attention.cache_clear()
-    (tmp_path / "site/flash_attn").mkdir(parents=True)
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    list(TokenLoader(packs, batch_size=2, varlen=True))
-    list(TokenLoader(packs, batch_size=1))
-    assert caplog.messages == []
-    for _ in range(2):
-        list(TokenLoader(packs, batch_size=2))
-    (message,) = caplog.messages
-    assert "varlen=True" in message
+def test_accelerate_moves_packs_whole_and_may_not_cut_them(packs):
+    (whole,) = TokenLoader(packs, batch_size=4)
+    assert plain(send_to_device(whole, "cpu")) == plain(whole)
+    batches = DataLoader(TokenLoader(packs, batch_size=4).as_dataset(), batch_size=None)
+    assert list(map(plain, batches)) == [plain(whole)]
+    with pytest.raises(TokenmillError, match=r"attend to each other.*out of prepare\(\)"):
+        list(prepare_data_loader(batches, "cpu", 1, 0, put_on_device=True))
 
 
 @pytest.mark.parametrize("wrap", [TokenLoader.as_dataset, iter])

@@ -99,3 +99,19 @@ def test_validation_must_be_an_evaluation(tmp_path):
     loader = TokenLoader(numbered(tmp_path, [11]), 1)
     with pytest.raises(TokenmillError, match="evaluate=True"):
         TokenDataModule(loader, loader)
+
+
+def test_a_bare_loader_resumes_exactly_or_is_refused_with_a_remedy_that_works(tmp_path):
+    data = numbered(tmp_path / "data", [12])
+    expected = firsts(epoch_after_epoch(TokenLoader(data, 1, 3)), 12)
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    assert fit(TokenLoader(data, 1, 3), saving, max_epochs=3).trained == expected
+    resuming = {"resume": tmp_path / "step=8.ckpt", "max_epochs": 3}
+    with pytest.raises(TokenmillError, match=r"TokenDataModule.*loader.seek\(8\)"):
+        fit(TokenLoader(data, 1, 3), **resuming)
+    (loader := TokenLoader(data, 1, 3)).seek(8)
+    assert fit(TokenDataModule(loader), **resuming).trained == expected[8:]
+
+    mixture = TokenLoader({data: 1, numbered(tmp_path / "other", [9], 100): 1}, 1, 3)
+    with pytest.raises(TokenmillError, match=r"every resume would skip.*TokenDataModule"):
+        fit(mixture, ModelCheckpoint(tmp_path), max_steps=2)

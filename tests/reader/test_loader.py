@@ -1,5 +1,3 @@
-import os
-import re
 import tempfile
 import threading
 from itertools import pairwise
@@ -48,6 +46,7 @@ def test_variable_length_arguments_are_those_of_transformers(tmp_path):
         "cu_seq_lens_k": [0, 3, 5],
         "max_length_q": 3,
         "max_length_k": 3,
+        "use_cache": False,
     }
     assert (batch["cu_seq_lens_q"].dtype, type(batch["max_length_q"])) == (torch.int32, int)
 
@@ -179,33 +178,6 @@ def test_the_launchers_rank_is_found_late_and_an_explicit_one_wins(tmp_path, mon
         len(found)
     monkeypatch.setenv("RANK", "3")
     assert (firsts(found), firsts(given)) == ([[3, 7]], [[0, 2], [4, 6]])
-
-
-@pytest.mark.parametrize(
-    ("rank", "size"),
-    [
-        ("SLURM_PROCID", "SLURM_NTASKS"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
-    ],
-)
-def test_tasks_of_another_launcher_are_told_what_to_pass(tmp_path, monkeypatch, caplog, rank, size):
-    data = numbered(tmp_path, [4])
-
-    def read(**options):
-        return flat(firsts(TokenLoader(data, 1, shuffle=False, **options)))
-
-    monkeypatch.setenv(rank, "0")
-    monkeypatch.setenv(size, "1")
-    assert (read(), caplog.messages) == ([0, 1, 2, 3], [])
-    monkeypatch.setenv(rank, "1")
-    monkeypatch.setenv(size, "2")
-    assert (read(rank=0, world_size=1), caplog.messages) == ([0, 1, 2, 3], [])
-    assert read() == read() == [0, 1, 2, 3]
-    (warning,) = caplog.messages
-    advice = re.search(r"TokenLoader (rank=\S+) and (world_size=\S+)\. ", warning).groups()
-    assert eval(f"read({', '.join(advice)})", {"read": read, "os": os}) == [1, 3]
 
 
 def test_batches_go_to_the_device(tmp_path):

@@ -18,9 +18,7 @@ T5 = "google-t5/t5-small"
 
 def summed_loss(model, loader):
     with torch.no_grad():
-        return sum(
-            model(**batch, use_cache=False, num_items_in_batch=1).loss.item() for batch in loader
-        )
+        return sum(model(**batch, num_items_in_batch=1).loss.item() for batch in loader)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -56,10 +54,10 @@ def test_packing_does_not_change_the_loss(tmp_path, attention):
 
 def test_boundaries_equal_the_flattening_collators(tmp_path):
     examples = [([5, 6, 7], [1, 1, 1]), ([8, 9], [1, 1])]
-    (ours,) = TokenLoader(masked(tmp_path, examples, pack={"length": 5}), varlen=True)
+    (ours,) = TokenLoader(masked(tmp_path, examples, pack={"length": 5}))
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     theirs = collator([{"input_ids": ids} for ids, _ in examples])
-    torch.testing.assert_close(ours, dict(theirs))
+    torch.testing.assert_close(ours, dict(theirs, use_cache=False))
 
 
 def test_a_tiny_t5_trains_on_batches_that_equal_its_own_collators(tmp_path):

@@ -305,12 +305,28 @@ def test_flash_attention_is_given_the_boundaries(tmp_path, packed, flash_model):
     assert evaluated_loss(tmp_path, flash_model, packed) == expected
     assert evaluated_loss(tmp_path, flash_model, packed, varlen=True) == expected
 
-    def bare(**options):
-        (batch,) = TokenLoader(packed, batch_size=4, **options)
-        return flash_model(**batch, use_cache=False).loss.item()
 
-    assert bare() != expected
-    assert bare(varlen=True) == expected
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flash"])
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("kind", ["packs", "windows", "examples"])
+def test_a_plain_call_keeps_examples_apart(
+    tmp_path, packed, unpacked, flash_model, attention, batch_size, kind
+):
+    model, examples = flash_model if attention == "flash" else tiny(attention=attention), EXAMPLES
+    options = {"batch_size": batch_size, "evaluate": True}
+    if kind == "windows":
+        documents = [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10], [11, 12, 13, 14, 15, 16], [17, 18]]
+        examples = [(ids, [1] * len(ids)) for ids in documents]
+        data = build_from_ids(tmp_path / "text", documents)
+        loader = TokenLoader(data, 8, position_ids=True, **options)
+    elif kind == "examples":
+        loader = TokenLoader(unpacked, position_ids=True, **options)
+    else:
+        loader = TokenLoader(packed, **options)
+    assert model.config.use_cache
+    total = sum(model(**batch, num_items_in_batch=1).loss.item() for batch in loader)
+    targets = sum(sum(mask[1:]) for _, mask in examples)
+    assert total / targets == pytest.approx(loss_of_each_alone(tiny(), examples), rel=1e-5)
 
 
 @pytest.mark.parametrize(

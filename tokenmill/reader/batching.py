@@ -30,7 +30,6 @@ class BatchOptions:
 
     batch_size: int
     position_ids: bool = False
-    varlen: bool = False
     epoch_samples: int | None = None
     stop_when_exhausted: bool = False
     pad_to_multiple_of: int = 1
@@ -64,7 +63,7 @@ def plan_batching(
 ) -> Batching:
     forms = _forms_that_mix(datasets)
     content = datasets[0].content
-    by_document = options.position_ids or options.varlen or "packs" in forms
+    by_document = options.position_ids or "packs" in forms
     if not content.stored.is_causal and (by_document or order.shift_labels):
         raise UsageError(f"position_ids, varlen and shift_labels do not apply to {min(forms)}.")
     if options.pad_labels and not (content.stored.has_encoder and content.stored.has_mask):
@@ -93,7 +92,6 @@ def plan_batching(
         content,
         order.shift_labels,
         by_document,
-        options.varlen,
         options.pad_labels,
     )
     columns = datasets[0].columns

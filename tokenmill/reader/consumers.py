@@ -1,60 +1,54 @@
 """Notice when the code that reads a loader would use its batches wrongly."""
 
-import inspect
-import logging
-import sys
-from functools import cache
-from importlib.util import find_spec
+import math
 
 from tokenmill.errors import UsageError
-from tokenmill.reader.collate.rows import Rows
+from tokenmill.reader.callers import calling_lightning_trainer, calling_object
 from tokenmill.reader.ranks import Rank
-
-_FLASH_ATTENTION = ["flash_attn", "flash_attn_3", "flash_attn_interface"]
+from tokenmill.reader.stream import Stream
 
 NOT_INDEXED = (
     "A TokenLoader gives whole batches in its own order, so it cannot be indexed. With "
     "transformers' Trainer, use tokenmill.huggingface.TokenTrainer. For a DataLoader, use "
     "loader.as_dataset(). For single documents, use tokenmill.open_dataset."
 )
+_REMEDY = (
+    "With transformers' Trainer, use tokenmill.huggingface.TokenTrainer, and give it the loader "
+    "itself. With Accelerate, leave the loader and its DataLoader out of prepare()."
+)
 
 
-def check_consumer(rows: Rows, rank: Rank) -> None:
+def check_consumer(stream: Stream, rank: Rank) -> None:
     """Call this as a pass over the loader begins."""
-    refuse_second_sharding(rank)
-    if rows.position_ids and not rows.varlen and rows.batch_size > 1:
-        _warn_of_flash_attention()
-
-
-def refuse_second_sharding(rank: Rank) -> None:
-    if rank.world_size > 1 and (processes := _processes_of_calling_sharder()) > 1:
+    dispatcher = calling_object("accelerate.data_loader", "DataLoaderDispatcher")
+    shard = calling_object("accelerate.data_loader", "IterableDatasetShard")
+    sharder = shard if dispatcher is None else dispatcher.state
+    if rank.world_size > 1 and sharder is not None and sharder.num_processes > 1:
         raise UsageError(
             f"The loader already gives each rank its own share, and Accelerate would divide that "
-            f"among {processes} processes again, so samples would be lost. With transformers' "
-            "Trainer, use tokenmill.huggingface.TokenTrainer, and give it the loader itself. With "
-            "Accelerate, leave the loader and its DataLoader out of prepare()."
+            f"among {sharder.num_processes} processes again, so samples would be lost. {_REMEDY}"
+        )
+    if dispatcher is not None and stream.batching.rows.position_ids:
+        raise UsageError(
+            "Accelerate would cut the boundaries between a batch's examples as if they were rows, "
+            f"so the examples would attend to each other. {_REMEDY}"
         )
 
 
-def _processes_of_calling_sharder() -> int:
-    """Accelerate does not tell a dataset that it is being sharded, so only the stack shows it."""
-    accelerate = sys.modules.get("accelerate.data_loader")
-    frame = inspect.currentframe()
-    while accelerate and frame:
-        caller = frame.f_locals.get("self") if frame.f_globals is vars(accelerate) else None
-        if isinstance(caller, accelerate.IterableDatasetShard):
-            return int(caller.num_processes)
-        if isinstance(caller, accelerate.DataLoaderDispatcher):
-            return int(caller.state.num_processes)
-        frame = frame.f_back
-    return 1
-
-
-@cache
-def _warn_of_flash_attention() -> None:
-    if any(name in sys.modules or find_spec(name) for name in _FLASH_ATTENTION):
-        logging.getLogger("tokenmill").warning(
-            "Flash attention is installed. Under it, transformers ignores position_ids in a batch "
-            "of several rows, so the documents of a row attend to each other. Give TokenLoader "
-            "varlen=True, or use tokenmill.huggingface.TokenTrainer."
+def check_lightning_can_resume(loader: object, is_untouched: bool) -> None:
+    """Lightning restores a loader that is not in our data module, except in these two cases."""
+    trainer = calling_lightning_trainer()
+    if trainer is None or trainer.train_dataloader is not loader:
+        return
+    remedy = "Give Lightning tokenmill.lightning.TokenDataModule(loader) in place of the loader."
+    if trainer.num_training_batches == math.inf and trainer.checkpoint_callback:
+        raise UsageError(
+            f"Lightning takes a batch ahead of a mixture, which every resume would skip. {remedy}"
+        )
+    is_resumed = trainer.ckpt_path and trainer.global_step
+    if is_resumed and is_untouched and not trainer.reload_dataloaders_every_n_epochs:
+        raise UsageError(
+            "Lightning does not restore a loader from the end of an epoch, so the first epoch "
+            f"would come again. {remedy} For this checkpoint, also call "
+            f"loader.seek({trainer.fit_loop.total_batch_idx + 1}) first."
         )

@@ -11,11 +11,19 @@ import msgspec
 from tokenmill.errors import UsageError
 from tokenmill.reader.batching import BatchOptions, samples_a_token, samples_a_trained_token
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
+from tokenmill.reader.callers import calling_lightning_trainer
 from tokenmill.reader.checks import seconds, whole
-from tokenmill.reader.consumers import NOT_INDEXED, check_consumer
+from tokenmill.reader.consumers import NOT_INDEXED, check_consumer, check_lightning_can_resume
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.outage import DEFAULT_OUTAGE_SECONDS, patiently
-from tokenmill.reader.ranks import Rank, explicit_rank, launcher_rank, process_group_rank
+from tokenmill.reader.ranks import (
+    Rank,
+    accelerate_rank,
+    explicit_rank,
+    launcher_rank,
+    lightning_rank,
+    process_group_rank,
+)
 from tokenmill.reader.sources import Weights, by_name, open_sources
 from tokenmill.reader.state import OrderSettings, decode_state, encode_state
 from tokenmill.reader.stream import Stream
@@ -26,6 +34,8 @@ from tokenmill.settings import Location
 if TYPE_CHECKING:
     import torch
     from torch.utils.data import IterableDataset
+
+    from tokenmill.reader.worker_log import WorkerLog
 
 
 class TokenLoader:
@@ -42,11 +52,12 @@ class TokenLoader:
         seed: Another seed gives another order.
         shuffle: With False, each dataset keeps its stored order.
         evaluate: Whether each loop reads all of one dataset once, in stored order.
-        rank: The data-parallel rank. By default, `torch.distributed` or torchrun tells it.
+        rank: The data-parallel rank. By default, the framework or torchrun tells it.
         world_size: The number of data-parallel ranks. Give it together with `rank`.
         shift_labels: Whether each input's label is the next token, instead of the same one.
-        position_ids: Whether to add positions that restart at each document.
-        varlen: Whether to add those, and the boundaries that variable-length attention needs.
+        position_ids: Whether to add positions that restart at each document, and all else that
+            keeps documents from attending to each other. Packs always have these.
+        varlen: This does the same as `position_ids`.
         pad_to_multiple_of: The width of a batch of examples is rounded up to a multiple of this.
         pad_labels: Whether the labels of pairs are filled with the padding id instead of -100.
         source_ids: Whether to add each row's place in the mixture.
@@ -107,8 +118,7 @@ class TokenLoader:
         cache = cache_in(cache_dir, whole("cache_bytes", cache_bytes, least=0))
         options = BatchOptions(
             whole("batch_size", batch_size),
-            position_ids,
-            varlen,
+            position_ids or varlen,
             None if epoch_samples is None else whole("epoch_samples", epoch_samples),
             stop_when_exhausted=on_exhausted == "stop",
             pad_to_multiple_of=whole("pad_to_multiple_of", pad_to_multiple_of),
@@ -128,7 +138,9 @@ class TokenLoader:
             options = replace(options, source_ids=tuple(map(list(weights).index, sources)))
         self._stream = Stream(sources, make_timeline(scales, periods), order, options)
         self._given_rank = explicit_rank(rank, world_size)
+        self._framework_rank: Rank | None = None
         self._inherited_rank: Rank | None = None
+        self._worker_log: WorkerLog | None = None
         self._pin_memory = pin_memory
         self._device = device
         self._is_placed = False  # by a seek or a state, since the last pass began
@@ -137,8 +149,9 @@ class TokenLoader:
 
     def __iter__(self) -> Iterator[TorchBatch]:
         """Yield the rest of this epoch. A seek or a loaded state takes effect at the next batch."""
-        stream, rank = self._stream, self._rank()
-        check_consumer(stream.batching.rows, rank)
+        stream, rank = self._current_stream(), self._rank()
+        check_consumer(stream, rank)
+        check_lightning_can_resume(self, is_untouched=not (stream.step or self._is_placed))
         if stream.settings.evaluate and not self._is_placed:
             stream.position = stream.step = 0
         while True:
@@ -172,12 +185,12 @@ class TokenLoader:
     @property
     def step(self) -> int:
         """This counts the steps that have been taken, over all epochs and resumes."""
-        return self._stream.step
+        return self._current_stream().step
 
     @property
     def epoch(self) -> int:
         """This is the epoch of the next step, counted from 0."""
-        stream = self._stream
+        stream = self._current_stream()
         return stream.epochs.number(stream.position, stream.step_size(self._rank()))
 
     @property
@@ -192,7 +205,7 @@ class TokenLoader:
     @property
     def passes(self) -> dict[str, float]:
         """This maps each source to how many times all ranks together have read it so far."""
-        return self._stream.passes()
+        return self._current_stream().passes()
 
     def seek(self, step: int) -> None:
         """Go to a step, counting those in between at today's world size and batch size."""
@@ -207,19 +220,20 @@ class TokenLoader:
             )
         if not 0 <= position <= LAST_POSITION:
             raise UsageError(f"Step {step} is outside the run.")
-        stream.position, stream.step, self._is_placed = position, step, True
+        stream.position, stream.step = position, step
+        self._note_placement()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out so far.
 
         The state is small, can be saved as JSON, and is the same on every rank.
         """
-        return encode_state(self._stream.state())
+        return encode_state(self._current_stream().state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state. One that was saved for other data or settings is refused."""
         self._stream.restore(decode_state(state))
-        self._is_placed = True
+        self._note_placement()
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Resume as `load_state_dict` does, but allow other sources and another `seq_len`.
@@ -228,22 +242,40 @@ class TokenLoader:
         that were in progress. It returns, and logs, how many tokens each source skips.
         """
         skipped = self._stream.continue_from(decode_state(state))
-        self._is_placed = True
+        self._note_placement()
         return skipped
 
     def as_dataset(self) -> "IterableDataset[TorchBatch]":
         """Give the same batches as a dataset, for `DataLoader(..., batch_size=None)`."""
         from tokenmill.reader.torch_dataset import BatchDataset
+        from tokenmill.reader.worker_log import WorkerLog
 
-        return BatchDataset(self)
+        self._worker_log = self._worker_log or WorkerLog()
+        return BatchDataset(self, self._worker_log)
+
+    def _note_placement(self) -> None:
+        self._is_placed = True
+        if self._worker_log:
+            self._worker_log.note_placement(self._stream.position)
+
+    def _current_stream(self) -> Stream:
+        """Return the stream, unless a DataLoader's workers have left its position behind."""
+        if self._worker_log and not self._stream.settings.evaluate:
+            self._worker_log.check_position_is_known()
+        return self._stream
 
     def _rank(self) -> Rank:
         # Found late, since loaders are often made before the process group starts.
-        return self._given_rank or process_group_rank() or self._inherited_rank or launcher_rank()
+        return self._given_rank or self._distributed_rank() or launcher_rank()
+
+    def _distributed_rank(self) -> Rank | None:
+        found = lightning_rank(calling_lightning_trainer()) or accelerate_rank()
+        self._framework_rank = found or self._framework_rank  # It holds after a fit, too.
+        return self._framework_rank or process_group_rank() or self._inherited_rank
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned DataLoader worker has no process group to ask.
-        return vars(self) | {"_inherited_rank": process_group_rank() or self._inherited_rank}
+        # A spawned DataLoader worker has no framework or process group to ask.
+        return vars(self) | {"_inherited_rank": self._distributed_rank(), "_framework_rank": None}
 
 
 def _checked_order(**settings: Any) -> OrderSettings:

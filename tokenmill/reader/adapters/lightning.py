@@ -7,6 +7,7 @@ from lightning.pytorch import LightningDataModule
 
 from tokenmill.errors import UsageError
 from tokenmill.reader.loader import TokenLoader
+from tokenmill.reader.ranks import lightning_rank
 from tokenmill.reader.tensors import TorchBatch
 
 
@@ -22,9 +23,12 @@ class TokenDataModule(LightningDataModule):
             self.val_dataloader = None  # type: ignore[assignment,method-assign]
 
     def train_dataloader(self) -> Any:
+        self.train._framework_rank = lightning_rank(self.trainer)
         return _Steps(self)
 
     def val_dataloader(self) -> Any:
+        if self.validation is not None:
+            self.validation._framework_rank = lightning_rank(self.trainer)
         return self.validation
 
     # Lightning restores a loader's own state only within an epoch, but this one always.

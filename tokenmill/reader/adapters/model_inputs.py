@@ -42,5 +42,5 @@ def model_inputs(
         dropped |= {"source_ids", *batching.columns} - set(wanted)
     inputs = {name: value for name, value in batch.items() if name not in dropped}
     if batching.rows.position_ids:
-        return kept_apart(inputs, batching.rows.varlen or uses_flash_attention(model))
+        return kept_apart(inputs, uses_flash_attention(model))
     return inputs

@@ -38,7 +38,7 @@ def collate_causal(rows: Rows, samples: Sequence[Sample]) -> NumpyBatch:
             firsts, label_firsts = _shifted(firsts, width)
             segments = np.diff(firsts, append=labels.size)
         labels.put(label_firsts, IGNORE)  # no document learns to predict the next
-        batch |= _boundaries(firsts, segments, labels.shape, rows.varlen)
+        batch |= _kept_apart(firsts, segments, labels.shape)
     elif not rows.content.stored.is_stream:  # Packs have position_ids instead.
         is_real = np.ones(input_ids.shape, bool) if is_real is None else is_real
         batch["attention_mask"] = is_real[:, : width - shift].astype(np.int64)
@@ -64,17 +64,26 @@ def _shifted(firsts: Integers, width: int) -> tuple[Integers, Integers]:
     return (firsts - row)[column < width - 1], (firsts - row - 1)[column > 0]
 
 
-def _boundaries(firsts: Integers, lengths: Integers, shape: Any, varlen: bool) -> NumpyBatch:
+def _kept_apart(firsts: Integers, lengths: Integers, shape: Any) -> NumpyBatch:
+    """Give all that a transformers model needs so that no segment attends to another.
+
+    Its masks follow `position_ids` only without a cache, and its flash attention follows them only
+    in a batch of one row.
+    """
     # Narrow integers are quicker. They wrap around, but their differences fit, so are right.
     narrow = np.min_scalar_type(shape[1])
     positions = firsts.astype(narrow).repeat(lengths)
     np.subtract(_counting(len(positions), narrow), positions, out=positions)
-    batch: NumpyBatch = {"position_ids": positions.astype(np.int64).reshape(shape)}
-    if varlen:
-        bounds, longest = np.append(firsts, len(positions)).astype(np.int32), int(lengths.max())
-        batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds.copy()}
-        batch |= {"max_length_q": longest, "max_length_k": longest}
-    return batch
+    bounds, longest = np.empty(len(firsts) + 1, np.int32), int(lengths.max())
+    bounds[:-1], bounds[-1] = firsts, len(positions)
+    return {
+        "position_ids": positions.astype(np.int64).reshape(shape),
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds.copy(),
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "use_cache": False,
+    }
 
 
 @lru_cache(1)

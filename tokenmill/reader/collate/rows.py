@@ -28,7 +28,6 @@ class Rows:
     content: Content  # of the loader's first dataset
     shift_labels: bool
     position_ids: bool
-    varlen: bool
     pad_labels: bool
 
     def gather(self, samples: Sequence[Sample]) -> tuple[Any, Any | None, list[int]]:
