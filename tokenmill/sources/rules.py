@@ -56,7 +56,7 @@ class ReadRules:
     max_bad_rows: int = 0
     invalid_text: Literal["replace", "fail"] = "replace"
     damaged_files: Literal["fail", "skip"] = "fail"
-    backslash_escapes: bool | None = None  # None is false, but points out signs of them
+    backslash_escapes: bool | None = None  # None is false, but refuses signs of them
     records: str | None = None
     separator: str | None = None
     max_document_bytes: int = DEFAULT_DOCUMENT_BYTES

@@ -1,28 +1,31 @@
 """CSV as Spark writes it, where a backslash escapes a quote or another backslash."""
 
+import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tokenmill.sources.segment import Reading
 
-_REMEDY = "set backslash_escapes to true (--backslash-escapes on the command line)"
-CAUSE = (
-    "it does not split into the header's cells, and has a quote after a backslash; if backslashes "
-    f"are escapes in this file, as in Spark's CSV, {_REMEDY}"
-)
-NOTICE = (
-    "Backslashes are read as ordinary text, but seem to be escapes, as in Spark's CSV. If they "
-    f"are, {_REMEDY}. Setting it to false ends this notice."
+DOUBT = (
+    "its backslashes seem to be escapes, as in Spark's CSV. If they are, set backslash_escapes to "
+    "true (--backslash-escapes on the command line), and if they are ordinary text, to false"
 )
 _NAMED_BY_SPARK = re.compile(r"part-\d{5}-[0-9a-f-]{36}[^/]*\Z")
 _IN_QUOTES = re.compile(r'(\\["\\])|\\')
 
 
-def seem_left(text: str, reading: Reading) -> bool:
-    """Whether cells that parsed without an error still seem to hold escapes."""
-    if '\\"' in text:
-        return text.count('"') == text.count('\\"')
-    return "\\\\" in text and bool(_NAMED_BY_SPARK.search(reading.file.name))
+def seem_left(text: str, lines: Sequence[str], reading: Reading) -> bool:
+    """Whether cells that parsed without an error, from these lines, seem to hold escapes."""
+    if _NAMED_BY_SPARK.search(reading.file.name):
+        return '\\"' in text or "\\\\" in text
+    # A writer that doubles its quotes has no need of escapes.
+    is_doubled = any('\\""' in line for line in lines)
+    return not is_doubled and 0 < text.count('\\"') == text.count('"')
+
+
+def unescaped(lines: Sequence[str], delimiter: str) -> list[str]:
+    """Give the cells that one row's lines hold if their backslashes are escapes."""
+    return next(csv.reader(for_python(lines, delimiter), delimiter=delimiter, escapechar="\\"))
 
 
 def for_python(lines: Iterable[str], delimiter: str) -> Iterator[str]:

@@ -3,14 +3,14 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any, BinaryIO
 
 from tokenmill.cells import SURROGATE
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file
 from tokenmill.sources.formats import backslashes, characters
-from tokenmill.sources.formats.records import Bad, Dropped, Notice, Record, if_utf8, read_records
+from tokenmill.sources.formats.records import Bad, Dropped, Record, if_utf8, read_records
 from tokenmill.sources.segment import Reading, Row, Segment
 
 _DELIMITERS = ",;\t|"
@@ -41,14 +41,15 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
         try:
             cells = parser.next_cells()
         except csv.Error as error:
-            cause = parser.blame_backslashes() or (
+            parser.check_bad_row_for_escapes()
+            cause = (
                 f"its quotes do not pair up by line {parser.number + len(parser.lines)} ({error}); "
                 "if quotes are ordinary text in this file, set quoting to false"
             )
             # Over several lines, there is no telling how many rows it has swallowed.
             if not header or len(parser.lines) > 1:
                 raise parser.failure(cause) from None
-            yield from _bad(cause, parser, size=1)
+            yield parser.number, Bad(cause), 1
             continue
         if cells is None:
             return
@@ -63,17 +64,12 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
         elif not header:
             header = _checked_header(cells, reading, parser.number)
         elif isinstance(row := _row(cells, header, text, reading), Bad):
-            yield from _bad(parser.blame_backslashes() or row.cause, parser, len(text) + len(cells))
-        else:
+            parser.check_bad_row_for_escapes()
             yield parser.number, row, len(text) + len(cells)
-            if "\\" in text and parser.doubts_backslashes and backslashes.seem_left(text, reading):
-                yield parser.number, Notice(backslashes.NOTICE), 0
-
-
-def _bad(cause: str, parser: "_Parser", size: int) -> Iterator[Record]:
-    yield parser.number, Bad(cause), size
-    if cause == backslashes.CAUSE:
-        yield parser.number, Notice(backslashes.NOTICE), 0
+        else:
+            if "\\" in text:
+                parser.check_cells_for_escapes(cells, header)
+            yield parser.number, row, len(text) + len(cells)
 
 
 class _Parser:
@@ -90,7 +86,8 @@ class _Parser:
         rules, self._reading, self._rest = reading.rules, reading, rest
         self.number, self.lines = above, list[str]()
         self._size, self._top_lines, self._skipped = 0, len(top), 0
-        self.doubts_backslashes = rules.backslash_escapes is None and rules.quoting is not False
+        self._delimiter = delimiter
+        self._doubts_backslashes = rules.backslash_escapes is None and rules.quoting is not False
         # A space after every delimiter of the header shows that such spaces are only layout.
         first = "".join(top[above : above + 1])
         is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
@@ -117,10 +114,20 @@ class _Parser:
         if self.number + len(self.lines) >= self._top_lines:
             self._skipped = self._rest.skip(self._blank_lines)
 
-    def blame_backslashes(self) -> str | None:
-        """The cause of a row that does not parse, if it has a quote after a backslash."""
-        is_likely = self.doubts_backslashes and any('\\"' in line for line in self.lines)
-        return backslashes.CAUSE if is_likely else None
+    def check_bad_row_for_escapes(self) -> None:
+        """Such a row is never skipped, since the escapes would stay in the rows that do parse."""
+        if self._doubts_backslashes and any('\\"' in line for line in self.lines):
+            raise self.failure(f"it does not split into cells, and {backslashes.DOUBT}")
+
+    def check_cells_for_escapes(self, cells: list[str], header: list[str]) -> None:
+        """Ask only if the answer changes a column in use."""
+        reading = self._reading
+        if self._doubts_backslashes and backslashes.seem_left("".join(cells), self.lines, reading):
+            used = reading.rules.columns_among(header)
+            others = backslashes.unescaped(self.lines, self._delimiter)
+            pairs = zip_longest(header, cells, others, fillvalue="")
+            if any(name in used and cell.strip() != other.strip() for name, cell, other in pairs):
+                raise self.failure(backslashes.DOUBT)
 
     def failure(self, cause: str) -> TokenmillError:
         return TokenmillError(f"{self._reading.path}, line {self.number + 1}: {cause}.")
