@@ -56,17 +56,21 @@ def test_an_error_in_sparks_csv_names_the_setting_that_reads_it(tmp_path, text):
         (SPARK_NAME, r'"C:\\a, b"', [r"C:\\a, b"], r"C:\a, b"),
     ],
 )
-def test_escapes_that_cause_no_error_get_a_notice(tmp_path, name, cell, plain, escaped):
+def test_signs_of_escapes_are_refused_until_the_source_says(tmp_path, name, cell, plain, escaped):
     data, settings = f"id,text\n1,a\n2,{cell}\n".encode(), {"max_bad_rows": 1, "overwrite": True}
-    assert read(tmp_path, name, data, settings) == ["a", *plain]
-    assert "set backslash_escapes to true" in notices(tmp_path / "out")[0]
+    with pytest.raises(TokenmillError, match=r"line 3: .* set backslash_escapes to true"):
+        read(tmp_path, name, data, settings)
     assert read(tmp_path, name, data, settings, backslash_escapes=False) == ["a", *plain]
-    assert notices(tmp_path / "out") == []
     assert read(tmp_path, name, data, settings, backslash_escapes=True) == ["a", escaped]
 
 
-def test_code_in_ordinary_csv_gets_no_notice(tmp_path):
-    code = r'print("a \"b\" \\")'
+def test_backslashes_that_change_no_column_in_use_are_read(tmp_path):
+    data = b'path,text\n"C:\\\\a, b",D:\\\\c\n'
+    assert read(tmp_path, SPARK_NAME, data) == [r"D:\\c"]
+
+
+@pytest.mark.parametrize("code", [r'print("a \"b\" \\")', r"say \"hi\"", r"C:\\a, b" + "\\"])
+def test_code_in_ordinary_csv_is_read_as_it_is(tmp_path, code):
     data = pandas.DataFrame({"text": [code]}).to_csv().encode()
     assert read(tmp_path, "in.csv", data) == [code]
     assert notices(tmp_path / "out") == []
@@ -100,10 +104,23 @@ def test_records_reach_through_lists_and_a_missing_key_is_named(tmp_path, name):
     assert read(tmp_path, f"in.{name}", data, records="data.parts") == TEXTS
 
 
-def test_records_beside_a_text_of_the_file_itself_get_a_notice(tmp_path):
-    data = json.dumps({"text": "About", "data": ROWS}).encode()
-    assert read(tmp_path, "in.json", data) == ["About"]
-    assert "under 'data', set records" in notices(tmp_path / "out")[0]
+@pytest.mark.parametrize("name", ["json", "pkl"])
+@pytest.mark.parametrize(
+    ("rest", "key"),
+    [({"data": ROWS, "tags": [{"a": 1}] * 9}, "data"), ({"all": {"docs": ROWS}}, "all.docs")],
+)
+def test_records_beside_a_text_of_the_file_itself_ask_which_is_meant(tmp_path, name, rest, key):
+    whole, again = {"text": "About", **rest}, {"overwrite": True}
+    data = pickle.dumps(whole) if name == "pkl" else json.dumps(whole).encode()
+    with pytest.raises(TokenmillError, match=f"under '{key}', set records .* set records to '.'"):
+        read(tmp_path, f"in.{name}", data)
+    assert read(tmp_path, f"in.{name}", data, records=key) == TEXTS
+    assert read(tmp_path, f"in.{name}", data, again, records=".") == ["About"]
+
+
+def test_an_object_that_lists_other_things_is_one_row(tmp_path):
+    data = json.dumps({"id": 1, "text": "About", "authors": [{"id": 2}]}).encode()
+    assert read(tmp_path, "in.json", data, {"metadata": ["id"]}) == ["About"]
 
 
 def test_no_truncation_passes_with_records(tmp_path):

@@ -257,16 +257,16 @@ class Segment:
 
 def key_of_records(row: Row) -> str | None:
     """The dotted key of the longest list of objects in this row, if it has any."""
-    lists = dict(_lists_of_objects(row, depth=3))
-    return max(lists, key=lists.__getitem__, default=None)
+    lengths = {key: len(objects) for key, objects in lists_of_objects(row)}
+    return max(lengths, key=lengths.__getitem__, default=None)
 
 
-def _lists_of_objects(row: Row, depth: int) -> Iterator[tuple[str, int]]:
+def lists_of_objects(row: Row, depth: int = 3) -> Iterator[tuple[str, list[Row]]]:
     for key, cell in row.items():
         if isinstance(cell, list) and cell and isinstance(cell[0], dict):
-            yield str(key), len(cell)
+            yield str(key), cell
         elif isinstance(cell, dict) and depth > 1:
-            yield from ((f"{key}.{inner}", n) for inner, n in _lists_of_objects(cell, depth - 1))
+            yield from ((f"{key}.{at}", found) for at, found in lists_of_objects(cell, depth - 1))
 
 
 def _names_in(rows: Sequence[Row]) -> set[str]:

@@ -13,16 +13,16 @@ from tokenmill.sources.compression import damaged_file
 from tokenmill.sources.formats import characters
 from tokenmill.sources.formats.jsonl import LENIENT, problem_of
 from tokenmill.sources.formats.records import (
+    WHOLE_OBJECT,
     Bad,
-    Notice,
     Record,
     as_row,
+    check_is_one_row,
     if_utf8,
     no_records,
     read_records,
     rows_of_table,
 )
-from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment, key_of_records
 from tokenmill.wording import excerpt
 
@@ -36,14 +36,11 @@ def read_json(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
 
 
 def _records(scanner: "_Scanner", reading: Reading) -> Iterator[Record]:
-    number, key = 0, reading.rules.records
-    for item, size, is_utf8 in _records_of_all(scanner, key) if key else _items(scanner):
-        if isinstance(item, Notice):
-            yield number, item, 0
-            continue
+    key = reading.rules.records
+    items = _records_of_all(scanner, key) if key and key != WHOLE_OBJECT else _items(scanner)
+    for number, (item, size, is_utf8) in enumerate(items):
         row = as_row(item)
         yield number, row if is_utf8 or isinstance(row, Bad) else if_utf8(row, reading), size
-        number += 1
 
 
 def _items(scanner: "_Scanner") -> Iterator[_Item]:
@@ -57,7 +54,7 @@ def _items(scanner: "_Scanner") -> Iterator[_Item]:
         if rows[0] is first and size > (most := scanner.reading.rules.max_parsed_bytes):
             raise _too_long(scanner.reading.path, most, first)
         if rows[0] is first and not scanner.peek():
-            yield from _unread_records(first, scanner.reading.rules)
+            check_is_one_row(first, scanner.reading)
         yield from ((row, size // len(rows), is_utf8) for row in rows)
         while scanner.peek():
             yield scanner.value()
@@ -67,15 +64,6 @@ def _too_long(place: str, most_bytes: int, value: Any = None) -> TokenmillError:
     key = key_of_records(value) if isinstance(value, dict) else None
     advice = records_advice(key) if key else "If it lists the rows under a key, set records to it."
     return TokenmillError(f"{place}: {characters.too_long('value', most_bytes)}. {advice}")
-
-
-def _unread_records(whole: Any, rules: ReadRules) -> Iterator[_Item]:
-    """A notice, if a file's only row lists objects that have a column in use, as it does itself."""
-    if not isinstance(whole, dict) or rules.function or not rules.columns:
-        return
-    key = key_of_records(whole)
-    if key in whole and key not in rules.columns and rules.columns_among(whole[key][0]):
-        yield Notice(f"The whole file is read as one row. {records_advice(str(key))}"), 0, True
 
 
 def _records_of_all(scanner: "_Scanner", key: str) -> Iterator[_Item]:

@@ -11,8 +11,10 @@ from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file, decompressed_pieces
 from tokenmill.sources.formats.records import (
     LISTS,
+    WHOLE_OBJECT,
     Record,
     as_row,
+    check_is_one_row,
     no_records,
     read_records,
     rows_of_table,
@@ -32,8 +34,10 @@ def _records(stream: BinaryIO, reading: Reading) -> Iterator[Record]:
     while file.peek(1):
         loaded = _load(file, reading)
         is_alone = number == 0 and not file.peek(1)
-        key = reading.rules.records
+        key = None if reading.rules.records == WHOLE_OBJECT else reading.rules.records
         items = list(_under(loaded, key, reading)) if key else _items(loaded, reading, is_alone)
+        if is_alone and len(items) == 1 and items[0] is loaded:
+            check_is_one_row(loaded, reading)
         size, start = (file.tell() - start) // max(len(items), 1) + 1, file.tell()
         for item in items:
             is_object = not isinstance(item, (Mapping, *LISTS)) and hasattr(item, "__dict__")

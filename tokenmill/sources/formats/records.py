@@ -6,14 +6,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tokenmill.batch import records_advice
 from tokenmill.cells import repaired
 from tokenmill.errors import TokenmillError
+from tokenmill.fields import respellings
 from tokenmill.sources.compression import DamagedFileError
 from tokenmill.sources.formats.characters import NOT_UTF8
-from tokenmill.sources.segment import Reading, Row, Segment
+from tokenmill.sources.segment import Reading, Row, Segment, lists_of_objects
 from tokenmill.wording import excerpt, listing
 
 LISTS = (list, tuple, np.ndarray)
+WHOLE_OBJECT = "."  # As `records`, it says that an object is one row, whatever it lists.
 _BYTES_AT_A_TIME = 1 << 20
 
 
@@ -140,6 +143,23 @@ def rows_of_table(item: Any, reading: Reading, is_likely: bool = False) -> list[
     return [
         dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
     ] or [{}]
+
+
+def check_is_one_row(whole: Any, reading: Reading) -> None:
+    """Refuse a file's only object if both it and the objects that it lists could be the rows."""
+    rules = reading.rules
+    if not isinstance(whole, Mapping) or rules.records or rules.function or not rules.required:
+        return
+
+    def could_be_row(row: Row) -> bool:
+        return not rules.lacking({*row, *respellings(rules.columns or (), row)})
+
+    for key, objects in lists_of_objects(whole) if could_be_row(whole) else ():
+        if not rules.columns_among([key, key.partition(".")[0]]) and could_be_row(objects[0]):
+            raise TokenmillError(
+                f"{reading.path} holds one object, which lists others that have the columns in use "
+                f"too. {records_advice(key)} If it is one row, set records to '{WHOLE_OBJECT}'."
+            )
 
 
 def no_records(item: Any, key: str) -> Bad:
