@@ -208,7 +208,7 @@ def test_a_page_that_the_crawler_cut_is_kept_marked_and_counted(tmp_path):
         ("<p>whole", False),
     ]
     assert account.changes == {"replaced_characters": 1, "truncated_pages": 2}
-    source = {"path": tmp_path / "a.warc", "where": {"truncated": False}}
+    source = {"path": tmp_path / "a.warc", "text": "{html}", "where": {"truncated": False}}
     assert texts_of(tmp_path / "out", source, metadata=["url", "date"]) == ["<p>whole"]
 
 
@@ -252,10 +252,18 @@ def test_batches_are_the_same_on_any_workers_and_limit_counts_pages(tmp_path):
     assert texts_of(tmp_path / "out", source) == texts[:2]
 
 
-def test_raw_html_gets_a_notice_unless_it_is_extracted(tmp_path):
+def test_raw_html_is_refused_unless_it_is_extracted_or_asked_for(tmp_path):
     path = write_crawl(tmp_path / "a.warc.gz", crawl_records(TEXTS))
-    assert texts_of(tmp_path / "raw", path) == list(map(page_of, TEXTS))
-    assert "Add clean: [extract_html]" in str(notices(tmp_path / "raw"))
+    for source in (path, {"path": path, "text": "{url} {text}", "clean": ["mask_pii"]}):
+        with pytest.raises(UsageError, match=r"add clean: \[extract_html\] .* text: .\{html\}"):
+            build(tmp_path / "raw", source)
+    assert not (tmp_path / "raw").exists()
+    assert texts_of(tmp_path / "raw", {"path": path, "text": "{html}"}) == list(map(page_of, TEXTS))
+    assert not notices(tmp_path / "raw")
+    mapped = {"path": path, "map": lambda row: row["text"][:9]}
+    assert texts_of(tmp_path / "mapped", mapped) == ["<!DOCTYPE"] * 3
+    stepped = texts_of(tmp_path / "stepped", path, clean=[lambda batch: batch])
+    assert stepped == list(map(page_of, TEXTS))
     assert texts_of(tmp_path / "text", path, clean=["extract_html"]) == TEXTS
     assert not notices(tmp_path / "text")
     assert not notices(build(tmp_path / "urls", {"path": path, "text": "{url} {date}"}))
@@ -263,6 +271,7 @@ def test_raw_html_gets_a_notice_unless_it_is_extracted(tmp_path):
 
 def test_a_raised_bound_takes_in_the_large_pages_and_never_mixes_with_old_work(tmp_path):
     path = write_crawl(tmp_path / "a.warc", [response(b"<p>small"), response(BODY)])
+    path = {"path": path, "text": "{html}"}
     assert texts_of(tmp_path / "out", path, max_document_bytes=100) == ["<p>small"]
     assert "To take them in, raise it" in str(notices(tmp_path / "out"))
     build(tmp_path / "out", path, eos=False, max_document_bytes=1000)
@@ -271,12 +280,28 @@ def test_a_raised_bound_takes_in_the_large_pages_and_never_mixes_with_old_work(t
     assert ledger(fresh)["documents"] == 2
 
 
-def test_the_other_kind_of_archive_is_pointed_out(tmp_path):
-    records = [record("conversion", b"text"), response(BODY)]
-    path = write_crawl(tmp_path / "a.warc", records)
-    assert "set format to wet" in str(notices(build(tmp_path / "warc", path)))
-    assert texts_of(tmp_path / "wet", {"path": path, "format": "wet"}) == ["text"]
-    assert "set format to warc" in str(notices(tmp_path / "wet"))
+def test_the_other_kind_of_archive_is_refused(tmp_path):
+    texts = write_crawl(tmp_path / "a.warc", [record("conversion", b"text")])
+    pages = write_crawl(tmp_path / "b.wet", [response(BODY)])
+    both = write_crawl(tmp_path / "c.wet", [record("conversion", b"both"), response(BODY)])
+    with pytest.raises(TokenmillError, match=r"a\.warc holds only text .* set format to wet"):
+        build(tmp_path / "out", texts, clean=["extract_html"])
+    with pytest.raises(TokenmillError, match=r"b\.wet holds only the .* set format to warc"):
+        build(tmp_path / "out", {"path": [pages, both]})
+    assert texts_of(tmp_path / "wet", {"path": [texts, both], "format": "wet"}) == ["text", "both"]
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        record("revisit", b"")[:-2],  # Heritrix's
+        record("request", b"GET /\r")[:-5] + b"\r\n\r\n",  # wget's
+    ],
+    ids=count(),
+)
+def test_the_record_endings_of_real_crawlers_may_end_a_file(tmp_path, last):
+    rows, account = read_all(write_crawl(tmp_path / "a.warc.gz", [last, response(BODY), last]))
+    assert ([row["text"] for row in rows], account.rows_read) == ([HTML], 3)
 
 
 def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple, cast
 
 from fastwarc.warc import ArchiveIterator, HeaderMap
 
+from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import damaged_file, decompressed_pieces
 from tokenmill.sources.crawls import RAW_HTML_NOTICE
 from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page, text_of
@@ -35,7 +36,7 @@ _PageOf = Callable[[bytes, HeaderMap, ReadRules], Page | Dropped]
 
 def read_warc(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
     pages: dict[str, _PageOf] = {"response": response_page, "resource": resource_page}
-    hint = {"conversion": "It holds text that is extracted already. To read it, set format to wet."}
+    hint = {"conversion": "only text that is extracted already. To read it, set format to wet"}
     uses_text = reading.rules.columns_among(["text"])
     for segment in read_records(_rows(stream, reading, pages, hint), stream, reading, "record"):
         if uses_text and any(len(rows) for rows, _ in segment.tables):
@@ -44,7 +45,7 @@ def read_warc(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
 
 
 def read_wet(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
-    hint = {"response": "It holds the responses of web servers. To read them, set format to warc."}
+    hint = {"response": "only the responses of web servers. To read them, set format to warc"}
     rows = _rows(stream, reading, {"conversion": _converted_page}, hint)
     return read_records(rows, stream, reading, "record")
 
@@ -56,11 +57,13 @@ def _converted_page(block: bytes, _: HeaderMap, rules: ReadRules) -> Page:
 def _rows(
     stream: BinaryIO, reading: Reading, pages: dict[str, _PageOf], hints: dict[str, str]
 ) -> Iterator[Record]:
-    rules = reading.rules
+    rules, types = reading.rules, set[str]()
+    # Naming the column `html` says that the tags are meant. No other row pays for a second copy.
+    gives_html = "response" in pages and "html" in (rules.stored_columns or ())
     for number, record in enumerate(_whole_records(stream, reading)):
         headers, size = record.headers, record.size + _USUAL_HEADER_BYTES
+        types.add(record.type)
         if record.type not in pages:
-            yield from [(number, Notice(hints[record.type]), 0)] if record.type in hints else []
             yield number, Dropped(f"warc.{record.type}_record"), size
             continue
         page = pages[record.type](record.block, headers, rules)
@@ -80,9 +83,11 @@ def _rows(
         # The first version of the standard, which wget follows, puts brackets around a URL.
         url = (headers.get("WARC-Target-URI") or "").removeprefix("<").removesuffix(">")
         row = {"text": page.text, "url": url, "date": headers.get("WARC-Date"), "truncated": is_cut}
-        yield number, row, size
+        yield number, row | {"html": page.text} if gives_html else row, size
         yield number, Change("replaced_characters", page.replaced), 0
         yield number, Change("truncated_pages", is_cut), 0
+    for other in types.intersection(hints) if types.isdisjoint(pages) else ():
+        raise TokenmillError(f"{reading.path} holds {hints[other]}.")
 
 
 def _size_notice(rules: ReadRules) -> Notice:
@@ -95,7 +100,7 @@ def _size_notice(rules: ReadRules) -> Notice:
 def _whole_records(stream: BinaryIO, reading: Reading) -> Iterator[_WarcRecord]:
     """Raise at the first record that is not whole. fastwarc takes any cut for the file's end."""
     feed = _Feed(decompressed_pieces(stream, reading.path))
-    most, count, ending = reading.rules.max_document_bytes + _MOST_HEADER_BYTES, 0, b""
+    most, count, endings = reading.rules.max_document_bytes + _MOST_HEADER_BYTES, 0, list[bytes]()
     try:
         for record in ArchiveIterator(
             cast(BinaryIO, feed),
@@ -111,16 +116,25 @@ def _whole_records(stream: BinaryIO, reading: Reading) -> Iterator[_WarcRecord]:
                 raise feed.failure(reading, f"{_TRUNCATED} inside record {count + 1:,}")
             if not (record.headers.get("Content-Length") or "").isdecimal():
                 raise feed.failure(reading, f"the header of record {count + 1:,} is cut or corrupt")
-            ending = (_BLANK_LINE + block[-16:] if len(block) == size else b"")[-16:] + _BLANK_LINE
+            endings = _endings(block) if len(block) == size else [_BLANK_LINE]
             yield _WarcRecord(str(record.record_type), record.headers, block, size)
             count += 1
     except OSError as error:
         cause = f"there is no whole WARC header where record {count + 1:,} should start ({error})"
         raise feed.failure(reading, cause) from None
-    if feed.error or ending not in feed.tail or not count:
+    if feed.error or not any(ending in feed.tail for ending in endings):
         raise feed.failure(
             reading, f"{_TRUNCATED} after record {count:,}" if count else "it is empty"
         )
+
+
+def _endings(block: bytes) -> list[bytes]:
+    """Give the ways in which a file may end after this block.
+
+    Heritrix closes an empty block with one line end, and wget has counted one byte too many.
+    """
+    last = (_BLANK_LINE + block[-16:])[-16:]
+    return [last + _BLANK_LINE, last.removesuffix(b"\r") + (_BLANK_LINE if block else b"\r\n")]
 
 
 class _Feed:
