@@ -41,6 +41,7 @@ from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, compared
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import located
 from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.sources.crawls import refuse_raw_pages
 from tokenmill.sources.parent import Parent
 from tokenmill.sources.source import PinnedSource, pin_parent, pin_source
 from tokenmill.sources.units import plan_units
@@ -109,6 +110,8 @@ def _plan_job(
         formatter, encoder = formatters[number], encoding.encoder
         pinned = _pin(recipe, settings, source, formatter, encoder, scratch, parents.get(number))
         check_text_survives(pinned, workspace, settings)
+        if pinned.rules.columns_among(["text"]) and not _may_extract(source, cleaners[number]):
+            refuse_raw_pages((file.info.path for file in pinned.files), pinned.rules.format)
         warn_of_held_out_files(pinned)
         warn_of_doubtful_ids(pinned, formatter, encoder)
         pinned = with_recorded_files(pinned, number, earlier) if as_built and earlier else pinned
@@ -158,6 +161,12 @@ def _formatter(name: str, derivation: Derivation, number: int, cleaner: Cleaner)
     formatter = settings.sources[number].formatter(settings.keep, takes_text, metadata)
     _check_text(name, settings, number, formatter, cleaner)
     return formatter
+
+
+def _may_extract(source: Source, cleaner: Cleaner) -> bool:
+    """Tell whether anything could turn this source's HTML into text."""
+    steps = {each.name for each in cleaner.steps}
+    return source.map is not None or not steps.isdisjoint({"extract_html", "function"})
 
 
 def _splitter(name: str, derivation: Derivation, seed: int) -> Splitter | None:
