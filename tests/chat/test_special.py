@@ -1,6 +1,7 @@
 """`special_tokens`: which spellings become control tokens, and which never can."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.chat.shown import shown, turns
-from tests.support.datasets import build, contents, documents, notices, write_jsonl
+from tests.support.datasets import build, documents, notices, write_jsonl
 from tests.support.manual import example
 from tests.tokenizing.byte_tokenizer import CONFIG, END, FREE, OVER, START, definition, save, token
 from tokenmill import TokenmillError
@@ -23,7 +24,7 @@ BY_HAND = {"prompt": "<s>{q}<over>", "completion": "{a}</s>"}
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
-        (None, "<s>a</s><over><over>[b<s>c</s>⟨/s⟩]"),
+        (None, "⟨s⟩a</s><over>⟨over⟩[b<s>c⟨/s⟩]"),
         ([], "<s>a</s><over><over>[b<s>c</s>⟨/s⟩]"),
         ("template", "⟨s⟩a</s><over>⟨over⟩[b<s>c⟨/s⟩]"),
         (["<over>"], "<s>a</s>⟨over⟩⟨over⟩[b<s>c</s>⟨/s⟩]"),
@@ -32,17 +33,46 @@ BY_HAND = {"prompt": "<s>{q}<over>", "completion": "{a}</s>"}
 )
 def test_each_setting(tmp_path, setting, expected):
     assert shown(tmp_path, [ROW], BY_HAND | {"special_tokens": setting}) == [expected]
-    said = ["special_tokens: template" in each for each in notices(tmp_path / "out")]
-    assert said == [True] * (setting is None)
+    assert notices(tmp_path / "out") == []
 
 
-def test_the_setting_is_part_of_the_identity_unless_it_is_empty(tmp_path):
+@pytest.mark.parametrize("setting", ["all", []])
+def test_the_setting_is_part_of_the_identity(tmp_path, setting):
     shown(tmp_path, [ROW], BY_HAND)
-    before = contents(tmp_path / "out")
-    shown(tmp_path, tmp_path / "in.jsonl", BY_HAND | {"special_tokens": []}, overwrite=False)
-    assert contents(tmp_path / "out") == before
     with pytest.raises(TokenmillError, match="the rules of source 1"):
-        shown(tmp_path, [ROW], BY_HAND | {"special_tokens": "all"}, overwrite=False)
+        shown(tmp_path, [ROW], BY_HAND | {"special_tokens": setting}, overwrite=False)
+
+
+@pytest.mark.parametrize("setting", [None, "template"])
+def test_join_lists_is_the_recipes_own_text(tmp_path, setting):
+    rows = [{"a": ["x", None, "y <over> z", ["1", "2"]]}, {"a": "v"}]
+    source = {"text": "{a}", "join_lists": "<over>", "special_tokens": setting}
+    assert shown(tmp_path, rows, source) == ["x⟨over⟩y <over> z⟨over⟩1⟨over⟩2⟨/s⟩", "v⟨/s⟩"]
+
+
+def test_written_messages_are_the_recipes_own_text(tmp_path):
+    source = {"messages": turns("{q}", "{r}<over>{a}")}
+    rows = [{"q": "Is <s> a tag?", "r": "hm", "a": "Yes"}]
+    assert shown(tmp_path, rows, source) == ["user:Is <s> a tag?⟨/s⟩;assistant:[hm⟨over⟩Yes⟨/s⟩];"]
+    for column in ("q", "system"):
+        with pytest.raises(TokenmillError, match="the two cannot be told apart"):
+            shown(tmp_path, [rows[0] | {column: "a<over>b"}], source)
+
+
+@pytest.mark.parametrize(
+    ("source", "marker"),
+    [
+        ({"text": "<s><|user|>{a}"}, "<|user|>"),
+        ({"text": "<s>[INST] {a}"}, "[INST]"),
+        ({"text": "<s>{a}", "join_lists": "<ovr>"}, "<ovr>"),
+        ({"messages": turns("{a}", "<think>{a}")}, "<think>"),
+    ],
+)
+def test_a_marker_that_is_no_token_is_refused_where_template_is_stated(tmp_path, source, marker):
+    with pytest.raises(TokenmillError, match=re.escape(f"the recipe writes {marker!r}")):
+        shown(tmp_path, [{"a": "x"}], source | {"special_tokens": "template"})
+    (found,) = shown(tmp_path, [{"a": "x"}], source)
+    assert found.startswith("user:x" if "messages" in source else "⟨s⟩")
 
 
 def test_rendered_text_gets_no_second_bos_or_eos(tmp_path):
@@ -91,7 +121,7 @@ def test_a_step_may_change_the_text_unless_that_leaves_a_token_in_doubt(tmp_path
     steps = {"clean": [{"function": f"{tmp_path}/steps.py:cut"}], "dedup": True}
     found = shown(tmp_path, [{"a": "axb"}, {"a": "<over>"}], source, **steps)
     assert found == ["⟨s⟩ab⟨/s⟩", "⟨s⟩<over>⟨/s⟩"]
-    for cell in ("<oxver>", "x<over>"):
+    for cell in ("<xs>", "x<s>"):
         with pytest.raises(TokenmillError, match="cannot be told from the template's"):
             shown(tmp_path, [{"a": cell}], source, **steps)
 
@@ -99,7 +129,6 @@ def test_a_step_may_change_the_text_unless_that_leaves_a_token_in_doubt(tmp_path
 def test_messages_may_spell_only_the_listed_tokens(tmp_path):
     rows, source = [{"m": turns("<over><s>", "a<over>b")}], {"messages": "m"}
     assert shown(tmp_path, rows, source) == ["user:<over><s>⟨/s⟩;assistant:[a<over>b⟨/s⟩];"]
-    assert "special_tokens: a list" in notices(tmp_path / "out")[0]
     found = shown(tmp_path, rows, source | {"special_tokens": ["<over>"]})
     assert found == ["user:⟨over⟩<s>⟨/s⟩;assistant:[a⟨over⟩b⟨/s⟩];"]
 
@@ -110,7 +139,6 @@ def test_messages_may_spell_only_the_listed_tokens(tmp_path):
         ({"special_tokens": ["<ovr>"]}, "no special token '<ovr>'.*'<over>'"),
         ({"special_tokens": "<over>"}, "'all', 'template'"),
         ({"special_tokens": "all", "input_ids": "a"}, "goes with text"),
-        ({"special_tokens": "template", "messages": "a"}, "always real"),
     ],
     ids=json.dumps,
 )

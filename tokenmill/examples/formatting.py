@@ -22,19 +22,31 @@ from tokenmill.batch import (
 from tokenmill.cells import JSON, TEXT, plain_column, to_column, to_json_column, to_values
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.examples.conversation import Conversation
+from tokenmill.examples.groups import GROUP, group_column
 from tokenmill.examples.kinds import EXAMPLE_KEYS, KINDS, kind_with_keys
 from tokenmill.examples.kinds.chats import VARIABLES, json_column
 from tokenmill.examples.kinds.kind import Kind
 from tokenmill.examples.oversize import oversize_rows
-from tokenmill.examples.shapes import UNREAD_ADVICE, known_shape_error, with_unread_notices
-from tokenmill.examples.special import PIECES, SETTING, setting_column
+from tokenmill.examples.shapes import known_shape_error
+from tokenmill.examples.side_columns import (
+    SYSTEMS,
+    TEMPLATE_VARIABLES,
+    TOOLS,
+    check_fit_to_train,
+    filled_side_columns,
+    side_columns,
+    with_opening,
+)
+from tokenmill.examples.special import CHAT_DATA, PIECES, RECIPE_TEXTS, SETTING, constant_column
+from tokenmill.examples.spellings import check_separators
 from tokenmill.examples.structures import Structures
 from tokenmill.examples.template import Template
-from tokenmill.fields import USUAL_JOIN, Field
+from tokenmill.fields import USUAL_JOIN, Field, respellings
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
-from tokenmill.tokenizing.special import SpecialTokens
+from tokenmill.tokenizing.chat.messages import SYSTEM_ROLES
+from tokenmill.tokenizing.special import SpecialTokens, may_spell_tokens
 from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
@@ -56,16 +68,16 @@ class Formatter:
     fields: dict[str, Field]
     options: dict[str, Any]
     keep: tuple[Field, ...]
-    join_lists: str | None = None  # None is the usual join, with a notice where it looks wrong.
+    join_lists: str | None = None  # None is the usual join, which is refused where it looks wrong.
     as_json: bool = False
     conversation: Conversation | None = None  # It stands for the field `messages`.
-    special_tokens: SpecialTokens | None = (
-        None  # None is none, with a notice where text spells one.
-    )
+    special_tokens: SpecialTokens | None = None  # None is `template`, with other checks.
     variables: Field | None = None  # It holds each row's variables for the chat template.
     metadata: tuple[Field, ...] = ()
     is_default: bool = False  # whether no key said what the example is
     written: tuple[tuple[str, Any], ...] = ()  # its keys as a recipe gives them
+    side_columns: tuple[str, ...] = ()  # those that it looks for, though no key names them
+    group: Field | None = None  # the column that `split_by` names
 
     @classmethod
     def create(
@@ -74,7 +86,7 @@ class Formatter:
         join_lists: str | None = None,
         as_json: bool = False,
         special_tokens: Any = None,
-        template_variables: str | None = None,
+        template_variables: str | bool | None = None,
         metadata: Sequence[str] = (),
         **keys: Any,
     ) -> "Formatter":
@@ -107,7 +119,7 @@ class Formatter:
             _special_tokens(kind, special_tokens),
             _variables(kind, template_variables),
         )
-        return cls(
+        formatter = cls(
             kind,
             templates,
             fields,
@@ -124,8 +136,16 @@ class Formatter:
                 *sorted(written.items()),
                 ("special_tokens", special),
                 ("template_variables", template_variables),
+                *([("tools", False)] if keys.get("tools") is False else []),
             ),
         )
+        # What a key states, also as false, takes the place of the column that is usual for it.
+        stated = [TOOLS] if keys.get("tools") is not None else []
+        stated += [TEMPLATE_VARIABLES] if template_variables is not None else []
+        messages = keys["messages"] if is_joined else ()
+        stated += SYSTEMS if any(map(_is_written_system, messages)) else ()
+        named = [name for field in formatter._example_fields for name in field.columns]
+        return replace(formatter, side_columns=side_columns(kind, [*named, *stated]))
 
     @property
     def identity(self) -> object:
@@ -133,8 +153,9 @@ class Formatter:
         added = {
             "messages": self.conversation and self.conversation.identity,
             "metadata": sorted({field.name for field in self.metadata}),
-            "special_tokens": self.special_tokens,
             "template_variables": self.variables and self.variables.identity,
+            "side_columns": self.side_columns,
+            "split_by": self.group and self.group.identity,
         }
         return {
             "shape": self.kind.name,
@@ -144,15 +165,20 @@ class Formatter:
             "train_on": "all",
             **self.options,
             **join,
+            **({} if self.special_tokens is None else {"special_tokens": self.special_tokens}),
             **{key: value for key, value in added.items() if value},
         }
 
     @property
     def shown(self) -> dict[str, object]:
-        return {"kind": self.kind.name, "columns": ", ".join(self.columns), **self.options}
+        return {"kind": self.kind.name, "columns": ", ".join(self._named_columns), **self.options}
 
     @property
     def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self._named_columns, *self.side_columns]))
+
+    @property
+    def _named_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for field in self._all_fields for name in field.columns))
 
     @property
@@ -162,16 +188,24 @@ class Formatter:
 
     @property
     def _all_fields(self) -> list[Field]:
-        fields = [field for template in self.templates.values() for field in template.fields]
-        fields += self.conversation.fields if self.conversation else []
-        fields += [*self.fields.values(), *filter(None, [self.variables])]
-        return [*fields, *self.keep, *self.metadata]
+        return [*self._example_fields, *self.keep, *self.metadata, *filter(None, [self.group])]
 
     @property
-    def watched(self) -> tuple[str, ...]:
-        """The columns that it does not read, though they usually belong to a conversation."""
-        names = UNREAD_ADVICE if self.kind.uses_chat_template else ()
-        return tuple(name for name in names if name not in self.columns)
+    def _example_fields(self) -> list[Field]:
+        fields = [field for template in self.templates.values() for field in template.fields]
+        fields += self.conversation.fields if self.conversation else []
+        return [*fields, *self.fields.values(), *filter(None, [self.variables])]
+
+    @property
+    def recipe_texts(self) -> list[str]:
+        """The texts that the recipe itself puts into examples, if they may spell control tokens."""
+        written = self.conversation.templates if self.conversation else self.templates.values()
+        texts = [text for template in written for text in template.literals]
+        texts += [self.join_lists] if self.join_lists and written else []
+        is_stated = self.special_tokens == "template"
+        return sorted({text for text in texts if text and (is_stated or may_spell_tokens(text))})
+
+    watched = ()
 
     @property
     def is_text(self) -> bool:
@@ -186,32 +220,21 @@ class Formatter:
             _check_has_text(self.templates["text"], batch)
         if (template := self.templates.get("text")) and len(template.fields) == 1:
             batch = without_blank_lines(batch, template.fields[0].name)
-        batch = with_unread_notices(batch, self.watched)
+        for name, others in respellings(self._named_columns, batch.rows.schema.names).items():
+            batch = batch.with_column(name, batch.rows[min(others)])  # `Read` alone renames none.
+        beside = filled_side_columns(batch, self.side_columns)
+        check_fit_to_train(batch, beside)
         columns, causes = _kept_columns(batch, self.keep)
-        needed, structures = [], Structures(self.join_lists, self.as_json)
-        for name, template in self.templates.items():
-            columns[name], filled = template.render(batch, causes, structures.as_text)
-            needed += [] if name in self.kind.may_be_empty else [filled]
-        structures.check(batch, self.templates)
-        rows, fields, options = batch, self.fields, self.options
-        if self.conversation:
-            only_last = options.get("train_on") == "last"
-            joined = self.conversation.render(batch, causes, structures.as_text, only_last)
-            needed.append(pc.not_equal(joined, ""))
-            options = options | {"train_on": "all"} if only_last else options  # Weights say it now.
-            structures.check_written(batch)
-            rows, fields = batch.with_column(_JOINED.name, joined), {"messages": _JOINED, **fields}
-        if self.kind.pick:
-            picked, filled = self.kind.pick(rows, fields, options, causes)
-            columns, needed = columns | picked, [*needed, filled]
-        if self.variables:
-            columns[VARIABLES] = json_column(self.variables, batch, causes)
-        if self.special_tokens is not None:
-            columns[SETTING] = setting_column(self.special_tokens, len(batch))
-        for name, template in self.templates.items() if self.special_tokens == "template" else ():
-            columns[PIECES + name] = template.pieces(batch, structures.as_text)
+        example, needed = self._example(batch, beside, causes)
+        if "text" in example and self.special_tokens is None and not self.recipe_texts:
+            check_separators(batch, example["text"])
+        columns |= example
         texts = [column for column in columns.values() if column.type == TEXT]
         columns |= {METADATA + own.name: _metadata(batch, own, causes) for own in self.metadata}
+        columns |= self._for_special_tokens(batch, beside)
+        if self.group:
+            self.group.check_present(batch)
+            columns[GROUP] = group_column(self.group.array(batch))
         most = batch.origin.max_document_bytes
         if texts and (oversize := oversize_rows(texts, most)):
             span, _ = batch.origin.span_of(int(row_numbers(batch)[min(oversize)]))
@@ -220,6 +243,56 @@ class Formatter:
         # Dropped rows are of more use to their owner as they were read.
         dropped = None if batch.dropped is None else _usable(batch, causes, needed).dropped
         return replace(examples, kind=self.kind.name, dropped=dropped)
+
+    def _example(
+        self, batch: Batch, beside: dict[str, Field], causes: dict[int, str]
+    ) -> tuple[dict[str, pa.Array], list[pa.Array]]:
+        """Give the example's columns, and for each thing that it needs, the rows that have it."""
+        columns, needed = {}, []
+        structures = Structures(self.join_lists, self.as_json)
+        for name, template in self.templates.items():
+            columns[name], filled = template.render(batch, causes, structures.as_text)
+            needed.append(template.is_asked(batch) if name in self.kind.may_be_empty else filled)
+        structures.check(batch, self.templates)
+        rows, options = batch, self.options
+        fields = self.fields | ({"tools": beside[TOOLS]} if TOOLS in beside else {})
+        only_last = options.get("train_on") == "last"
+        if self.conversation:
+            joined = self.conversation.render(batch, causes, structures.as_text, only_last)
+            needed.append(pc.not_equal(joined, ""))
+            options = options | {"train_on": "all"} if only_last else options  # Weights say it now.
+            structures.check_written(batch)
+            rows, fields = batch.with_column(_JOINED.name, joined), {"messages": _JOINED, **fields}
+        if self.kind.pick:
+            picked, filled = self.kind.pick(rows, fields, options, causes)
+            columns, needed = columns | picked, [*needed, filled]
+        if self.kind.uses_chat_template:
+            columns["messages"] = with_opening(
+                columns["messages"], batch, beside, causes, structures.as_text, not only_last
+            )
+        if variables := self.variables or beside.get(TEMPLATE_VARIABLES):
+            columns[VARIABLES] = json_column(variables, batch, causes)
+        return columns, needed
+
+    def _for_special_tokens(self, batch: Batch, beside: dict[str, Field]) -> dict[str, pa.Array]:
+        """Give the columns by which Tokenize tells the recipe's control tokens from the data's."""
+        setting, recipe_texts = self.special_tokens, self.recipe_texts
+        columns = {} if setting is None else {SETTING: constant_column(setting, len(batch))}
+        if setting not in (None, "template") or not recipe_texts:
+            return columns
+        columns[RECIPE_TEXTS] = constant_column(recipe_texts, len(batch))
+        if self.kind.uses_chat_template:
+            cells = [field.texts(batch, {}) for field in (*self._example_fields, *beside.values())]
+            nothing = pa.repeat(pa.scalar("", TEXT), len(batch))
+            data = pc.binary_join_element_wise(nothing, *cells, pa.scalar("", TEXT))
+            return columns | {CHAT_DATA: data}
+        join = USUAL_JOIN if self.join_lists is None else self.join_lists
+        pieces = {PIECES + name: each.pieces(batch, join) for name, each in self.templates.items()}
+        return columns | pieces
+
+
+def _is_written_system(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and entry["role"].lower() in SYSTEM_ROLES
 
 
 def _fields(key: str, names: Sequence[str]) -> tuple[Field, ...]:
@@ -234,16 +307,11 @@ def _special_tokens(kind: Kind, given: Any) -> SpecialTokens | None:
     setting: SpecialTokens = convert(given, SpecialTokens, "special_tokens")  # type: ignore[arg-type]
     if not kind.templates and not kind.uses_chat_template:
         raise UsageError("special_tokens goes with text, and this source has none.")
-    if setting == "template" and kind.uses_chat_template:
-        raise UsageError(
-            "With messages, the chat template's own tokens are always real. Give special_tokens a "
-            "list of those that the messages may spell, or leave it out."
-        )
     return sorted(set(setting)) if isinstance(setting, list) else setting
 
 
-def _variables(kind: Kind, column: str | None) -> Field | None:
-    if column is None:
+def _variables(kind: Kind, column: str | bool | None) -> Field | None:
+    if column is None or column is False:
         return None
     if not kind.uses_chat_template:
         raise UsageError("template_variables goes with messages.")

@@ -1,49 +1,20 @@
-"""Know the usual shapes of post-training data, to say which keys read what a recipe leaves out."""
+"""Know the usual shapes of post-training data, to say which keys read a file without `text`."""
 
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tokenmill.batch import Batch, opening_spans, with_notice
+from tokenmill.batch import Batch, opening_spans
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.structures import as_entry, is_message
+from tokenmill.examples.template import QUESTIONS
 from tokenmill.tokenizing.chat.messages import is_reply
 from tokenmill.wording import listing
 
 _Row = Mapping[str, Any]
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 _REPLIES = ("completion", "output", "response", "answer", "solution")
-_SYSTEMS = ("system", "system_prompt")
-_KEYS_OF_COLUMNS = {"tools": "tools", "chat_template_kwargs": "template_variables"}
-
-# What to do about each column that lies beside conversations, and that a recipe does not name.
-UNREAD_ADVICE = {
-    **{
-        name: "To use it, make messages a list that starts with "
-        f'{{role: system, content: "{{{name}?}}"}}.'
-        for name in _SYSTEMS
-    },
-    "history": "To use it, make messages a list that has history before the question.",
-    **{
-        name: f"To use it, give the source {key}: {name}." for name, key in _KEYS_OF_COLUMNS.items()
-    },
-    **dict.fromkeys(
-        ("image", "images", "videos", "audios"),
-        "Only text is encoded, so a reply may be about something that the model never sees. Leave "
-        "such rows out, if that is not meant.",
-    ),
-}
-
-
-def with_unread_notices(batch: Batch, watched: Collection[str]) -> Batch:
-    for name in watched:
-        files = [span.name for span in batch.origin.spans if name in span.unread]
-        if files or (name in batch.rows.schema.names and any(batch.values(name))):
-            notice = f"The column {name!r} is not read. {UNREAD_ADVICE[name]}"
-            batch = with_notice(batch, notice, next(iter(files), None))
-    return batch
 
 
 def known_shape_error(batch: Batch) -> TokenmillError | None:
@@ -82,24 +53,22 @@ def _holds_messages(cell: Any) -> bool:
 
 def _source_lines(row: _Row) -> list[str]:
     chat = next((name for name in _CHATS if _holds_messages(row.get(name))), None)
-    prompt, reply = (next((n for n in names if row.get(n)), None) for names in (_PROMPTS, _REPLIES))
+    prompt, reply = (next(filter(row.get, names), None) for names in (QUESTIONS, _REPLIES))
     if "chosen" in row and "rejected" in row:
         return _preference_lines(row, prompt or chat)
-    if "label" in row or "kto_tag" in row:
-        return []  # Such rows may hold bad answers, which must not be trained as good ones.
     if chat:
         is_usual = isinstance(row[chat], list) and is_message(row[chat][0])
-        return _chat_lines(row, [chat], needs_list=not is_usual)
+        return _chat_lines([chat], needs_list=not is_usual)
     if prompt is None:
         return []
     is_chat = _holds_messages(row[prompt])
     if reply is None or (is_chat and reply in ("answer", "solution")):
-        keys = _chat_lines(row, [prompt]) if is_chat else ['prompt: "{prompt}"']
+        keys = _chat_lines([prompt]) if is_chat else ['prompt: "{prompt}"']
         return [*keys, "train_on: none"] if prompt == "prompt" else []
     if (prompt, reply) == ("prompt", "completion") and not (is_chat or _holds_messages(row[reply])):
         return ['prompt: "{prompt}"', 'completion: "{completion}"']
     entries = [_question(row, prompt), as_entry(reply, row[reply], "assistant")]
-    return _chat_lines(row, entries) + ["train_on: last"] * is_chat
+    return _chat_lines(entries) + ["train_on: last"] * is_chat
 
 
 def _preference_lines(row: _Row, prompt: str | None) -> list[str]:
@@ -108,7 +77,7 @@ def _preference_lines(row: _Row, prompt: str | None) -> list[str]:
         return [f'{name}: "{{{name}}}"' for name in (prompt, "chosen", "rejected") if name]
     is_whole = isinstance(chosen, list) and _holds_messages(chosen) and not is_reply(chosen[0])
     entries = [] if is_whole or prompt is None else [_question(row, prompt)]
-    return [*_chat_lines(row, entries), "chosen: chosen", "rejected: rejected"]
+    return [*_chat_lines(entries), "chosen: chosen", "rejected: rejected"]
 
 
 def _question(row: _Row, prompt: str) -> str:
@@ -118,13 +87,7 @@ def _question(row: _Row, prompt: str) -> str:
     return as_entry(prompt, row[prompt], "user")
 
 
-def _chat_lines(row: _Row, entries: list[str], needs_list: bool = False) -> list[str]:
-    systems = [f'{{role: system, content: "{{{name}?}}"}}' for name in _SYSTEMS if name in row]
-    entries = entries and [*systems[:1], *["history?"] * ("history" in row), *entries]
+def _chat_lines(entries: list[str], needs_list: bool = False) -> list[str]:
     if len(entries) == 1 and entries[0].isidentifier() and not needs_list:
-        lines = [f"messages: {entries[0]}"]
-    else:
-        lines = (
-            ["messages:", *(f"  - {entry}" for entry in entries)] if entries else ["messages: []"]
-        )
-    return lines + [f"{key}: {name}" for name, key in _KEYS_OF_COLUMNS.items() if name in row]
+        return [f"messages: {entries[0]}"]
+    return ["messages:", *(f"  - {entry}" for entry in entries)] if entries else ["messages: []"]

@@ -1,74 +1,70 @@
 """Carry a source's `special_tokens` from Format to Tokenize, in columns that steps pass on."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tokenmill.batch import Batch, reject, row_numbers, with_notice
+from tokenmill.batch import Batch, reject
 from tokenmill.cells import TEXT
 from tokenmill.examples.kinds.kind import Kind
+from tokenmill.examples.spellings import check_spellings
+from tokenmill.tokenizing.chat.controls import any_of
 from tokenmill.tokenizing.encoder import Encoder
-from tokenmill.tokenizing.special import SpecialTokens, chosen_tokens, revealer, spellings
+from tokenmill.tokenizing.special import chosen_tokens, revealer
 
 SETTING = "__special_tokens__"
+RECIPE_TEXTS = "__recipe_texts__"
 PIECES = "__pieces__"  # It starts the name of a column with a template's own texts and its cells.
-# Looking at all text for a notice would slow every job. What a format writes is in every row.
-_SAMPLED_CHARACTERS, _SAMPLED_ROWS = 1 << 16, 256
+CHAT_DATA = "__chat_data__"  # It holds all that a chat takes from its row.
 _IN_DOUBT = "a step changed the text, and its control tokens cannot be told from the template's"
+_IN_BOTH = (
+    "its data spells a control token that the recipe's written messages hold too, and the two "
+    "cannot be told apart"
+)
 
 
-def setting_column(setting: SpecialTokens, rows: int) -> pa.Array:
-    return pa.repeat(json.dumps(setting), rows)
+def constant_column(value: object, rows: int) -> pa.Array:
+    """Give each row this value as JSON, which is held only once."""
+    indexes = pa.repeat(pa.scalar(0, pa.int8()), rows)
+    return pa.DictionaryArray.from_arrays(indexes, pa.array([json.dumps(value)]))
+
+
+def constant_of(batch: Batch, name: str) -> Any:
+    """Read such a column, if there is one. Raw rows may not choose a setting."""
+    is_given = batch.kind and len(batch) and name in batch.rows.schema.names
+    return json.loads(batch.rows[name][0].as_py()) if is_given else None
 
 
 def with_special_tokens(encoder: Encoder, batch: Batch, kind: Kind) -> tuple[Encoder, Batch]:
-    """Prepare both for the batch's setting. Without one, point out spellings that stay text."""
-    if encoder.tokenizer is None or not len(batch):
+    """Prepare both for the batch's setting. Without one, refuse data that is rendered already."""
+    tokenizer = encoder.tokenizer
+    if tokenizer is None or not len(batch) or not (kind.templates or kind.uses_chat_template):
         return encoder, batch
-    if batch.kind is None or SETTING not in batch.rows.schema.names:  # Raw rows may not choose.
-        return encoder, _with_notice_of_spellings(encoder, batch, kind)
-    setting = json.loads(batch.rows[SETTING][0].as_py())
-    allowed = chosen_tokens(encoder.tokenizer, setting)
-    if not allowed:
-        return encoder, batch
-    if kind.uses_chat_template:
-        return replace(encoder, chat=encoder.chat and replace(encoder.chat, allowed=allowed)), batch
-    writer, causes = revealer(encoder.tokenizer, allowed), dict[int, str]()
-    for name in kind.templates:
-        texts = [text or "" for text in batch.values(name)]
-        if setting == "template":
-            pieces = (each or () for each in batch.values(PIECES + name))
-            written = list(map(writer.in_template, texts, pieces))
-        else:
-            written = list(map(writer.anywhere, texts))
-        causes |= {row: _IN_DOUBT for row, text in enumerate(written) if text is None}
-        batch = batch.with_column(name, pa.array(written, TEXT))
-    return replace(encoder, tokenizer=writer.tokenizer), reject(batch, causes)
-
-
-def _with_notice_of_spellings(encoder: Encoder, batch: Batch, kind: Kind) -> Batch:
-    assert encoder.tokenizer is not None
-    for row, text in _first_texts(batch, kind):
-        if found := spellings(encoder.tokenizer).search(text):
-            choices = (
-                "" if kind.uses_chat_template else "template for those that the recipe writes, "
-            )
-            notice = (
-                f"The text spells the control token {found[0]!r}, which is encoded as ordinary "
-                f"text. To get the token, give the source special_tokens: {choices}a list of "
-                "tokens, or all. An empty list ends this notice."
-            )
-            span, _ = batch.origin.span_of(int(row_numbers(batch)[row]))
-            return with_notice(batch, notice, span.name)
-    return batch
-
-
-def _first_texts(batch: Batch, kind: Kind) -> Iterator[tuple[int, str]]:
-    for name in (name for name in kind.columns if name in batch.rows.schema.names):
-        column, size = batch.rows[name], 0
-        for row, cell in enumerate(column[:_SAMPLED_ROWS] if column.type == TEXT else ()):
-            yield row, (text := cell.as_py() or "")
-            if (size := size + len(text)) > _SAMPLED_CHARACTERS:
-                break
+    setting, recipe_texts = constant_of(batch, SETTING), constant_of(batch, RECIPE_TEXTS) or []
+    allowed = chosen_tokens(tokenizer, setting, recipe_texts)
+    only_the_recipes = setting in (None, "template")
+    causes, data = dict[int, str](), kind.columns
+    if allowed and kind.uses_chat_template:
+        encoder = replace(encoder, chat=encoder.chat and replace(encoder.chat, allowed=allowed))
+        if only_the_recipes:
+            spells = pc.match_substring_regex(batch.rows[CHAT_DATA], any_of(allowed))
+            causes = dict.fromkeys(pc.indices_nonzero(spells).to_pylist(), _IN_BOTH)
+            data = (CHAT_DATA,)
+    elif allowed:
+        writer = revealer(tokenizer, allowed)
+        encoder = replace(encoder, tokenizer=writer.tokenizer)
+        for name in kind.templates:
+            texts = [text or "" for text in batch.values(name)]
+            if only_the_recipes:
+                pieces = (each or () for each in batch.values(PIECES + name))
+                written = list(map(writer.in_template, texts, pieces))
+            else:
+                written = list(map(writer.anywhere, texts))
+            causes |= {row: _IN_DOUBT for row, text in enumerate(written) if text is None}
+            batch = batch.with_column(name, pa.array(written, TEXT))
+    if setting is None:
+        check_spellings(batch, data, kind.uses_chat_template, tokenizer, allowed)
+    return encoder, reject(batch, causes)

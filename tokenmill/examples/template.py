@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -12,8 +13,10 @@ import pyarrow.compute as pc
 from tokenmill.batch import Batch
 from tokenmill.cells import SURROGATE, TEXT
 from tokenmill.errors import UsageError
-from tokenmill.fields import Field
+from tokenmill.fields import Field, cell_text, folded
 
+# The last is often only what an instruction is applied to, and may then be empty.
+QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _PART = re.compile(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+")
 
 
@@ -78,10 +81,32 @@ class Template:
         parts = [part for pair in zip(before, cells, strict=True) for part in pair]
         return pc.binary_join_element_wise(*parts, last, pa.scalar("", TEXT)), filled
 
-    def pieces(self, batch: Batch, as_text: Callable[[Field, Any], str]) -> pa.Array:
-        """Give each row a list of the template's own texts, with the cells between them."""
-        columns = [[self.literals[0]] * len(batch)]
+    def pieces(self, batch: Batch, join: str) -> pa.Array:
+        """Give each row a list of the recipe's own texts, with the cells' texts between them."""
+        rows = [[self.literals[0]] for _ in range(len(batch))]
         for field, literal in zip(self.fields, self.literals[1:], strict=True):
-            cells = field.texts(batch, {}, partial(as_text, field)).to_pylist()
-            columns += [cells, [literal] * len(batch)]
-        return pa.array(zip(*columns, strict=True), pa.large_list(TEXT))
+            for pieces, cell in zip(rows, field.values(batch), strict=True):
+                with suppress(ValueError, TypeError, RecursionError):  # `render` has said why.
+                    pieces += [*_pieces_of(cell, join), literal]
+        return pa.array(rows, pa.large_list(TEXT))
+
+    def is_asked(self, batch: Batch) -> pa.Array:
+        """Tell which rows give this prompt a question, where it needs one."""
+        needed = [field for field in self.fields if not field.optional]
+        if not needed:
+            return pa.repeat(True, len(batch))
+        # A passage or a system message does not make up for a field that is named as the question.
+        if any(folded(field.name) in QUESTIONS[:-1] for field in needed):
+            asking = [field for field in self.fields if folded(field.name) in QUESTIONS]
+        else:
+            asking = [f for f in needed if not folded(f.name).startswith("system")] or needed
+        has_words = (pc.match_substring_regex(field.texts(batch, {}), r"\S") for field in asking)
+        return reduce(pc.or_, has_words)
+
+
+def _pieces_of(cell: Any, join: str) -> list[str]:
+    """Cut a cell's text where `join` stands between the items of a list."""
+    if not isinstance(cell, list):
+        return [cell_text(cell)]
+    items = (_pieces_of(item, join) for item in cell if item is not None)
+    return [piece for item in items for piece in (join, *item)][1:] or [""]

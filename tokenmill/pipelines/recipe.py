@@ -52,7 +52,8 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
     join_lists: str | None = None
     as_json: bool = False
     special_tokens: SpecialTokens | None = None
-    template_variables: Text | None = None
+    tools: Text | bool | None = None
+    template_variables: Text | bool | None = None
     clean: list[Any] = []
 
     def __post_init__(self) -> None:
@@ -107,6 +108,7 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
     dtype: TokenType | None = None
     chunk_tokens: _Length = DEFAULT_CHUNK_TOKENS
     split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
+    split_by: Text | None = None
     clean: list[Any] = []
     decontaminate: DecontaminateSettings | None = None
     dedup: bool = False
@@ -128,6 +130,8 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
         parse_steps(self.clean)
         if self.split_into:
             Splitter.create(self.split_into, seed=0)
+        elif self.split_by:
+            raise UsageError("split_by goes with split_into.")
         if not self.enabled_sources:
             raise UsageError("Every source is switched off.")
         names = [source.name for source in self.sources if source.name and source.enabled]

@@ -35,7 +35,7 @@ def text_encoding(
 def _check_keys(settings: DatasetSettings) -> None:
     given = [key for key in _DATASET_KEYS if getattr(settings, key) not in (None, False)]
     for source in (each for each in settings.sources if each.enabled):
-        given += [key for key in _SOURCE_KEYS if getattr(source, key, None) is not None]
+        given += [key for key in _SOURCE_KEYS if getattr(source, key, None)]
         given += ["train_on: last"] if getattr(source, "train_on", None) == "last" else []
     if given:
         raise UsageError(only_for_tokens(given[0]))

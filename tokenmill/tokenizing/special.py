@@ -13,31 +13,51 @@ from tokenmill.tokenizing.tokenizer import Tokenizer, text_backend
 from tokenmill.wording import listing, suggestion
 
 SpecialTokens = Literal["template", "all"] | list[Text]
+# These look like a model's markers: <|user|>, <fim_prefix>, </s> and [/INST].
+_MARKER = re.compile(r"<[^<>\s]*\w[^<>\s]*>|\[/?[A-Z][A-Z_]+\]")
+_PROSE = re.compile(r"""(?:[^\W_]|[\s.,:;?!'"()=/-])*""")
 
 
-def chosen_tokens(tokenizer: Tokenizer, setting: SpecialTokens) -> frozenset[str]:
-    """Give the tokens that a setting allows, after checking that each of a list is one token."""
+def may_spell_tokens(text: str) -> bool:
+    """Tell without a tokenizer. Words and the punctuation of sentences make no control token."""
+    return not _PROSE.fullmatch(text)
+
+
+def chosen_tokens(
+    tokenizer: Tokenizer, setting: SpecialTokens | None, recipe_texts: Sequence[str] = ()
+) -> frozenset[str]:
+    """Give the tokens that a setting allows, after checking that those it asks for exist."""
+    if setting in (None, "template"):
+        if setting:
+            _check_markers(tokenizer, recipe_texts)
+        return frozenset(t for t in tokenizer.controls if any(t in text for text in recipe_texts))
     if isinstance(setting, str):
         return frozenset(added_names(tokenizer))
-    for token in setting:
+    for token in setting or ():
         if token not in added_names(tokenizer):
             raise UsageError(
                 f"special_tokens: the tokenizer has no special token {token!r}."
                 f"{suggestion(token, tokenizer.controls)} It has {listing(tokenizer.controls)}."
             )
-    return frozenset(setting)
+    return frozenset(setting or ())
+
+
+def _check_markers(tokenizer: Tokenizer, recipe_texts: Sequence[str]) -> None:
+    tokens = added_names(tokenizer)
+    for text in recipe_texts:
+        written = any_of(token for token in tokens if token in text)
+        if marker := _MARKER.search(re.sub(written, " ", text)):
+            raise UsageError(
+                f"special_tokens: the recipe writes {marker[0]!r}, but the tokenizer has no such "
+                f"token.{suggestion(marker[0], tokens)} It has {listing(tokenizer.controls)}. If "
+                "that is meant as text, leave special_tokens out: the other tokens stay real."
+            )
 
 
 @lru_cache(maxsize=2)
 def added_names(tokenizer: Tokenizer) -> frozenset[str]:
     added = (token["content"] for token in added_tokens(tokenizer.parsed()))
     return frozenset({*tokenizer.controls, *added})
-
-
-@lru_cache(maxsize=2)
-def spellings(tokenizer: Tokenizer) -> re.Pattern[str]:
-    """A pattern for the control tokens. One of a single character is ordinary text as well."""
-    return re.compile(any_of(token for token in tokenizer.controls if len(token) > 1))
 
 
 class Revealer:

@@ -65,7 +65,8 @@ class Format(StepTransform):
         completion: The template of what is trained.
         messages: The column that holds a conversation, or a list that joins such columns and
             written messages, as in `{"role": "user", "content": "{question}"}`.
-        tools: The column that holds its tools' definitions.
+        tools: The column that holds its tools' definitions, which is `tools` by default. With
+            False, none is read.
         train_on: Whether `all` of its replies are trained, only the `last`, or `none`.
         chosen: The preferred answer: a template, or with `messages` a column.
         rejected: The other answer, likewise.
@@ -77,11 +78,14 @@ class Format(StepTransform):
         keep: Columns to store beside the tokens, and to pass on to the loader's batches.
         metadata: Columns to store for `where` and `trace`, which training never sees. Write a score
             that `Clean` is to give with a question mark, as in `language_score?`.
-        join_lists: What to put between the items of a list. The default is a comma and a space.
+        join_lists: What to put between the items of a list. By default, tags get a comma and a
+            space, and paragraphs are refused.
         as_json: Whether objects and messages may be trained as JSON.
         special_tokens: Which spellings of control tokens become those tokens: the `template`'s
-            own, those of a list, or `all`. By default they all stay text.
-        template_variables: The column that holds each row's variables for the chat template.
+            own, those of a list, or `all`. By default the template's do, and data that is already
+            rendered is refused.
+        template_variables: The column that holds each row's variables for the chat template, which
+            is `chat_template_kwargs` by default. With False, none is read.
         **keys: Any other key by which a recipe's source describes its examples.
     """
 
@@ -92,7 +96,7 @@ class Format(StepTransform):
         prompt: str | None = None,
         completion: str | None = None,
         messages: str | Sequence[str | Mapping[str, Any]] | None = None,
-        tools: str | None = None,
+        tools: str | Literal[False] | None = None,
         train_on: Literal["all", "last", "none"] | None = None,
         chosen: str | None = None,
         rejected: str | None = None,
@@ -106,7 +110,7 @@ class Format(StepTransform):
         join_lists: str | None = None,
         as_json: bool = False,
         special_tokens: Literal["template", "all"] | Sequence[str] | None = None,
-        template_variables: str | None = None,
+        template_variables: str | Literal[False] | None = None,
         **keys: Any,
     ) -> None:
         named = {name: value for name, value in locals().items() if name not in ("self", "keys")}
@@ -131,10 +135,15 @@ class Split(StepTransform):
     Args:
         shares: Each split's share of the examples, by its name. They must add up to 1.
         seed: Another seed gives another assignment.
+        split_by: What the examples that share a split have in common: their `prompt`, all of the
+            `example`, or the value of a column that `Format` lists under `metadata` or `keep`.
+            The default is `prompt` for chats and preferences, and else `example`.
     """
 
-    def __init__(self, shares: Mapping[str, float], *, seed: int = 0) -> None:
-        self._set_up(Splitter.create(shares, seed))
+    def __init__(
+        self, shares: Mapping[str, float], *, seed: int = 0, split_by: str | None = None
+    ) -> None:
+        self._set_up(Splitter.create(shares, seed, split_by))
 
 
 class Tokenize(StepTransform):
