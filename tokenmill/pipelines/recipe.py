@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -17,7 +17,6 @@ from tokenmill.curation.near import NearDedupSettings
 from tokenmill.errors import UsageError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import EXAMPLE_KEYS
-from tokenmill.examples.kinds.imported import IMPORTED
 from tokenmill.examples.lengths import Overlong
 from tokenmill.examples.splits import Splitter
 from tokenmill.pipelines.yaml_file import read_yaml
@@ -81,11 +80,11 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
         self, keep: Sequence[str] = (), has_tokenizer: bool = True, metadata: Sequence[str] = ()
     ) -> Formatter:
         keys = {name: getattr(self, name) for name in self.given(*EXAMPLE_KEYS)}
-        if is_imported := not keys and self.file_format in IMPORT_FORMATS:
+        if not keys and self.file_format in IMPORT_FORMATS:
             keys["input_ids"] = "input_ids"
         if not keys and keep and not has_tokenizer:
             keys["text"] = False
-        formatter = Formatter.create(
+        return Formatter.create(
             keep,
             self.join_lists,
             self.as_json,
@@ -94,7 +93,6 @@ class Source(_WithExampleKeys, frozen=True, kw_only=True):
             metadata,
             **keys,
         )
-        return replace(formatter, kind=IMPORTED) if is_imported else formatter
 
 
 class Packing(Settings, frozen=True, kw_only=True):
@@ -106,6 +104,7 @@ class DatasetSettings(Tolerance, frozen=True, kw_only=True):
     bos: bool | Text | None = None
     eos: bool | Text | None = None
     dtype: TokenType | None = None
+    check_ids: bool = True
     chunk_tokens: _Length = DEFAULT_CHUNK_TOKENS
     split_into: Annotated[dict[str, float], Meta(min_length=1)] | None = None
     split_by: Text | None = None

@@ -157,6 +157,7 @@ class Tokenize(StepTransform):
         dtype: `uint16` or `int32`. The default is the smaller one, if it holds every id.
         chat_template: A Jinja file to use instead of the tokenizer's own chat template.
         template_variables: Variables for the chat template, such as `enable_thinking`.
+        check_ids: Whether to refuse ready ids that look like those of another tokenizer.
     """
 
     def __init__(
@@ -168,6 +169,7 @@ class Tokenize(StepTransform):
         dtype: TokenType | None = None,
         chat_template: Location | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        check_ids: bool = True,
     ) -> None:
         loaded = load_tokenizer(os.fspath(tokenizer)) if tokenizer else None
         encoder = Encoder.create(loaded, bos, eos, dtype).for_pairs()
@@ -180,7 +182,7 @@ class Tokenize(StepTransform):
                 raise
             # Whether there will be chats is not known yet, so the error waits for the first.
             encoder = replace(encoder, chat_error=str(error))
-        self._set_up(ExampleEncoder(encoder))
+        self._set_up(ExampleEncoder(encoder, checks_ids=check_ids))
 
 
 class LimitLength(StepTransform):

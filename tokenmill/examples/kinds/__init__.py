@@ -9,7 +9,6 @@ from tokenmill.examples.kinds import (
     chats,
     completions,
     ids,
-    imported,
     pairs,
     preferences,
     prompts,
@@ -37,7 +36,6 @@ _TABLE = (
     chat_preferences.CHAT_PREFERENCE,
     prompts.PROMPT,
     prompts.CHAT_PROMPT,
-    imported.IMPORTED,
     *stored.STORED,
 )
 KINDS = {kind.name: kind for kind in _TABLE}
