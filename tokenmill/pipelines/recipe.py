@@ -19,6 +19,7 @@ from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import EXAMPLE_KEYS
 from tokenmill.examples.lengths import Overlong
 from tokenmill.examples.splits import Splitter
+from tokenmill.pipelines.hosts import check_hosts
 from tokenmill.pipelines.yaml_file import read_yaml
 from tokenmill.settings import Location, Settings, Text, Texts, check_keys, convert, listed
 from tokenmill.shards.export import ExportFormat
@@ -207,6 +208,7 @@ class Recipe:
         }
         _check_names(datasets)
         _check_references(datasets, checked.export)
+        check_hosts(datasets, checked.storage, self.folder)
         object.__setattr__(self, "datasets", datasets)
         object.__setattr__(self, "seed", checked.seed)
         object.__setattr__(self, "export", checked.export)
