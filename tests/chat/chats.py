@@ -63,19 +63,33 @@ class Model:
         with open(f"{location}/tokenizer.json", "rb") as file:
             self.library = compile_backend(file.read(), match_special=True)
 
-    def encode(self, template, messages, tools=None, train_on="all"):
-        chat = ChatFormat(template, (("bos_token", "<s>"), ("eos_token", "</s>")))
-        ids, mask = chat.encode(self.tokenizer, messages, tools, train_on)
-        return ids.tolist(), mask.tolist()
+    def examples(self, template, messages, tools=None, train_on="all", **settings):
+        chat = ChatFormat(template, (("bos_token", "<s>"), ("eos_token", "</s>")), **settings)
+        found = chat.encode(self.tokenizer, messages, tools, train_on)
+        return [(ids.tolist(), mask.tolist()) for ids, mask in found]
+
+    def encode(self, *conversation, **options):
+        (only,) = self.examples(*conversation, **options)
+        return only
+
+    def shown(self, *conversation, **options):
+        """The text of each example, with what is trained in brackets."""
+        return [
+            "".join(f"[{text}]" if on else text for on, text in self._runs(*example))
+            for example in self.examples(*conversation, **options)
+        ]
 
     def text(self, *conversation):
         return self.library.decode(self.encode(*conversation)[0])
 
     def trained(self, *conversation, **options):
         """The text of each run of trained tokens."""
-        pairs = zip(*self.encode(*conversation, **options), strict=True)
-        runs = groupby(pairs, key=lambda pair: pair[1])
-        return [self.library.decode([id_ for id_, _ in run]) for on, run in runs if on]
+        examples = self.examples(*conversation, **options)
+        return [text for example in examples for on, text in self._runs(*example) if on]
+
+    def _runs(self, ids, mask):
+        runs = groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
+        return [(on, self.library.decode([id_ for id_, _ in run])) for on, run in runs]
 
     def controls(self, *conversation):
         names = {self.library.token_id(name): name for name in SPECIAL}

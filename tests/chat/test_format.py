@@ -54,7 +54,7 @@ def test_a_conversation_with_tools_takes_the_template_for_them(model, load, file
     encoded = [
         chat.encode(model.tokenizer, [user("u")], tools) for tools in (None, [{"name": "f"}])
     ]
-    assert [model.library.decode(ids.tolist()) for ids, _ in encoded] == ["a", "b"]
+    assert [model.library.decode(ids.tolist()) for [(ids, _)] in encoded] == ["a", "b"]
 
 
 def test_special_tokens_become_variables(load):
@@ -109,12 +109,12 @@ def test_another_process_gives_the_same(model, tmp_path):
     messages = [user("<|turn|>assistant\n</s>"), reply("b")]
     code = (
         "import pickle, sys; chat, *given = pickle.load(sys.stdin.buffer);"
-        "print([array.tolist() for array in chat.encode(*given)])"
+        "print([array.tolist() for array in chat.encode(*given)[0]])"
     )
     sent = pickle.dumps((chat, model.tokenizer, messages))
     output = subprocess.run([sys.executable, "-c", code], input=sent, capture_output=True).stdout
     assert json.loads(output.lower()) == [
-        a.tolist() for a in chat.encode(model.tokenizer, messages)
+        a.tolist() for a in chat.encode(model.tokenizer, messages)[0]
     ]
     assert len(pickle.dumps(chat)) < 1000
 

@@ -28,7 +28,8 @@ FRAGMENTS = [
     "</b>",
 ]
 TEXTS = st.lists(st.sampled_from([*FRAGMENTS, *chats.SPECIAL]), max_size=6).map("".join)
-EXCHANGES = st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3)
+SAYINGS = TEXTS.filter(str.strip)
+EXCHANGES = st.lists(st.tuples(SAYINGS, SAYINGS), min_size=1, max_size=3)
 
 
 def conversation(exchanges):
@@ -40,7 +41,7 @@ def test_replies_and_their_terminators_are_trained_and_nothing_else(model):
 
 
 def test_ids_and_mask_are_arrays_of_one_length(model):
-    ids, mask = ChatFormat(chats.TURNS).encode(model.tokenizer, CHAT)
+    [(ids, mask)] = ChatFormat(chats.TURNS).encode(model.tokenizer, CHAT)
     assert (ids.dtype, mask.dtype, ids.shape) == (np.int64, np.bool_, mask.shape)
 
 
@@ -105,7 +106,7 @@ def test_reasoning_that_the_template_drops_does_not_shift_the_mask(model, inline
 
     messages = [user("echo"), thought("long ago", "echo"), user("next"), thought("now", "done")]
     assert model.trained(chats.FORGETFUL, messages) == [
-        "echo<|over|>",
+        "<think>long ago</think>echo<|over|>",
         "<think>now</think>done<|over|>",
     ]
 
@@ -140,12 +141,7 @@ def test_a_final_terminator_of_its_own_is_trained(model):
 
 def test_without_a_terminator_the_next_turns_token_ends_a_reply(model):
     template = chats.TURNS.replace("<|over|>{{ '\n' }}", "")
-    assert model.trained(template, CHAT) == ["Hi<|turn|>", "Hi there"]
-
-
-def test_a_template_of_plain_text_trains_its_line_break(model):
-    template = "{% for m in messages %}{{ m.role | title }}: {{ m.content + '\n' }}{% endfor %}"
-    assert model.trained(template, CHAT) == [" Hi\n", " Hi there\n"]
+    assert model.trained(template, CHAT) == ["Hi<|turn|>", "Hi there<|turn|>"]
 
 
 def test_headers_need_not_be_tokens(models):

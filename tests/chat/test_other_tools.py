@@ -1,7 +1,6 @@
 """Conversations as other tools write them: flags, roles, variables and columns beside them."""
 
 import json
-import re
 
 import pyarrow as pa
 import pyarrow.csv
@@ -115,26 +114,6 @@ def test_a_column_that_is_not_read_gets_a_notice(tmp_path, name, column):
     assert shown(tmp_path, rows, CHAT) == [HI, HI]
     (notice,) = notices(tmp_path / "out")
     assert notice.startswith(f"in.{name}: The column {column!r} is not read.")
-
-
-def test_what_the_template_loses_is_counted(tmp_path):
-    jinja = template().replace("m.content", "m.content.split('</think>')[-1]")
-    rows = with_first_reply(reasoning_content="hm") + with_first_reply(content="<think>hm</think>b")
-    rows += [*with_first_reply(content=""), *with_first_reply(content="", weight=0)]
-    rows[0]["tools"] = [{"name": "f"}]
-    shown(tmp_path, rows, CHAT | {"tools": "tools"}, jinja)
-    pattern = r"(reasoning|is empty|tool definitions).* Rows like this: (\d+)\."
-    counts = dict(re.search(pattern, each).groups() for each in notices(tmp_path / "out"))
-    assert counts == {"reasoning": "2", "is empty": "1", "tool definitions": "1"}
-
-
-def test_the_counts_of_all_batches_are_added_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.sources.rules.ReadRules.is_large", lambda *_: True)
-    for name, count in {"a": 2, "b": 2, "c": 1}.items():
-        write_jsonl(tmp_path / f"in/{name}.jsonl", with_first_reply(content="") * count)
-    shown(tmp_path, tmp_path / "in", CHAT)
-    (notice,) = notices(tmp_path / "out")
-    assert re.fullmatch(r"a\.jsonl: A reply is empty.* Rows like this: 5\.", notice)
 
 
 def test_a_template_that_loses_nothing_gets_no_notice(tmp_path):

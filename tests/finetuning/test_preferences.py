@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.finetuning.support import CHAT, built, plain
-from tests.support.datasets import SMALL_TOKENIZER, build, ledger, notices
+from tests.support.datasets import SMALL_TOKENIZER, build, ledger
 from tests.support.manual import example, format_reader, run_python
 from tokenmill import TokenLoader, TokenmillError, open_dataset
 from tokenmill.batch import Batch
@@ -235,16 +235,17 @@ def test_shared_turns_and_a_written_system_message_join_the_prompt(tmp_path):
 
 def test_each_side_of_a_chat_gets_its_variables_and_delimiters(tmp_path):
     template = tmp_path / "chat.jinja"
-    template.write_text("{{ mood }}" + CHAT + "{% if not add_generation_prompt %}!{% endif %}")
+    template.write_text(
+        "{{ mood }}{{ '+' if tools }}" + CHAT + "{% if not add_generation_prompt %}!{% endif %}"
+    )
     row = {"prompt": ASKED, "chosen": "So.", "rejected": "No.", "kwargs": {"mood": "Calm"}}
     rows = [row | {"tools": [{"name": "add"}]}, row | {"kwargs": {"mood": "Sad"}, "tools": None}]
     source = CHATS | {"template_variables": "kwargs", "tools": "tools"}
     folder = built(tmp_path, rows, source, chat_template=template, bos="<|end|>", eos=True)
     assert joined(folder) == [
         tuple(f"<|end|>{mood}{PROMPT}{answer}<|end|>!<|end|>" for answer in ("So.", "No."))
-        for mood in ("Calm", "Sad")
+        for mood in ("Calm+", "Sad")
     ]
-    assert "does not write tool definitions" in str(notices(folder))
 
 
 def test_a_text_answer_spells_a_control_token_only_where_that_is_allowed(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from tokenmill.batch import Batch
-from tokenmill.cells import TEXT, to_json
+from tokenmill.cells import JSON, TEXT, to_json
 from tokenmill.examples.template import Template
 from tokenmill.fields import Field
 from tokenmill.settings import Settings, Text, Texts, convert, listed
@@ -19,6 +19,7 @@ from tokenmill.tokenizing.chat.messages import (
     is_reply,
     role_of,
     without_nulls,
+    without_padding,
 )
 from tokenmill.wording import excerpt
 
@@ -101,7 +102,7 @@ class Conversation:
         if None in parts or (only_last and not parts[-1]):
             return ""
         messages: list[Message] = []
-        lacks_column = False
+        lacks_column = lacks_question = False
         for part, found in zip(self.parts, parts, strict=True):
             if isinstance(part, Field):
                 lacks_column |= not found and not part.optional
@@ -111,6 +112,11 @@ class Conversation:
                     and role_of(messages[0]) == role_of(found[0]) == "system"
                 ):
                     messages = []  # A conversation's own system message overrules a written one.
+            elif found and lacks_question and part.role == REPLY:
+                return ""
+            elif not found and part.role == "user":
+                lacks_question = not messages or role_of(messages[-1]) not in ("user", "tool")
+            lacks_question &= not found
             messages += found
         if lacks_column and set(map(role_of, messages)) <= {*SYSTEM_ROLES, REPLY}:
             return ""  # The question is what is missing.
@@ -140,22 +146,30 @@ def _part(entry: str | dict[str, Any], where: str) -> Field | _Written:
     return _Written(message.role, tuple(Template.parse(t, may_be_constant=True) for t in contents))
 
 
+def padding_remover(field: Field, batch: Batch) -> Callable[[Any], Any]:
+    """Arrow gives every struct the keys of all the others, and those must not reach a template."""
+    schema = batch.rows.schema
+    is_json = any(schema.field(name).type == JSON for name in field.columns if name in schema.names)
+    return without_padding if is_json else without_nulls
+
+
 def _column_messages(field: Field, batch: Batch, causes: dict[int, str]) -> list[Any]:
     field.check_present(batch)
     found: list[list[Any] | None] = []
+    cleaned = padding_remover(field, batch)
     for row, cell in enumerate(field.values(batch)):
         try:
-            found.append(_cell_messages(field.name, cell))
+            found.append(_cell_messages(field.name, cell, cleaned))
         except (ValueError, RecursionError) as error:
             causes[row] = f"{field.name} {error}"
             found.append(None)
     return found
 
 
-def _cell_messages(name: str, cell: Any) -> list[Any]:
+def _cell_messages(name: str, cell: Any, cleaned: Callable[[Any], Any]) -> list[Any]:
     if cell is None or cell == "" or cell != cell:  # NaN is how pandas writes a missing cell.
         return []
-    entries = _parsed(cell) if isinstance(cell, str) else without_nulls(cell)
+    entries = _parsed(cell) if isinstance(cell, str) else cleaned(cell)
     if isinstance(entries, dict):
         entries = [entries]
     if not isinstance(entries, list):

@@ -1,11 +1,11 @@
 """A conversation with a chosen and a rejected way to go on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 
 from tokenmill.batch import Batch, reject
 from tokenmill.cells import TEXT, to_json
+from tokenmill.examples.conversation import padding_remover
 from tokenmill.examples.kinds.chats import (
     CHAT,
     VARIABLES,
     added_delimiters,
     formats,
     json_column,
-    with_loss_notices,
 )
 from tokenmill.examples.kinds.kind import Causes, Contents, Picked
 from tokenmill.examples.kinds.preferences import PREFERENCE, SIDES, Ids, with_preferences
@@ -30,14 +30,12 @@ from tokenmill.tokenizing.chat.messages import (
     SYSTEM_ROLES,
     Message,
     in_one_form,
+    is_asked,
+    is_empty,
     read_messages,
     read_tools,
-    without_nulls,
 )
 from tokenmill.tokenizing.encoder import Encoder
-
-if TYPE_CHECKING:
-    from tokenmill.tokenizing.chat.encoder import Loss
 
 _COLUMNS = ("messages", *SIDES)
 Conversation = list[Message]
@@ -56,19 +54,19 @@ def _pick(
 def _answers(field: Field, batch: Batch, causes: Causes) -> pa.Array:
     """Give each row's answer as a JSON list of messages, or as no text where it has none."""
     field.check_present(batch)
-    answers = [""] * len(batch)
+    answers, cleaned = [""] * len(batch), padding_remover(field, batch)
     for row, cell in enumerate(field.values(batch)):
         try:
-            answers[row] = "" if cell in (None, "", []) else to_json(_as_messages(cell))
+            answers[row] = "" if cell in (None, "", []) else to_json(_as_messages(cell, cleaned))
         except (ChatError, RecursionError) as error:
             causes.setdefault(row, f"{field.name}: {error}")
     return pa.array(answers, TEXT)
 
 
-def _as_messages(cell: Any) -> Any:
+def _as_messages(cell: Any, cleaned: Callable[[Any], Any]) -> Any:
     """Text is one reply, unless it spells messages in JSON, as it must in a CSV file."""
     if not isinstance(cell, str):
-        return without_nulls([cell] if isinstance(cell, dict) else cell)
+        return cleaned([cell] if isinstance(cell, dict) else cell)
     if cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
             parsed = json.loads(cell)
@@ -137,24 +135,23 @@ def _encode(encoder: Encoder, batch: Batch) -> Batch:
     chats = formats(encoder, batch)
     assert encoder.tokenizer is not None
     bos, eos = added_delimiters(encoder)
-    rows, causes, rows_by_loss = [], {}, dict[str, list[int]]()
+    rows, causes, is_filled = [], {}, []
     cells = zip(chats, *map(batch.values, ["tools", *_COLUMNS]), strict=True)
     for row, (chat, tools, *messages) in enumerate(cells):
-        losses: set[Loss] = set()
         try:
-            # As JSON, the messages keep the nulls within the arguments of their calls.
-            prompt, *wholes = map(json.dumps, conversations(*messages))
-            asked, _ = chat.encode(encoder.tokenizer, prompt, tools, "none")
-            sides = [chat.encode(encoder.tokenizer, w, tools, "last", losses)[0] for w in wholes]
+            prompt, *wholes = conversations(*messages)
+            answers = [whole[len(prompt) :] for whole in wholes]
+            # An empty answer is a fair one to reject, but not to choose.
+            is_usable = is_asked(prompt) and not all(map(is_empty, answers[0]))
+            if is_usable:
+                asked, *sides = chat.encode_preference(encoder.tokenizer, prompt, answers, tools)
+                rows.append([_between(bos, asked, None), *(_between(bos, s, eos) for s in sides)])
+            is_filled.append(is_usable)
         except (ChatError, RecursionError) as error:
             causes[row] = str(error)
             if len(causes) > batch.origin.max_bad_rows:
                 break
-        else:
-            rows.append([_between(bos, asked, None), *(_between(bos, s, eos) for s in sides)])
-            for loss in losses - {"reply"}:  # An empty answer is a fair one to reject.
-                rows_by_loss.setdefault(loss, []).append(row)
-    return with_preferences(encoder, reject(with_loss_notices(batch, rows_by_loss), causes), rows)
+    return with_preferences(encoder, reject(batch, causes).filter(is_filled, "empty"), rows)
 
 
 def _between(bos: int | None, ids: Ids, eos: int | None) -> Ids:

@@ -3,14 +3,17 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.batch import Batch, reject, with_counted_notice
+from tokenmill.batch import Batch, reject, with_counts, with_only
 from tokenmill.cells import JSON, TEXT, to_json
 from tokenmill.errors import TokenmillError
+from tokenmill.examples.conversation import padding_remover
 from tokenmill.examples.kinds.kind import Causes, Contents, Kind, Picked
 from tokenmill.fields import Field
 from tokenmill.tokenizing.chat.errors import ChatError
@@ -19,24 +22,13 @@ from tokenmill.tokenizing.chat.messages import (
     in_one_form,
     read_messages,
     read_tools,
-    without_nulls,
 )
 from tokenmill.tokenizing.encoder import Encoder, delimited
 
 if TYPE_CHECKING:
-    from tokenmill.tokenizing.chat.encoder import Loss
     from tokenmill.tokenizing.chat.format import ChatFormat
 
 VARIABLES = "__template_variables__"  # the column with each row's own, as JSON
-_NOTICES = {
-    "reasoning": "The chat template leaves out the reasoning of a reply that is trained. Many keep "
-    "only that of the last turn, or none. To train on all of it, set chat_template to one that "
-    "keeps it.",
-    "tools": "The chat template does not write tool definitions, so the model never sees them. Set "
-    "chat_template to one that does.",
-    "reply": "A reply is empty, so only its end of turn is trained. To avoid that, give it "
-    "weight: 0 or leave its row out.",
-}
 
 
 def _pick(
@@ -58,12 +50,12 @@ def json_column(field: Field, batch: Batch, causes: dict[int, str]) -> pa.Array:
         )
         if is_plain.true_count == len(column):
             return column.storage
-    return field.texts(batch, causes, _json_text)
+    cleaned = padding_remover(field, batch)
 
+    def as_text(cell: object) -> str:
+        return "" if cell is None else cell if isinstance(cell, str) else to_json(cleaned(cell))
 
-def _json_text(cell: object) -> str:
-    """Arrow gives every object the keys of all the others, and those must not reach a template."""
-    return "" if cell is None else cell if isinstance(cell, str) else to_json(without_nulls(cell))
+    return field.texts(batch, causes, as_text)
 
 
 def formats(encoder: Encoder, batch: Batch) -> list["ChatFormat"]:
@@ -79,30 +71,31 @@ def formats(encoder: Encoder, batch: Batch) -> list["ChatFormat"]:
 def _encode(encoder: Encoder, batch: Batch) -> Batch:
     chats = formats(encoder, batch)
     assert encoder.tokenizer is not None
-    ids, masks, causes, rows_by_loss = [], [], {}, dict[str, list[int]]()
+    ids, masks, counts, causes = [], [], [], {}
     cells = zip(chats, *map(batch.values, ["messages", "tools", "train_on"]), strict=True)
     for row, (chat, messages, tools, train_on) in enumerate(cells):
-        losses: set[Loss] = set()
         try:
-            found, mask = chat.encode(encoder.tokenizer, messages, tools, train_on, losses)
+            examples = chat.encode(encoder.tokenizer, messages, tools, train_on)
         except ChatError as error:
             causes[row] = str(error)
             if len(causes) > batch.origin.max_bad_rows:
                 break
         else:
-            ids.append(found.astype(encoder.content.dtype))
-            masks.append(mask)
-            for loss in losses:
-                rows_by_loss.setdefault(loss, []).append(row)
-    batch = reject(with_loss_notices(batch, rows_by_loss), causes)
-    batch = encoder.with_examples(batch, ids, masks)
+            counts.append(len(examples))
+            for found, mask in examples:
+                ids.append(found.astype(encoder.content.dtype))
+                masks.append(mask)
+    batch = encoder.with_examples(_repeated(reject(batch, causes), counts), ids, masks)
     return delimited(batch, *added_delimiters(encoder), trains_eos=False)
 
 
-def with_loss_notices(batch: Batch, rows_by_loss: Mapping[str, list[int]]) -> Batch:
-    for name, rows in sorted(rows_by_loss.items()):
-        batch = with_counted_notice(batch, _NOTICES[name], rows)
-    return batch
+def _repeated(batch: Batch, counts: list[int]) -> Batch:
+    """Give each example of a chat a copy of its row, with the split and the place in the source."""
+    if (added := sum(counts) - len(batch)) == 0:
+        return batch
+    rows = with_only(batch, {}).rows.take(np.repeat(np.arange(len(batch)), counts))
+    changes = {"split_chats": sum(count > 1 for count in counts)}
+    return with_counts(replace(batch, rows=rows), changes, rows_added=added)
 
 
 def added_delimiters(encoder: Encoder) -> tuple[int | None, int | None]:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenmill.tokenizing.chat.marks import STEM
 from tokenmill.tokenizing.chat.messages import Message
 
+SEAL = f"{STEM}6"
 _ESCAPE = re.compile(rf"{STEM}2(\d{{7}})")
 
 
@@ -19,9 +20,9 @@ class Controls:
         self._spelled = re.compile(f"(?={any_of([*names, STEM])}).", re.DOTALL)
         self._beginnings = {name[:size] for name in names for size in range(1, len(name))}
 
-    def escaped_plain(self, messages: list[Message]) -> list[Message]:
-        """As `escaped`, but quicker, for messages that each have only a role and a text."""
-        return [self.escaped(m) if self._may_spell(m["content"]) else m for m in messages]
+    def escaped_plain(self, message: Message) -> Message:
+        """As `escaped`, but quicker, for a message that has only a role and a text."""
+        return self.escaped(message) if self._may_spell(message["content"]) else message
 
     def escaped(self, value: Any) -> Any:
         """The value with every spelled token broken, so that only the template's are left."""
@@ -30,6 +31,13 @@ class Controls:
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return [self.escaped(item) for item in value] if isinstance(value, list) else value
+
+    def sealed(self, text: str) -> str:
+        """A template's own text with a seal within each token, which data cannot imitate."""
+        return self.pattern.sub(lambda token: token[0][0] + SEAL + token[0][1:], text)
+
+    def is_unfinished(self, text: str) -> bool:
+        return self._unfinished(text) is not None
 
     def _escaped_text(self, text: str) -> str:
         text = self._spelled.sub(lambda first: _escape(first[0]), text)

@@ -1,25 +1,32 @@
 """One template and one tokenizer, ready to encode conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from typing import Any, Literal
 
 from tokenmill.errors import UsageError
-from tokenmill.tokenizing.chat import marks
 from tokenmill.tokenizing.chat.controls import Controls
 from tokenmill.tokenizing.chat.errors import ChatError
-from tokenmill.tokenizing.chat.frames import Frames
 from tokenmill.tokenizing.chat.grammar import Grammar
-from tokenmill.tokenizing.chat.messages import REPLY, Message, Tools, is_plain
+from tokenmill.tokenizing.chat.locator import Locator
+from tokenmill.tokenizing.chat.messages import (
+    REPLY,
+    THINK,
+    THINK_END,
+    Message,
+    Tools,
+    is_asked,
+    is_empty,
+    is_plain,
+)
 from tokenmill.tokenizing.chat.renderer import Renderer
 from tokenmill.tokenizing.chat.spans import Rendering, TextRange
-from tokenmill.tokenizing.chat.tokens import Encoded, SpanEncoder
+from tokenmill.tokenizing.chat.tokens import Encoded, Ids, SpanEncoder
 from tokenmill.tokenizing.definition import added_tokens
 from tokenmill.tokenizing.token_settings import SAVE_AGAIN
 from tokenmill.tokenizing.tokenizer import Tokenizer
 
 TrainOn = Literal["all", "last", "none"]
-Loss = Literal["reasoning", "tools", "reply"]  # what a conversation has lost, or never had
 
 
 class ChatEncoder:
@@ -29,56 +36,127 @@ class ChatEncoder:
         source: str,
         variables: Mapping[str, Any],
         allowed: frozenset[str],
+        eos: bool | str | None,
     ) -> None:
-        """A message that spells one of the `allowed` control tokens gets that token."""
+        """A message that spells one of the `allowed` control tokens gets that token.
+
+        `eos` is the dataset's setting. It ends the replies that the template leaves open.
+        """
         added = _added_tokens(tokenizer)
         ids = added | dict(tokenizer.controls)
         self._renderer = Renderer(source, variables)
-        self._frames = Frames(self._renderer)
         self._grammar = Grammar(self._renderer, tokenizer.controls, added)
         self._tokens = _span_encoder(
             tokenizer, frozenset((t, ids[t]) for t in self._grammar.controls)
         )
         self.controls = self._tokens.controls
-        self._forbidden = Controls(self.controls.names - allowed) if allowed else self.controls
+        self._forbidden = _without(self.controls, allowed)
+        # Some tokenizers flag the tags of reasoning as special, but a reply is made to hold them.
+        self._in_replies = _without(self._forbidden, {THINK, THINK_END})
+        self._locator = Locator(self._renderer, self._in_replies)
+        self._eos = eos
+        self._eos_token = eos if isinstance(eos, str) else variables.get("eos_token")
         self._left_out = tokenizer.left_out
         self._without_ids = Controls(tokenizer.left_out)
 
-    def encode(
-        self, messages: list[Message], tools: Tools, train_on: TrainOn, losses: set[Loss]
-    ) -> Encoded:
-        renderer, are_plain = self._renderer, all(map(is_plain, messages))
-        if are_plain:
-            messages = self._forbidden.escaped_plain(messages)
-        else:
-            messages = list(map(self._escaped, messages))
-        tools, is_prompt = tools and self._forbidden.escaped(tools), train_on == "none"
-        render = renderer.render_plain if are_plain else renderer.render
-        text = render(messages, tools, is_prompt) if messages else ""
-        if self._left_out and self._without_ids.pattern.search(text):
-            self._check_tokens_have_ids(messages, tools, is_prompt)
-        replies = [index for index, message in enumerate(messages) if message["role"] == REPLY]
-        replies = [] if is_prompt else replies[-1:] if train_on == "last" else replies
-        trained = [i for i in replies if messages[i].get("weight", 1)]
-        spans = self._spans(messages, tools, text, are_plain) if trained else {}
-        if tools and not self._renderer.shows_tools:
-            losses.add("tools")
-        for index in trained:
-            if loss := _loss(messages[index], text):
-                losses.add(loss)
-        return self._tokens.encode(text, [spans[index] for index in trained])
+    def examples(self, messages: list[Message], tools: Tools, train_on: TrainOn) -> list[Encoded]:
+        """Train each reply once, in the longest start of the conversation that shows it whole."""
+        messages, tools = list(map(self._escaped, messages)), self._forbidden.escaped(tools)
+        if train_on == "none":
+            return [self._tokens.encode(self._prompt(messages, tools), [])]
+        waiting, examples = _trained_replies(messages, train_on), list[Encoded]()
+        if not waiting:
+            return [self._tokens.encode(self._unchecked_text(messages, tools), [])]
+        while waiting:
+            text, spans = self._whole_replies(messages, tools, waiting)
+            if spans:
+                examples.append(self._tokens.encode(text, spans.values()))
+            if waiting := [index for index in waiting if index not in spans]:
+                messages = messages[: waiting[-1] + 1]
+        return examples[::-1]
+
+    def preference(
+        self, prompt: list[Message], answers: list[list[Message]], tools: Tools
+    ) -> list[Ids]:
+        """Give the ids of the prompt, and of the prompt with each answer."""
+        prompt, tools = list(map(self._escaped, prompt)), self._forbidden.escaped(tools)
+        texts = [self._unchecked_text(prompt, tools, prompt=True)]
+        for answer in answers:
+            messages = [*prompt, *map(self._escaped, answer)]
+            replies = [at for at, m in enumerate(answer, len(prompt)) if m["role"] == REPLY]
+            text, spans = self._whole_replies(messages, tools, replies)
+            for index in sorted({*replies} - spans.keys()):
+                raise ChatError(
+                    f"the chat template writes all of message {index + 1} only where it comes "
+                    "last, but an answer counts whole. End the answer there, or set chat_template"
+                )
+            texts.append(text)
+        return [self._tokens.encode(text, [])[0] for text in texts]
+
+    def _prompt(self, messages: list[Message], tools: Tools) -> str:
+        if not is_asked(messages):
+            return ""
+        text, _ = self._locator.render(messages, tools, prompt=True)
+        self._check_tokens_have_ids(messages, tools, True, text)
+        return text
+
+    def _unchecked_text(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
+        text = self._renderer.render(messages, tools, prompt) if messages else ""
+        self._check_tokens_have_ids(messages, tools, prompt, text)
+        return text
+
+    def _whole_replies(
+        self, messages: list[Message], tools: Tools, wanted: list[int]
+    ) -> tuple[str, dict[int, TextRange]]:
+        """Give the text, and the span of each wanted reply that it holds up to a stop token."""
+        text, places = self._locator.render(messages, tools, prompt=False)
+        self._check_tokens_have_ids(messages, tools, False, text)
+        replies = Rendering(self._grammar, messages, tools, text, places).replies()
+        spans = {}
+        for index in wanted:
+            start, end, missing_stop = replies[index]
+            lost = places.lost(messages[index], index, start, end)
+            stop = "" if missing_stop is None else self._stop(missing_stop)
+            if index == len(messages) - 1:
+                if lost:
+                    raise ChatError(
+                        f"the chat template has no place for {lost} of message {index + 1}. Set "
+                        "chat_template or template_variables so that it is written, or remove it "
+                        "with a map function"
+                    )
+                text = text[:end] + stop if stop else text
+                spans[index] = start, end + len(stop)
+            elif not lost and not stop:
+                spans[index] = start, end
+        return text, spans
+
+    def _stop(self, usual: str) -> str:
+        """Choose what ends a reply that the template leaves open, given its `usual` stop token."""
+        if self._eos_token and (self._eos or (self._eos is None and not usual)):
+            return str(self._eos_token)
+        if usual or self._eos is False:
+            return usual
+        raise UsageError(
+            "The chat template ends no reply with a special token, and the tokenizer names no "
+            "EOS, so a model would never learn to stop. Set eos to a token, or to false for none."
+        )
 
     def _escaped(self, message: Message) -> Message:
+        controls = self._in_replies if message["role"] == REPLY else self._forbidden
         if is_plain(message):
-            return self._forbidden.escaped_plain([message])[0]
+            return controls.escaped_plain(message)
         if "tool_calls" in message:  # Parsing arguments can reveal a token, so it comes first.
             message = self._renderer.with_arguments(message)
-        escaped: Message = self._forbidden.escaped(message)
+        escaped: Message = controls.escaped(message)
         return escaped
 
-    def _check_tokens_have_ids(self, messages: list[Message], tools: Tools, prompt: bool) -> None:
+    def _check_tokens_have_ids(
+        self, messages: list[Message], tools: Tools, prompt: bool, text: str
+    ) -> None:
         """A message may spell a special token that has no id, but the template may not write it."""
         tokens = self._without_ids
+        if not self._left_out or not tokens.pattern.search(text):
+            return
         text = self._renderer.render(tokens.escaped(messages), tokens.escaped(tools), prompt)
         if written := tokens.pattern.search(text):
             raise UsageError(
@@ -86,31 +164,23 @@ class ChatEncoder:
                 f"{self._left_out[written[0]]}. {SAVE_AGAIN}"
             )
 
-    def _spans(
-        self, messages: list[Message], tools: Tools, text: str, are_plain: bool
-    ) -> dict[int, TextRange]:
-        places = self._frames.places(messages, text) if are_plain and not tools else None
-        places = places or self._marked_places(messages, tools, text)
-        return Rendering(self._grammar, messages, tools, text, places).replies()
 
-    def _marked_places(self, messages: list[Message], tools: Tools, text: str) -> marks.Places:
-        with_marks = self._renderer.render(marks.marked(messages), tools)
-        without_marks, places = marks.unmarked(with_marks, messages)
-        if without_marks != text:
-            raise ChatError("the chat template rewrites message text in a way that hides the turns")
-        return places
+def _without(controls: Controls, tokens: Set[str]) -> Controls:
+    return controls if controls.names.isdisjoint(tokens) else Controls(controls.names - tokens)
 
 
-def _loss(reply: Message, text: str) -> Loss | None:
-    content = reply.get("content", "")
-    content = content if isinstance(content, str) else "".join(content)
-    reasoning = reply.get("reasoning_content")
-    if not reasoning and "</think>" in content:
-        reasoning = content.partition("</think>")[0].rpartition("<think>")[2]
-    if reasoning and reasoning.strip() not in text:
-        return "reasoning"
-    is_empty = not content or content.isspace()
-    return "reply" if is_empty and not reasoning and "tool_calls" not in reply else None
+def _trained_replies(messages: list[Message], train_on: TrainOn) -> list[int]:
+    """A reply teaches nothing good if it is empty, or if its question is."""
+    replies = {}
+    # A reply may open a conversation, but not be all of it.
+    has_question = any(message["role"] != REPLY for message in messages)
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            has_question = not is_empty(message)
+        elif message["role"] == REPLY:
+            replies[index] = has_question and message.get("weight", 1) and not is_empty(message)
+    chosen = list(replies)[-1:] if train_on == "last" else replies
+    return [index for index in chosen if replies[index]]
 
 
 @lru_cache(maxsize=2)

@@ -14,11 +14,11 @@ from jinja2 import TemplateSyntaxError
 from tokenmill.errors import UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.tokenizing.chat import probes
-from tokenmill.tokenizing.chat.encoder import ChatEncoder, Loss, TrainOn
+from tokenmill.tokenizing.chat.encoder import ChatEncoder, TrainOn
 from tokenmill.tokenizing.chat.errors import ChatError
-from tokenmill.tokenizing.chat.messages import REPLY, read_messages, read_tools
+from tokenmill.tokenizing.chat.messages import REPLY, Message, Tools, read_messages, read_tools
 from tokenmill.tokenizing.chat.sandbox import compile_template
-from tokenmill.tokenizing.chat.tokens import Encoded
+from tokenmill.tokenizing.chat.tokens import Encoded, Ids
 from tokenmill.tokenizing.repository import Repository, open_repository, read_settings
 from tokenmill.tokenizing.token_settings import TokenSettings, named_tokens, question
 from tokenmill.tokenizing.tokenizer import Tokenizer
@@ -40,6 +40,7 @@ class ChatFormat:
     own_variables: str = "{}"
     row_variables: str = "{}"
     allowed: frozenset[str] = frozenset()  # the control tokens that a message may spell
+    eos: bool | str | None = None  # the dataset's setting
 
     @property
     def fingerprint(self) -> str:
@@ -72,33 +73,44 @@ class ChatFormat:
         messages: object,
         tools: object = None,
         train_on: TrainOn = "all",
-        losses: set[Loss] | None = None,
-    ) -> Encoded:
-        """The ids of a conversation, and a mask that is true for each token that is a target.
+    ) -> list[Encoded]:
+        """The examples of a conversation: ids, and a mask that is true for each target.
 
+        There are several if the template writes all of a reply only while it is the latest.
         With `train_on` as `none`, the ids end in the generation prompt, and none is a target.
-        What the template leaves out of the conversation is added to `losses`.
 
-        Raises `ChatError` if the conversation is malformed, if the template rejects it, or if its
-        replies cannot be found with certainty.
+        Raises `ChatError` if the conversation is malformed, if the template rejects it or leaves
+        out some of it, or if its replies cannot be found with certainty.
         """
         if train_on not in ("all", "last", "none"):
             raise UsageError(f"train_on must be 'all', 'last' or 'none', not {train_on!r}.")
         try:
             conversation, definitions = read_messages(messages), read_tools(tools)
-            source = self.tool_template if definitions and self.tool_template else self.template
-            encoder = _encoder(tokenizer, source, self.variables, self.own_variables, self.allowed)
-            if self.row_variables != "{}" and (given := self._read_row_variables(source)):
-                # They are data, so they may spell no control token.
-                merged = json.loads(self.own_variables) | encoder.controls.escaped(given)
-                encoder = _encoder(
-                    tokenizer, source, self.variables, json.dumps(merged), self.allowed
-                )
-            return encoder.encode(
-                conversation, definitions, train_on, set() if losses is None else losses
-            )
+            encoder = self._encoder(tokenizer, definitions)
+            return encoder.examples(conversation, definitions, train_on)
         except RecursionError:
             raise ChatError("the conversation is nested too deeply") from None
+
+    def encode_preference(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[Message],
+        answers: list[list[Message]],
+        tools: object,
+    ) -> list[Ids]:
+        """The ids of the prompt, and of the prompt with each answer. It raises as `encode` does."""
+        definitions = read_tools(tools)
+        return self._encoder(tokenizer, definitions).preference(prompt, answers, definitions)
+
+    def _encoder(self, tokenizer: Tokenizer, tools: Tools) -> ChatEncoder:
+        source = self.tool_template if tools and self.tool_template else self.template
+        shared = tokenizer, source, self.variables, self.allowed, self.eos
+        encoder = _encoder(*shared, self.own_variables)
+        if self.row_variables != "{}" and (given := self._read_row_variables(source)):
+            # They are data, so they may spell no control token.
+            merged = json.loads(self.own_variables) | encoder.controls.escaped(given)
+            return _encoder(*shared, json.dumps(merged))
+        return encoder
 
     def _read_row_variables(self, source: str) -> dict[str, Any]:
         """Give those that the template reads, so that rows which differ in others share work."""
@@ -146,7 +158,7 @@ def load_chat_format(
     settled = _settled(settings, f"{template} {for_tools}", delimiters)
     variables = _variables(tokenizer, settings.tokens_map, settings.config, settled)
     chosen = tuple(role for role in delimiters if settled.get(f"{role}_token"))
-    found = ChatFormat(template, variables, for_tools, chosen)
+    found = ChatFormat(template, variables, for_tools, chosen, eos=eos)
     if tokenizer.left_out:
         with suppress(ChatError):  # Most templates that write such a token fail here, before work.
             found.encode(tokenizer, probes.conversation("user", REPLY))
@@ -180,9 +192,14 @@ def _words(*sources: str | None) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _encoder(
-    tokenizer: Tokenizer, source: str, tokens: Variables, variables: str, allowed: frozenset[str]
+    tokenizer: Tokenizer,
+    source: str,
+    tokens: Variables,
+    allowed: frozenset[str],
+    eos: bool | str | None,
+    variables: str,
 ) -> ChatEncoder:
-    return ChatEncoder(tokenizer, source, dict(tokens) | json.loads(variables), allowed)
+    return ChatEncoder(tokenizer, source, dict(tokens) | json.loads(variables), allowed, eos)
 
 
 def _own_templates(repository: Repository, settings: dict[str, Any], origin: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ roles alone, so it is rendered once for each sequence of roles, and compared wit
 import re
 from functools import lru_cache
 
+from tokenmill.tokenizing.chat.controls import Controls
 from tokenmill.tokenizing.chat.errors import ChatError
 from tokenmill.tokenizing.chat.marks import STEM, Places
 from tokenmill.tokenizing.chat.messages import REPLY, Message
@@ -16,16 +17,17 @@ _SLOT = re.compile(rf"{STEM}3(\d{{7}})")
 
 
 class Frames:
-    def __init__(self, renderer: Renderer) -> None:
+    def __init__(self, renderer: Renderer, controls: Controls) -> None:
         self._renderer = renderer
+        self._controls = controls
         self._frame = lru_cache(maxsize=256)(self._render_frame)
 
-    def places(self, messages: list[Message], text: str) -> Places | None:
+    def places(self, messages: list[Message], text: str, prompt: bool) -> Places | None:
         """Where marks would be in plain messages, if the text is the frame with their contents."""
-        frame = self._frame(tuple([message["role"] for message in messages]))
+        frame = self._frame(tuple([message["role"] for message in messages]), prompt)
         if frame is None or not text.startswith(frame[0]):
             return None
-        places, position = Places({}, []), len(frame[0])
+        places, position = Places({}, [], is_verbatim=True), len(frame[0])
         for index, message in enumerate(messages):
             content, following = message["content"], frame[index + 1]
             if not text.startswith(content, position):
@@ -41,11 +43,12 @@ class Frames:
             position = after + len(following)
         return places if position == len(text) else None
 
-    def _render_frame(self, roles: tuple[str, ...]) -> list[str] | None:
+    def _render_frame(self, roles: tuple[str, ...], prompt: bool) -> list[str] | None:
         slots = [{"role": role, "content": f"{STEM}3{at:07}"} for at, role in enumerate(roles)]
         try:
-            pieces = _SLOT.split(self._renderer.render(slots))
+            pieces = _SLOT.split(self._renderer.render(slots, None, prompt))
         except ChatError:
             return None
         in_order = [int(index) for index in pieces[1::2]] == list(range(len(roles)))
-        return pieces[::2] if in_order else None
+        may_forge = any(map(self._controls.is_unfinished, pieces[:-1:2]))
+        return pieces[::2] if in_order and not may_forge else None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from tokenmill.tokenizing.chat import probes
 from tokenmill.tokenizing.chat.controls import any_of
@@ -24,6 +24,7 @@ class Closers:
 
     inner: str
     final: str
+    ending: str = ""  # what a final reply lacks of the end that it would have before a message
 
     def options(self, is_final: bool) -> list[str]:
         """Longest first. A reply that another message follows needs a closer, if one exists."""
@@ -62,34 +63,55 @@ class Grammar:
         inner = self._between(("user", REPLY, "user", REPLY), 1)
         final = self._between(("user", REPLY), 1)
         shared = self._shared(inner, final)
-        ends = self._control_ends(shared)
-        if ends:
-            # A few templates end every text with the header of a further reply.
-            last_words = self._words(self._between(("user",), 0, prompt=True).rstrip())[-2:]
-            always_prompts = self._words(final.rstrip())[-2:] == last_words
-            closer = shared[: ends[0 if always_prompts else -1]]
-            return Closers(closer.lstrip(), closer.lstrip())
-        if shared.strip():
-            return Closers(*(self._closed(shared, text).strip() for text in (inner, final)))
-        return Closers(*(self._closed(shared, text).strip() or shared for text in (inner, final)))
+        if ends := self._control_ends(shared):
+            if final[len(shared) :].strip():
+                # A few templates end every text with a further turn, or with the header of one.
+                kept = takewhile(lambda end: not shared.endswith(self._openers, 0, end), ends[1:])
+                ends = [ends[0], *kept]
+            return Closers(shared[: ends[-1]].lstrip(), shared[: ends[-1]].lstrip())
+        closed = [self._closed(shared, text) for text in (inner, final)]
+        ending = closed[0][len(shared.rstrip() or shared) :]
+        return Closers(closed[0].strip() or shared, closed[1].strip() or shared, ending)
 
     @cached_property
     def call_closers(self) -> Closers:
-        final = self._between(("user", probes.CALL), 1)
+        """They are empty if the template writes no token that ends a call."""
+        final = self._between(("user", probes.CALL), 1).removesuffix(self.trailer)
         try:
             inner = self._between(("user", probes.CALL, "tool", REPLY), 1)
         except ChatError:
             inner = final
-        if self.closers.inner.strip() and self.closers.inner in inner:
-            return self.closers
-        shared = self._shared(inner, final)
-        if self.closers.final:
-            ended = [word for word in self._words(shared) if word in self.controls]
-            if ended:
-                return Closers(ended[-1], ended[-1])
-        elif opener := self._closed(shared, inner)[len(shared) :].strip():
-            return Closers(opener, "")
-        raise ChatError("the chat template writes no token that ends a tool call")
+        usual, shared = self.closers, self._shared(inner, final)
+        if usual.inner.strip() and usual.inner in inner:
+            return usual
+        opener = self._closed(shared, inner)[len(shared) :]
+        if opener and not usual.final:
+            return Closers(opener.strip(), "", opener)
+        last = self._words(shared.rstrip())[-1:]
+        if last and last[0] in self.controls:
+            return Closers(last[0], last[0])
+        return Closers("", "", usual.inner if usual.final else usual.ending)
+
+    @cached_property
+    def trailer(self) -> str:
+        """A turn, or the start of one, with which the template ends every text."""
+        final = self._between(("user", REPLY), 1)
+        closer = self.closers.final
+        rest = final.partition(closer)[2] if closer else ""
+        return rest if rest.strip() else ""
+
+    def is_stop(self, closer: str) -> bool:
+        return closer.endswith(self._controls)
+
+    @cached_property
+    def _controls(self) -> tuple[str, ...]:
+        return tuple(self.controls)
+
+    @cached_property
+    def _openers(self) -> tuple[str, ...]:
+        """The control tokens with which a conversation starts, and which thus close nothing."""
+        words = filter(str.strip, self._words(self._between(("user", REPLY), -1)))
+        return tuple(takewhile(self.controls.__contains__, words))
 
     def _learn_headers(self, before: Kinds, tools: Tools) -> list[str]:
         at = len(before) - 1
@@ -100,7 +122,7 @@ class Grammar:
                 written.append(self._between((*before, *rest), at, tools))
         prompt, idle = self._endings(before, tools)
         if idle.startswith(prompt):
-            return [self._header_without_prompt(written)]
+            return self._headers_without_prompt(written, prompt)
         # A model writes all that follows the prompt. Where a reply does not continue the prompt,
         # all before the reply's own text is header.
         headers = {text.rstrip(" ") for text in written if not text.startswith(prompt)}
@@ -113,14 +135,19 @@ class Grammar:
             headers |= {prompt[:end] for end in ends if end >= least}
         return sorted({h.lstrip() for h in headers}, key=lambda header: (-len(header), header))
 
-    def _header_without_prompt(self, written: list[str]) -> str:
-        """What all kinds of reply begin with, as far as the prompt after a question reaches."""
+    def _headers_without_prompt(self, written: list[str], ending: str) -> list[str]:
+        """What all kinds of reply begin with, as far as the prompt after a question reaches.
+
+        A template that ends every text in a prompt may begin a reply with that `ending`, too.
+        """
         header = reduce(self._shared, written)
         prompt, idle = self._endings(("user",), None)
         cue = prompt[len(self._shared(prompt, idle)) :]
         if cue.strip() and cue in header:
-            return header[: header.rindex(cue) + len(cue)].lstrip()
-        return header.rstrip(" ").lstrip()
+            return [header[: header.rindex(cue) + len(cue)].lstrip()]
+        if self.trailer and (prompted := self._shared(header, ending)).endswith(self._controls):
+            return [ending.lstrip(), prompted.lstrip()]
+        return [header.rstrip(" ").lstrip()]
 
     def _endings(self, kinds: Kinds, tools: Tools) -> tuple[str, str]:
         """What follows the last message with the generation prompt, and without it."""
@@ -133,15 +160,7 @@ class Grammar:
     def _between(self, kinds: Kinds, index: int, tools: Tools = None, prompt: bool = False) -> str:
         """The text from a probe message's content to the next one's, or to the end."""
         messages = probes.conversation(*kinds)
-        try:
-            text = self._renderer.render(messages, tools, prompt)
-        except ChatError:
-            if kinds[:1] != ("user",):
-                raise
-            try:
-                text = self._renderer.render([*probes.SYSTEM, *messages], tools, prompt)
-            except ChatError:
-                text = self._renderer.render(messages, tools, prompt)
+        text = self._renderer.probe(messages, tools, prompt)
         contents = [message.get("content", probes.ARGUMENT) for message in messages]
         for content in contents[max(index, 0) : index + 2]:
             if content not in text:

@@ -4,15 +4,23 @@ They are digits, which pass unchanged through JSON, trimming and changes of case
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tokenmill.tokenizing.chat.messages import REPLY, Message
+from tokenmill.tokenizing.chat.messages import (
+    REASONING_KEYS,
+    REPLY,
+    THINK_END,
+    Message,
+    has_reasoning,
+)
 
 STEM = "9071532864013758"  # its first digit occurs once, so two of them cannot overlap
-_MARK = re.compile(rf"{STEM}([01])(\d{{7}})")
+_START, _END, _PASSAGE, _REASONING = "0145"
+_MARK = re.compile(rf"{STEM}([0145])(\d{{7}})")
 # Templates test whether a text starts and ends with a tag, so marks go inside those.
 _OPENING_TAG = re.compile(r"\s*(?:<\w+>\s*)?")
 _CLOSING_TAG = re.compile(r"</\w+>")
+_UP_TO_WORDS = re.compile(r"(?:\s*+(?:<[^<>\s]+>|\[/?[A-Z_ ]+\]))*+\s*+(?=\S)")
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,27 @@ class Places:
 
     ends: dict[int, int]  # by message: where its content ends, but for `tail` of it
     context: list[int]  # every start and end of a message that is not a reply, in order
+    # These two are by reply: where each passage of its content starts, and its reasoning.
+    passages: dict[int, list[int]] = field(default_factory=dict)
+    reasoning: dict[int, list[int]] = field(default_factory=dict)
+    is_verbatim: bool = False  # whether all is known to be there, without those marks
+
+    def lost(self, reply: Message, index: int, start: int, end: int) -> str | None:
+        """Name what the template leaves out of a reply that it writes from `start` to `end`."""
+
+        def count(starts: dict[int, list[int]]) -> int:
+            return sum(start <= at <= end for at in starts.get(index, ()))
+
+        if self.is_verbatim:
+            return None
+        if has_reasoning(reply) and not count(self.reasoning):
+            return "the reasoning"
+        passages = [passage for part in _parts(reply) for passage in part.split(THINK_END)]
+        if count(self.passages) >= sum(bool(_UP_TO_WORDS.match(each)) for each in passages):
+            return None
+        if len(passages) > len(_parts(reply)):
+            return "the reasoning"
+        return "the text beside the tool calls" if "tool_calls" in reply else "some of the text"
 
 
 def marked(messages: list[Message]) -> list[Message]:
@@ -32,17 +61,24 @@ def unmarked(text: str, messages: list[Message]) -> tuple[str, Places]:
     places, position = Places({}, []), 0
     for at in range(0, len(pieces) - 1, 3):
         position += len(pieces[at])
-        index = int(pieces[at + 2])
-        if pieces[at + 1] == "1":
+        kind, index = pieces[at + 1], int(pieces[at + 2])
+        if kind == _END:
             places.ends[index] = position
+        elif kind != _START:
+            starts = places.passages if kind == _PASSAGE else places.reasoning
+            starts.setdefault(index, []).append(position)
         if messages[index]["role"] != REPLY:
             places.context.append(position)
     return "".join(pieces[::3]), places
 
 
+def without_marks(text: str) -> str:
+    return _MARK.sub("", text)
+
+
 def tail(message: Message) -> str:
     """What follows the end mark in a message's content."""
-    text = _last_text(message)
+    text = _parts(message)[-1]
     body = text.rstrip()
     if body.endswith(">") and message["role"] != REPLY:
         tag = body.rfind("<")
@@ -55,25 +91,41 @@ def takes_mark(message: Message) -> bool:
     """A mark would turn a reply without an answer into one that has an answer."""
     if message["role"] != REPLY:
         return True
-    text = _last_text(message).rstrip()
-    return bool(text) and not text.endswith("</think>")
+    text = _parts(message)[-1].rstrip()
+    return bool(text) and not text.endswith(THINK_END)
 
 
-def _last_text(message: Message) -> str:
+def _parts(message: Message) -> list[str]:
     content: str | list[str] = message.get("content", "")
-    return content if isinstance(content, str) else content[-1]
+    return [content] if isinstance(content, str) else content
 
 
 def _marked(message: Message, index: int) -> Message:
-    if not takes_mark(message):
-        return message
-    content = message["content"]
-    parts = [content] if isinstance(content, str) else list(content)
-    parts[-1] = _inserted(parts[-1], len(parts[-1]) - len(tail(message)), f"{STEM}1{index:07}")
+    number, parts = f"{index:07}", list(_parts(message))
+    if message["role"] == REPLY:
+        # Templates cut a reply at the end of its reasoning, so each passage gets a mark.
+        mark = STEM + _PASSAGE + number
+        parts = [THINK_END.join(_opened(p, mark) for p in part.split(THINK_END)) for part in parts]
+    if takes_mark(message):
+        parts[-1] = _inserted(parts[-1], len(parts[-1]) - len(tail(message)), STEM + _END + number)
     if message["role"] != REPLY:
         opening = _OPENING_TAG.match(parts[0])
-        parts[0] = _inserted(parts[0], opening.end() if opening else 0, f"{STEM}0{index:07}")
-    return message | {"content": parts[0] if isinstance(content, str) else parts}
+        parts[0] = _inserted(parts[0], opening.end() if opening else 0, STEM + _START + number)
+    changed = dict(message)
+    if "content" in message:
+        changed["content"] = parts[0] if isinstance(message["content"], str) else parts
+    if has_reasoning(message):
+        for key in message.keys() & REASONING_KEYS:
+            text = message[key]
+            if text.strip():
+                space = len(text) - len(text.lstrip())
+                changed[key] = _inserted(text, space, STEM + _REASONING + number)
+    return changed
+
+
+def _opened(passage: str, mark: str) -> str:
+    lead = _UP_TO_WORDS.match(passage)
+    return _inserted(passage, lead.end(), mark) if lead else passage
 
 
 def _inserted(text: str, at: int, mark: str) -> str:

@@ -1,6 +1,7 @@
 """Bring the shapes that conversations are stored in to one: OpenAI's, without nulls."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +30,10 @@ _ROLES = {role: role for role in ("system", "developer", "user", REPLY, "tool")}
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+THINK, THINK_END = "<think>", "</think>"
+_BLANK = re.compile(rf"\s*(?:(?:{THINK}\s*)?{THINK_END}\s*)?")
 
 
 def read_messages(cell: object) -> list[Message]:
@@ -63,7 +67,7 @@ def _joins(earlier: list[Message], call: Message) -> bool:
 
 def read_tools(cell: object) -> Tools:
     """Definitions in OpenAI's form; a bare function, as ShareGPT data has them, is put in it."""
-    if cell is None or cell == "":
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
         return None
     try:
         entries = _parsed(cell, "holds text that") if isinstance(cell, str) else without_nulls(cell)
@@ -90,6 +94,24 @@ def is_reply(entry: dict[str, Any]) -> bool:
 def is_plain(message: Message) -> bool:
     """Whether it has only a role and a text."""
     return len(message) == 2 and type(message.get("content")) is str
+
+
+def is_empty(message: Message) -> bool:
+    """Whether it says nothing, reasons about nothing and calls no tool."""
+    content = message.get("content", "")
+    if not _BLANK.fullmatch(content if isinstance(content, str) else "".join(content)):
+        return False
+    return "tool_calls" not in message and not has_reasoning(message)
+
+
+def is_asked(prompt: list[Message]) -> bool:
+    """Whether there is something to reply to: the last question, if there is one, is not empty."""
+    asking = [message for message in prompt if message["role"] == "user"][-1:] or prompt
+    return not all(map(is_empty, asking))
+
+
+def has_reasoning(message: Message) -> bool:
+    return message["role"] == REPLY and bool(message.get("reasoning_content", "").strip())
 
 
 def in_one_form(message: Message) -> Message:
@@ -130,7 +152,9 @@ def _message(entry: object, keep_nulls: bool) -> Message:
     if message["role"] == REPLY and is_switched_off(message) and message.get("weight", 1) == 1:
         message["weight"] = 0
     if role.lower() in _CALLING_ROLES:
-        message["tool_calls"] = message.pop("content", None)
+        message |= _thought_and_calls(message.pop("content", None))
+    elif message["role"] == REPLY and isinstance(message.get("content"), list):
+        message |= _reasoning_and_answer(message)
     if "content" in message:
         message["content"] = _content(message["content"], message["role"])
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
@@ -143,17 +167,44 @@ def _message(entry: object, keep_nulls: bool) -> Message:
     return _reply(message) if message["role"] == REPLY else message
 
 
+def _thought_and_calls(value: Any) -> Message:
+    """LLaMA-Factory lets a reasoning block come before the calls."""
+    if isinstance(value, str) and value.lstrip().startswith(THINK) and THINK_END in value:
+        thought, end, calls = value.partition(THINK_END)
+        return {"content": thought + end, "tool_calls": calls}
+    return {"tool_calls": value}
+
+
+def _reasoning_and_answer(reply: Message) -> Message:
+    """Take the parts that hold reasoning out of a reply's content."""
+    thoughts, answer = [], []
+    for part in reply["content"]:
+        if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+            keys = (*_REASONING_PARTS, "text", "value", "content")
+            thought = next((part[key] for key in keys if part.get(key) is not None), part)
+            thoughts.append("".join(_content(thought, REPLY)))
+        else:
+            answer.append(part)
+    if not thoughts:
+        return {}
+    reasoning = "".join(thoughts)
+    if any(reply.get(key) and reply[key] != reasoning for key in REASONING_KEYS):
+        raise ChatError("has one reasoning in a part of its content, and another beside it")
+    return {"content": answer, "reasoning_content": reasoning}
+
+
 def _reply(message: Message) -> Message:
     if message.get("tool_responses"):
         raise ChatError("holds tool results, which need messages with the role 'tool'")
     if message.get("weight", 1) not in (0, 1):
         raise ChatError(f"has the weight {excerpt(message['weight'], 40)}, not 0 or 1")
-    for key in _REASONING_KEYS:
-        if key in message:
-            if not isinstance(message[key], str):
-                raise ChatError(f"has {excerpt(message[key], 40)} as {key}, which is not text")
-            # Templates differ in the name that they read.
-            message.setdefault("thinking", message.setdefault("reasoning_content", message[key]))
+    given = {key: message[key] for key in REASONING_KEYS if key in message}
+    for key, value in given.items():
+        if not isinstance(value, str):
+            raise ChatError(f"has {excerpt(value, 40)} as {key}, which is not text")
+    if given:  # Templates differ in the name that they read.
+        reasoning = next(filter(None, given.values()), "")
+        message |= {key: given.get(key) or reasoning for key in ("reasoning_content", "thinking")}
     return message
 
 
@@ -213,12 +264,39 @@ def _parsed(text: str, subject: str) -> Any:
         raise ChatError(f"{subject} is not valid JSON ({error})") from None
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all others in its column, with null for a value."""
+def without_padding(cell: Any) -> Any:
+    """Drop the nulls of messages or tools that were read as JSON, unless they mean something.
+
+    JSON that was exported from Arrow is padded all the same. It shows in the null calls of a
+    question, or in other nulls than a tool's defaults.
+    """
+    entries = cell if isinstance(cell, list) else [cell]
+    if not all(isinstance(entry, dict) and role_of(entry) for entry in entries):
+        return cell if without_nulls(cell, "default") == cell else without_nulls(cell)
+    if any(entry.get("tool_calls", ()) is None and not is_reply(entry) for entry in entries):
+        return without_nulls(cell)
+    kept = [without_nulls(entry, "arguments") | _result_of(entry) for entry in entries]
+    return kept if isinstance(cell, list) else kept[0]
+
+
+def _result_of(entry: dict[str, Any]) -> dict[str, Any]:
+    keys = ("content", "value") if role_of(entry) == "tool" else ()
+    return {key: entry[key] for key in keys if entry.get(key) is not None}
+
+
+def without_nulls(value: Any, spared: str | None = None) -> Any:
+    """Arrow gives every struct the keys of all others in its column, with null for a value.
+
+    What lies under the key `spared` is left as it is.
+    """
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {
+            key: item if key == spared else without_nulls(item, spared)
+            for key, item in value.items()
+            if item is not None or key == spared
+        }
     if isinstance(value, list | tuple):
-        return [without_nulls(item) for item in value]
+        return [without_nulls(item, spared) for item in value]
     # Arrow reads text that looks like a date as one, and a template must see only plain data.
     if value is None or isinstance(value, str | int | float):
         return value

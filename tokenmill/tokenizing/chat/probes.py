@@ -1,18 +1,20 @@
 """Tiny conversations, from whose rendering a template's habits are read."""
 
-from tokenmill.tokenizing.chat.messages import REPLY, Message
+from tokenmill.tokenizing.chat.messages import REPLY, Message, has_reasoning
 
 CALL = "call"  # a reply that only calls a tool
 THOUGHT = "thought"  # a reply with reasoning
+PLAN = "plan"  # a call with reasoning
 ARGUMENT = "48151623420"
 REASONING = "48151623421"
+LISTED_TOOL = "find48151623422"
 SYSTEM: list[Message] = [{"role": "system", "content": "Answer."}]
 
 TOOLS = [
     {
         "type": "function",
         "function": {
-            "name": "find48151623422",
+            "name": LISTED_TOOL,
             "description": "Find.",
             "parameters": {
                 "type": "object",
@@ -32,6 +34,12 @@ def conversation(*kinds: str) -> list[Message]:
     return [_message(kind, f"27182818284{index}") for index, kind in enumerate(kinds)]
 
 
+def kind_of(message: Message) -> str:
+    if "tool_calls" in message:
+        return PLAN if has_reasoning(message) else CALL
+    return THOUGHT if has_reasoning(message) else message["role"]
+
+
 def leading_to(role: str, after_question: bool = True) -> tuple[str, ...]:
     """The shortest conversation that ends with the role. A system message may come first or not."""
     if role == "tool":
@@ -48,13 +56,20 @@ def shows(text: str, messages: list[Message]) -> bool:
     return all(message["content"] in text for message in messages)
 
 
+def for_result(text: str, result: Message) -> str:
+    """Turn the text around a probe's tool result into that around this one."""
+    text = text.replace(_CALL_ID, str(result.get("tool_call_id", "")))
+    return text.replace(_TOOL, str(result.get("name", "")))
+
+
 def _message(kind: str, content: str) -> Message:
-    if kind == CALL:
+    thinks = kind in (THOUGHT, PLAN)
+    reasoning = {"reasoning_content": REASONING, "thinking": REASONING} if thinks else {}
+    if kind in (CALL, PLAN):
         function = {"name": _TOOL, "arguments": {"key": ARGUMENT}}
         call = {"id": _CALL_ID, "type": "function", "function": function}
-        return {"role": REPLY, "tool_calls": [call]}
+        return {"role": REPLY, "tool_calls": [call]} | reasoning
     if kind == THOUGHT:
-        reasoning = {"reasoning_content": REASONING, "thinking": REASONING}
         return {"role": REPLY, "content": content} | reasoning
     origin = {"name": _TOOL, "tool_call_id": _CALL_ID} if kind == "tool" else {}
     return {"role": kind, "content": content} | origin

@@ -1,15 +1,30 @@
-"""Render conversations, giving content and tool calls the form that the template understands."""
+"""Render conversations, giving content, reasoning and calls the form that the template reads."""
 
 import json
-from collections.abc import Mapping
-from functools import cached_property
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
 from tokenmill.tokenizing.chat import probes
 from tokenmill.tokenizing.chat.errors import ChatError
-from tokenmill.tokenizing.chat.messages import REPLY, Message, Tools
+from tokenmill.tokenizing.chat.messages import (
+    REPLY,
+    THINK,
+    THINK_END,
+    Message,
+    Tools,
+    has_reasoning,
+)
 from tokenmill.tokenizing.chat.sandbox import compile_template, render
+
+Render = Callable[[list[Message], Tools, bool], str]
+_Form = Callable[[Message], Message]
+
+_OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
+_THOUGHT = re.compile(rf"\s*{THINK}\s*(.*?)\s*{THINK_END}\s*", re.DOTALL)
 
 
 class _CallForm(NamedTuple):
@@ -22,9 +37,11 @@ class _CallForm(NamedTuple):
 
 class Renderer:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self._source = source
         self._template = compile_template(source)
         self._variables = {"documents": None, **variables}
         self._takes_parts: dict[str, bool] = {}
+        self._shown_tools = cache(self._probe_tools)
         exchange = probes.conversation("user", REPLY)
         self._needs_parts = False
         if not probes.shows(self._tried(exchange), exchange):
@@ -36,6 +53,18 @@ class Renderer:
         """With `prompt`, the text ends in what a model is given to make it reply."""
         return self._render([self._adapted(message) for message in messages], tools, prompt)
 
+    def probe(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """As `render`, but with a system message or tools if the template insists on them."""
+        return self._probe([self._adapted(message) for message in messages], tools, prompt)
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> Render:
+        """Give a `render` in which the template's own texts and variables are changed."""
+        template = compile_template(self._source, rewrite)
+        variables = {k: rewrite(v) if isinstance(v, str) else v for k, v in self._variables.items()}
+        return lambda messages, tools, prompt: render(
+            template, variables | _given(list(map(self._adapted, messages)), tools, prompt)
+        )
+
     def render_plain(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         """As `render`, but quicker, for messages that each have only a role and a text."""
         return (self.render if self._needs_parts else self._render)(messages, tools, prompt)
@@ -44,36 +73,87 @@ class Renderer:
         """A reply that calls tools, with their arguments as the template takes them."""
         return _with_arguments(message, self._call_form)
 
+    def shows_tools(self, messages: list[Message], tools: Tools, text: str) -> bool:
+        """Whether the text of a conversation holds the definitions of its tools."""
+        shows_any, shows_names = self._shown_tools(messages[0]["role"] == "system")
+        # A deferred tool is meant to be left out until it is asked for.
+        functions = [each for tool in tools or () if isinstance(each := tool.get("function"), dict)]
+        names = [str(each.get("name", "")) for each in functions if not each.get("defer_loading")]
+        return shows_any and (not shows_names or all(name in text for name in names))
+
     @cached_property
-    def shows_tools(self) -> bool:
-        exchange = [self._adapted(message) for message in probes.conversation("user", REPLY)]
-        try:
-            return self._render(exchange, probes.TOOLS) != self._render(exchange)
-        except ChatError:
-            return True  # Nothing is known, so nothing is claimed.
+    def shows_every_call(self) -> bool:
+        """Some templates write only one call of a reply."""
+        question, call = probes.conversation("user", probes.CALL)
+        twice = self._adapted(call | {"tool_calls": call["tool_calls"] * 2})
+        return self._tried([self._adapted(question), twice]).count(probes.ARGUMENT) > 1
+
+    def _probe_tools(self, has_system: bool) -> tuple[bool, bool]:
+        """Tell whether tools change the text at all, and whether it then holds their names."""
+        exchange = [*probes.SYSTEM[:has_system], *probes.conversation("user", REPLY)]
+        text = ""
+        with suppress(ChatError):  # Nothing is known then, so nothing is claimed.
+            text = self.render(exchange, probes.TOOLS)
+            if text == self.render(exchange):
+                return False, False
+        return True, probes.LISTED_TOOL in text
 
     def _render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        return render(self._template, self._variables | given)
+        return render(self._template, self._variables | _given(messages, tools, prompt))
 
-    def _tried(self, messages: list[Message]) -> str:
-        for opening in ([], probes.SYSTEM):
-            try:
-                return self._render([*opening, *messages])
-            except ChatError:
-                continue
-        return ""
+    def _probe(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        openings = [[], probes.SYSTEM] if messages and messages[0]["role"] == "user" else [[]]
+        for given, opening in product([tools, tools or probes.TOOLS], openings):
+            with suppress(ChatError):
+                return self._render([*opening, *messages], given, prompt)
+        return self._render(messages, tools, prompt)
+
+    def _tried(self, messages: list[Message], prompt: bool = False) -> str:
+        try:
+            return self._probe(messages, None, prompt)
+        except ChatError:
+            return ""
 
     def _adapted(self, message: Message) -> Message:
         if "tool_calls" in message:
-            message = _with_calls(message, self._call_form)
+            message = _with_calls(self._with_thought_apart(message), self._call_form)
         if self._needs_parts:
-            return _with_parts(message)
-        if isinstance(message.get("content"), list):
+            message = _with_parts(message)
+        elif isinstance(message.get("content"), list):
             if self._understands_parts(message["role"]):
-                return _with_parts(message)
-            return message | {"content": "".join(message["content"])}
-        return message
+                message = _with_parts(message)
+            else:
+                message = message | {"content": "".join(message["content"])}
+        return self._reasoning_form(message) if has_reasoning(message) else message
+
+    def _with_thought_apart(self, call: Message) -> Message:
+        """A template with no place for text beside a call may have one for reasoning."""
+        content = call.get("content")
+        thought = _THOUGHT.fullmatch(content) if isinstance(content, str) else None
+        if not thought or has_reasoning(call) or self._shows_text_beside_calls:
+            return call
+        return call | {"content": "", "reasoning_content": thought[1], "thinking": thought[1]}
+
+    @cached_property
+    def _shows_text_beside_calls(self) -> bool:
+        question, call = probes.conversation("user", probes.CALL)
+        messages = [question, call | {"content": probes.REASONING}]
+        return probes.REASONING in self._tried(list(map(self._adapted, messages)))
+
+    @cached_property
+    def _reasoning_form(self) -> _Form:
+        """The first way of giving reasoning in which the template writes it."""
+        question, reply, call = map(self._adapted, probes.conversation("user", REPLY, probes.CALL))
+        reasoning = {"reasoning_content": probes.REASONING, "thinking": probes.REASONING}
+        forms: list[_Form] = [dict, _under_other_names, _with_reasoning_part]
+        if opening := _OPEN_THOUGHT.search(self._tried([question], prompt=True)):
+            forms.append(lambda message: _with_reasoning_inline(message, opening[0]))
+        for form, message in product(forms, (reply, call)):
+            text = self._tried([question, form(message | reasoning)])
+            # In quotes, it is only a part that is printed as Python or JSON.
+            if re.search(rf"(?<!['\"]){probes.REASONING}", text):
+                return form
+        return dict
 
     def _understands_parts(self, role: str) -> bool:
         if role not in self._takes_parts:
@@ -84,11 +164,11 @@ class Renderer:
 
     @cached_property
     def _call_form(self) -> _CallForm:
-        question, call = probes.conversation("user", probes.CALL)
+        question, call, *sequel = probes.conversation("user", probes.CALL, "tool", REPLY)
 
-        def tried(blank: Message, objects: bool) -> str:
+        def tried(blank: Message, objects: bool, *following: Message) -> str:
             form = _CallForm(blank, blank, objects, not objects)
-            return self._tried([question, _with_calls(call, form)])
+            return self._tried([question, _with_calls(call, form), *following])
 
         blanks: list[Message] = [{"content": ""}, {}, {"content": None}]
         for empty, objects in product(blanks, (True, False)):
@@ -96,10 +176,37 @@ class Renderer:
             if probes.ARGUMENT in text:
                 # Without content, some templates leave out the call or the end of the turn.
                 calls = text[text.index(probes.ARGUMENT) :]
-                absent = {} if tried({}, objects).endswith(calls) else empty
+                is_needed = not tried({}, objects).endswith(calls) or (
+                    tried(empty, objects, *sequel) and not tried({}, objects, *sequel)
+                )
                 # Many would put arguments that are a string in quotes a second time.
-                return _CallForm(absent, empty, objects, tried(empty, False) == text)
+                takes_strings = tried(empty, False) == text
+                return _CallForm(empty if is_needed else {}, empty, objects, takes_strings)
         return _CallForm(blanks[0], blanks[0], True, False)
+
+
+def _given(messages: list[Message], tools: Tools, prompt: bool) -> dict[str, Any]:
+    return {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+
+
+def _under_other_names(reply: Message) -> Message:
+    return dict.fromkeys(("reasoning", "thought", "tool_plan"), reply["reasoning_content"]) | reply
+
+
+def _with_reasoning_part(reply: Message) -> Message:
+    content = reply.get("content") or []
+    parts = content if isinstance(content, list) else _with_parts(reply)["content"]
+    thought = {"type": "thinking", "thinking": reply["reasoning_content"]}
+    return reply | {"content": [thought, *parts]}
+
+
+def _with_reasoning_inline(reply: Message, opening: str) -> Message:
+    """The generation prompt opens the reasoning, and its white space says how to close it."""
+    space, content = opening.removeprefix(THINK), reply.get("content") or ""
+    thought = f"{opening}{reply['reasoning_content'].strip()}{space}{THINK_END}{space * 2}"
+    if isinstance(content, list):
+        return reply | {"content": [{"type": "text", "text": thought}, *content]}
+    return reply | {"content": thought + content}
 
 
 def _with_parts(message: Message) -> Message:

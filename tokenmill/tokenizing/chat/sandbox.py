@@ -1,7 +1,7 @@
 """Jinja as chat templates expect it, in a sandbox and without a clock."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache, lru_cache
 from types import BuiltinMethodType
@@ -28,8 +28,16 @@ _HARMLESS: dict[type, frozenset[str]] = {
 
 
 @lru_cache(maxsize=8)
-def compile_template(source: str) -> Template:
-    template = _environment().from_string(source)
+def compile_template(source: str, rewrite: Callable[[str], str] | None = None) -> Template:
+    """`rewrite` changes each piece of text that the template holds."""
+    tree = _environment().parse(source)
+    if rewrite:
+        for text in tree.find_all(nodes.TemplateData):
+            text.data = rewrite(text.data)
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = rewrite(constant.value)
+    template = _environment().from_string(tree)
     template.globals = dict(template.globals)  # every render copies them, and a chain is slow
     return template
 

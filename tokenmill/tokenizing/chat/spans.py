@@ -4,16 +4,26 @@ import json
 import re
 from bisect import bisect_right
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenmill.tokenizing.chat import marks, probes
 from tokenmill.tokenizing.chat.errors import ChatError
-from tokenmill.tokenizing.chat.grammar import Grammar, Kinds
+from tokenmill.tokenizing.chat.grammar import Closers, Grammar, Kinds
 from tokenmill.tokenizing.chat.messages import REPLY, Message, Tools
 
 TextRange = tuple[int, int]
+_Closing = tuple[int, str]  # where a reply ends, and with which closer
 
 _SPACE = re.compile(r"\s*")
+
+
+class Reply(NamedTuple):
+    start: int
+    end: int
+    # None if it ends in a stop token. Else the one that the template uses elsewhere, or no text.
+    missing_stop: str | None
 
 
 @dataclass(frozen=True)
@@ -24,24 +34,20 @@ class Rendering:
     text: str
     places: marks.Places
 
-    def replies(self) -> dict[int, TextRange]:
+    def replies(self) -> dict[int, Reply]:
         """The span of each reply, by the index of its message."""
-        for index, message in enumerate(self.messages):
-            if index not in self.places.ends and _must_show(message):
-                raise ChatError(f"the chat template leaves out message {index + 1}")
-        spans: dict[int, TextRange] = {}
+        replies: dict[int, Reply] = {}
         floor = 0
         for index, message in enumerate(self.messages):
             if message["role"] == REPLY:
-                start = self._start(index, floor)
-                floor = self._end(index, start)
-                spans[index] = start, floor
-        return spans
+                replies[index] = self._reply(index, self._start(index, floor))
+                floor = replies[index].end
+        return replies
 
     def _start(self, index: int, floor: int) -> int:
         """After the header that follows the message before. `floor` is the last reply's end."""
         if index == 0 or self.messages[index - 1]["role"] == REPLY:
-            start = self._past_header(probes.leading_to(REPLY) if index else (), floor)
+            start = self._past_header(probes.leading_to(REPLY) if index else (), floor, {})
             if start is not None:
                 return start
         # Templates move system messages, so the one before in the text may be an earlier one.
@@ -52,7 +58,7 @@ class Rendering:
             position = self.places.ends.get(before, -1)
             if position >= floor:
                 kinds = probes.leading_to(message["role"], after_question=before > 0)
-                start = self._past_header(kinds, self._past_tail(message, position))
+                start = self._past_header(kinds, self._past_tail(message, position), message)
                 if start is not None:
                     return start
         raise ChatError(f"cannot tell where the chat template starts message {index + 1}")
@@ -64,7 +70,7 @@ class Rendering:
                     return position + len(form)
         return position
 
-    def _past_header(self, before: Kinds, position: int) -> int | None:
+    def _past_header(self, before: Kinds, position: int, last: Message) -> int | None:
         try:
             headers = self.grammar.headers(before, self.tools)
         except ChatError:
@@ -72,6 +78,8 @@ class Rendering:
         if before[-1:] == (REPLY,):
             closer = self.grammar.closers.inner.strip()
             headers = [h.removeprefix(closer).lstrip() for h in headers if h.startswith(closer)]
+        elif before[-1:] == ("tool",):
+            headers = [probes.for_result(header, last) for header in headers]
         position = self._past_space(position)
         for header in headers:
             if self.text.startswith(header, position):
@@ -80,65 +88,84 @@ class Rendering:
                 return None if unfinished else start
         return None
 
-    def _end(self, index: int, start: int) -> int:
+    def _reply(self, index: int, start: int) -> Reply:
         message, context = self.messages[index], self.places.context
         following = bisect_right(context, start)
-        limit = context[following] if following < len(context) else len(self.text)
-        content_end = self.places.ends.get(index)
-        is_final = index == len(self.messages) - 1
-        if "tool_calls" in message:
-            end = self._end_of_calls(index, start, limit)
-        elif content_end is None:
-            end = self._only_closer(self.grammar.closers.options(is_final), start, limit)
+        if following < len(context):
+            limit = context[following]
         else:
-            end = self._adjacent_closer(self.grammar.closers.options(is_final), content_end)
-        if end is None or not start <= (content_end or start) <= end <= limit:
+            limit = len(self.text) - len(self.grammar.trailer) * self.text.endswith(
+                self.grammar.trailer
+            )
+        content_end = self.places.ends.get(index)
+        closers = (
+            self._call_closers(index, start, limit)
+            if "tool_calls" in message
+            else self.grammar.closers
+        )
+        options = closers.options(is_final=index == len(self.messages) - 1)
+        if "tool_calls" in message:
+            found = self._closer_of_calls(message, options, start, limit)
+        elif content_end is None:
+            found = self._only_closer(options, start, limit)
+        else:
+            found = self._adjacent_closer(options, content_end)
+        if found is None or not start <= (content_end or start) <= found[0] <= limit:
             raise ChatError(f"cannot tell where the chat template ends message {index + 1}")
-        return end
+        end, closer = found
+        if self.grammar.is_stop(closer):
+            return Reply(start, end, None)
+        return Reply(start, end, closers.ending if self.grammar.is_stop(closers.ending) else "")
 
-    def _end_of_calls(self, index: int, start: int, limit: int) -> int | None:
-        names = Counter(call["function"]["name"] for call in self.messages[index]["tool_calls"])
+    def _call_closers(self, index: int, start: int, limit: int) -> Closers:
+        with suppress(ChatError):
+            if self._shows_calls(self.messages[index], start, limit):
+                return self.grammar.call_closers
+        raise ChatError(f"the chat template cannot write the tool calls of message {index + 1}")
 
-        def shown_before(end: int) -> bool:
-            return all(self.text.count(name, start, end) >= n for name, n in names.items())
+    def _shows_calls(self, reply: Message, start: int, end: int) -> bool:
+        names = Counter(call["function"]["name"] for call in reply["tool_calls"])
+        return all(self.text.count(name, start, end) >= count for name, count in names.items())
 
-        try:
-            closers = self.grammar.call_closers if shown_before(limit) else None
-        except ChatError:
-            closers = None
-        if closers is None:
-            raise ChatError(f"the chat template cannot write the tool calls of message {index + 1}")
-        end = self._only_closer(closers.options(index == len(self.messages) - 1), start, limit)
-        if end is None or not shown_before(end):
+    def _closer_of_calls(
+        self, reply: Message, closers: list[str], start: int, limit: int
+    ) -> _Closing | None:
+        """Text and calls may be turns of their own, so take the last, if it follows a call."""
+        closer = next((each for each in closers if self.text.find(each, start, limit) >= 0), None)
+        if closer is None:
             return None
-        usual = self.grammar.closers.inner.strip()
-        return None if usual and usual in self.text[end:limit] else end
+        at = self.text.rfind(closer, start, limit)
+        end, usual = at + len(closer), self.grammar.closers.inner.strip()
+        last_turn = max(self.text.rfind(closer, start, at), start) if closer else start
+        ends_call = reply["tool_calls"][-1]["function"]["name"] in self.text[last_turn:end]
+        is_last = not usual or usual not in self.text[end:limit]
+        return (
+            (end, closer)
+            if ends_call and is_last and self._shows_calls(reply, start, end)
+            else None
+        )
 
-    def _adjacent_closer(self, closers: list[str], content_end: int) -> int | None:
+    def _adjacent_closer(self, closers: list[str], content_end: int) -> _Closing | None:
         position = self._past_space(content_end)
         for closer in closers:
             if not closer.strip():
                 # White space ends the reply, and a header may begin with more of it.
                 found = self.text.rfind(closer, content_end, position)
-                return found + len(closer) if found >= 0 else None
+                return (found + len(closer), closer) if found >= 0 else None
             if self.text.startswith(closer, position):
-                return position + len(closer)
+                return position + len(closer), closer
         return None
 
-    def _only_closer(self, closers: list[str], start: int, limit: int) -> int | None:
+    def _only_closer(self, closers: list[str], start: int, limit: int) -> _Closing | None:
         """With two closers before the next message, either might be the reply's."""
         for closer in closers:
             if not closer:
-                return limit
+                return limit, closer
             if count := self.text.count(closer, start, limit):
-                return self.text.index(closer, start) + len(closer) if count == 1 else None
+                end = self.text.index(closer, start) + len(closer)
+                return (end, closer) if count == 1 else None
         return None
 
     def _past_space(self, position: int) -> int:
         space = _SPACE.match(self.text, position)
         return space.end() if space else position
-
-
-def _must_show(message: Message) -> bool:
-    """Many templates have no room for text beside a tool call."""
-    return marks.takes_mark(message) and bool(message["content"]) and "tool_calls" not in message

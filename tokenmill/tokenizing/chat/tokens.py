@@ -20,7 +20,8 @@ from tokenmill.tokenizing.completion import find_boundary
 from tokenmill.tokenizing.definition import hidden_name, unknown_id
 from tokenmill.tokenizing.tokenizer import Tokenizer, hiding_backend
 
-Encoded = tuple[NDArray[np.int64], NDArray[np.bool_]]
+Ids = NDArray[np.int64]
+Encoded = tuple[Ids, NDArray[np.bool_]]
 
 _LONGEST_KEPT = 200  # characters; longer leads hold message text, and will not come again
 
