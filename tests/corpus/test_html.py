@@ -72,12 +72,10 @@ def test_large_and_sloppy_pages_are_not_taken_for_hostile():
     assert not is_costly_to_parse(page, page.count("<"))
 
 
-def test_plain_text_gets_a_notice(tmp_path):
-    source = source_of(tmp_path, ["two\nlines, and a < b", "one line", "<p>two\nlines</p>"])
-    build(tmp_path / "out", source)
-    assert "only under the sources that are HTML. Rows like this: 1." in str(
-        notices(tmp_path / "out")
-    )
+def test_plain_text_keeps_its_lines(tmp_path):
+    pages = ["two\n  lines, a<b &amp; ?x&copy=1", "one  line", "<p>two\nlines</p>"]
+    found = texts_of(tmp_path / "out", source_of(tmp_path, pages))
+    assert found == ["two\n  lines, a<b & ?x&copy=1", "one line", "two lines"]
 
 
 def test_another_release_of_the_library_is_not_mixed_in(tmp_path, monkeypatch):

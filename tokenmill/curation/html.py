@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass, replace
+from html import unescape
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.batch import Batch, drop_by_rule, with_counted_notice
+from tokenmill.batch import Batch, drop_by_rule
 from tokenmill.cells import TEXT
 from tokenmill.curation.html_limits import is_costly_to_parse, most_depth
 from tokenmill.curation.step import CleaningStep
@@ -24,10 +25,7 @@ _REASONS = ("extract_html.no_text", "extract_html.too_complex")
 _NO_TEXT, _TOO_COMPLEX = 1, 2
 _MOST_GROWN = 10 << 20  # The indentation of lists can make a text far longer than its page.
 _TAG = re.compile(r"<(?:/[a-zA-Z]|!|[a-zA-Z]+\d?(?:\s*/?>|\s+[\w-]+=))")
-_PLAIN_NOTICE = (
-    "extract_html was given text without tags, and joined its lines as a browser would. If this "
-    "source is plain text already, list the step only under the sources that are HTML."
-)
+_ENTITY = re.compile(r"&#?\w+;")
 
 
 class ExtractHtml(CleaningStep, frozen=True):
@@ -55,18 +53,15 @@ class _Extractor:
         batch = replace(batch, origin=replace(batch.origin, notices=notices))
         if not len(batch):
             return batch
-        texts, codes, plain = [], np.zeros(len(batch), np.uint8), []
+        texts, codes = [], np.zeros(len(batch), np.uint8)
         for row, cell in enumerate(batch.rows["text"]):
-            html = cell.as_py() or ""
-            text = self._text_of(html)
+            text = self._text_of(cell.as_py() or "")
             if text is None:
                 codes[row] = _TOO_COMPLEX
             elif not text or text.isspace():
                 codes[row] = _NO_TEXT
             else:
                 texts.append(text)
-                plain += [row] if not _TAG.search(html) and "\n" in html.strip() else []
-        batch = with_counted_notice(batch, _PLAIN_NOTICE, plain) if plain else batch
         return drop_by_rule(batch, codes, _REASONS).with_column("text", pa.array(texts, TEXT))
 
     def _text_of(self, html: str) -> str | None:
@@ -74,6 +69,8 @@ class _Extractor:
         from resiliparse.extract.html2text import extract_plain_text
         from resiliparse.parse.html import HTMLTree
 
+        if not _TAG.search(html) and "\n" in html.strip():  # A browser would join these lines.
+            return _ENTITY.sub(lambda entity: unescape(entity[0]), html)
         tags = html.count("<")
         if is_costly_to_parse(html, tags):
             return None
