@@ -17,6 +17,7 @@ from tests.support.manual import ROOT, example
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.texts import own_ids, sentences
 from tokenmill import TokenLoader, trace
+from tokenmill.cli.main import main
 from tokenmill.inspection import find
 from tokenmill.storage import open_folder
 
@@ -158,6 +159,8 @@ def test_a_recipes_output_among_other_files(root, capsys, caplog):
     assert list(summary["datasets"]) == ["more/ids", "web/test", "web/train"]
     assert summary["rows_read"] == 72 == summary["documents"] + sum(summary["dropped"].values())
     assert f"{root}/web/val has no index.json, so it is left out" in caplog.text
+    assert main(["verify", str(root)]) == 1
+    assert f"error: {root}/web/val has no index.json" in capsys.readouterr().err
     assert printed(capsys, "inspect", root / "more", "--examples", 1).splitlines() == [
         "dataset  kind  documents  tokens",
         "ids      text          2       3",

@@ -173,7 +173,7 @@ def verify(arguments: Namespace) -> None:
     from tokenmill.storage import open_folder
 
     damage: list[str] = []
-    for shards in find_datasets(open_folder(arguments.dataset)).values():
+    for shards in find_datasets(open_folder(arguments.dataset), damage.append).values():
         damage += (own := list(find_damage(shards)))
         if not own:
             index = shards.index

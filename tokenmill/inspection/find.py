@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -18,19 +18,21 @@ _DEPTH = 6  # of folders below the one that was named
 _MOST_FOLDERS = 10_000  # a wrong path must not walk a whole disk
 _THREADS = 8
 
+_notify = logging.getLogger("tokenmill").warning
 
-def find_datasets(folder: Folder) -> dict[str, Shards]:
+
+def find_datasets(
+    folder: Folder, report_unfinished: Callable[[str], None] = _notify
+) -> dict[str, Shards]:
     """Give the datasets by their paths within the folder. The folder itself has the path ""."""
     found = {} if has_index(folder) else dict(sorted(_with_chunks(folder)))
     names = [name for name, is_finished in found.items() if is_finished]
     if not names:
         return {"": open_stored(folder)}  # Its error tells an unfinished job from a wrong path.
     for name in sorted(found.keys() - {"", *names}):
-        logging.getLogger("tokenmill").warning(
-            "%s has no %s, so it is left out. If the job that writes it did not finish, run the "
-            "same command again.",
-            folder / name,
-            INDEX,
+        report_unfinished(
+            f"{folder / name} has no {INDEX}, so it is left out. If the job that writes it did not "
+            "finish, run the same command again."
         )
     with ThreadPoolExecutor(_THREADS) as threads:
         return dict(zip(names, threads.map(open_stored, (folder / n for n in names)), strict=True))
