@@ -266,7 +266,7 @@ def test_a_text_too_long_for_the_kernels_is_refused(monkeypatch):
         applied("fineweb", {}, "short", PAGE)
 
 
-def test_other_limits_or_another_splitter_are_not_mixed_with_earlier_work(tmp_path, monkeypatch):
+def test_other_limits_are_not_mixed_with_earlier_work(tmp_path):
     def job(step):
         return documents(build(tmp_path / "out", source, clean=[step]))
 
@@ -274,9 +274,6 @@ def test_other_limits_or_another_splitter_are_not_mixed_with_earlier_work(tmp_pa
     assert job("gopher_quality") == job({"gopher_quality": {"min_words": 50}}) == stored([PAGE])
     with pytest.raises(TokenmillError, match="changed since"):
         job({"gopher_quality": {"min_words": 51}})
-    monkeypatch.setattr(heuristic, "SPLITTER_VERSION", 2)
-    with pytest.raises(TokenmillError, match="changed since"):
-        job("gopher_quality")
 
 
 def test_a_missing_extra_is_found_before_any_work(tmp_path, monkeypatch):

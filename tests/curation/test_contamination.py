@@ -28,6 +28,7 @@ from tokenmill import Recipe, TokenmillError
 from tokenmill.batch import MATCH
 from tokenmill.curation import contamination, matches, run_index
 from tokenmill.errors import UsageError
+from tokenmill.inspection.dropped import dropped_rows
 from tokenmill.pipelines.plan import plan_jobs
 from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import Share
@@ -163,12 +164,23 @@ def test_a_very_short_item_drops_only_its_equals_and_the_run_says_so():
     assert dropped(rows, items, min_words=2) == [1, 2, 3, 4]
 
 
-def test_a_test_set_without_spaces_gets_advice_on_the_length_of_a_run():
-    thai = "ประเทศไทยมีจังหวัดทั้งหมดกี่จังหวัดและเมืองหลวงชื่ออะไร"
-    rows = [f"ถาม{thai}ตอบ", thai[:20], filler(1)]
-    assert dropped(rows, [thai]) == [0, 1]
-    assert notices("out/web")[0].endswith("set words to 20 or more.")
-    assert (dropped(rows, [thai], words=20), notices("out/web")) == ([0], [])
+def test_a_run_is_longer_in_an_alphabet_without_spaces():
+    thai = "ประเทศไทยมีจังหวัดทั้งหมดกี่จังหวัดและเมืองหลวงชื่ออะไรและตั้งอยู่ที่ภาคใด"
+    rows = [f"ถาม{thai[:-8]}ตอบ", thai[:25], filler(1), inside(" ".join(LONG.split()[:13]))]
+    assert (dropped(rows, [thai]), notices("out/web")) == ([0], [])
+    assert dropped(rows, [LONG, thai]) == [0, 3]
+    matches = [(row["row"], row["match"]["row"]) for row in dropped_rows(open_folder("out/web"))]
+    assert matches == [(1, 2), (4, 1)]
+    assert dropped(rows, [thai], words=13) == [0, 1]
+
+
+def test_system_messages_are_looked_for_where_they_hold_the_questions():
+    rows, keys = [inside(filler(11)), filler(1), inside(INSTRUCTION)], {"messages": "messages"}
+    items = [chat("Answer.", "B", system=filler(n)) for n in range(10, 15)]
+    items += [chat(filler(n), "B", system=INSTRUCTION) for n in (20, 21)]
+    assert dropped(rows, items, theirs=keys) == [0]
+    alone = {"messages": [{"role": "system", "content": filler(11)}, *items[0]["messages"][2:]]}
+    assert dropped(rows, [alone], theirs=keys) == [0]
 
 
 def test_a_shared_system_prompt_drops_nothing_but_a_question_does():
@@ -187,7 +199,6 @@ def test_a_shared_system_prompt_drops_nothing_but_a_question_does():
     ]
     keys = {"messages": "messages"}
     assert dropped(rows, items, keys, keys) == [1, 2, 3, 5]
-    assert notices("out/web")[0].startswith("decontaminate: The system messages of evals are not")
 
 
 def test_a_template_that_the_items_share_drops_nothing():

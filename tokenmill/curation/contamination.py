@@ -17,14 +17,24 @@ from tokenmill.trail import in_step
 from tokenmill.work.files import NamedFile
 
 MOST_RUNS = 8_000_000
-_VERSION = 1  # Raise this when the same test sets come to drop other rows.
+_USUAL_WORDS = 13
+_LETTERS_A_WORD = 3  # in scripts such as Thai, where 13 letters are often just a common phrase
 
 _Words = Annotated[int, Meta(ge=1, le=200)]
 
 
 class Matching(Settings, frozen=True, kw_only=True):
-    words: _Words = 13
+    words: _Words | None = None
     min_words: _Words = 4
+
+    @property
+    def run_words(self) -> int:
+        return self.words or _USUAL_WORDS
+
+    @property
+    def run_letters(self) -> int:
+        """Give the length of a run in an alphabet without spaces, whose letters count as words."""
+        return self.words or _USUAL_WORDS * _LETTERS_A_WORD
 
 
 class DecontaminateSettings(Matching, frozen=True, kw_only=True):
@@ -36,11 +46,11 @@ class DecontaminateSettings(Matching, frozen=True, kw_only=True):
 
     @property
     def identity(self) -> object:
-        return ["decontaminate", _VERSION, self.names, self.words, self.min_words]
+        return ["decontaminate", self.names, self.words, self.min_words]
 
 
 class IndexFile(NamedTuple):
-    file: NamedFile
+    files: list[NamedFile]  # one for each length of run
     notices: list[str]  # about what the index leaves out
 
 
@@ -48,10 +58,12 @@ def write_index(
     folder: Folder, test_sets: Mapping[str, Iterable[Items]], matching: Matching
 ) -> IndexFile:
     """Each test set's batches must come in the order of their keys."""
-    from tokenmill.curation.indexing import build_index
+    from tokenmill.curation.indexing import build_indexes
 
-    index, notices = build_index(test_sets, matching.words, matching.min_words, MOST_RUNS)
-    return IndexFile(NamedFile.write(folder, "index-{}.msgpack", index.encoded()), notices)
+    lengths = matching.run_words, matching.run_letters, matching.min_words
+    indexes, notices = build_indexes(test_sets, *lengths, MOST_RUNS)
+    files = [NamedFile.write(folder, "index-{}.msgpack", each.encoded()) for each in indexes]
+    return IndexFile(files, notices)
 
 
 @dataclass(frozen=True)
@@ -65,10 +77,10 @@ class Decontaminator:
 
     @property
     def shown(self) -> dict[str, object]:
-        return {"against": ", ".join(self.names), "words": self.matching.words}
+        return {"against": ", ".join(self.names), "words": self.matching.run_words}
 
     def apply(self, batch: Batch) -> Batch:
-        lengths = {"words": self.matching.words, "min_words": self.matching.min_words}
+        lengths = {"words": self.matching.run_words, "min_words": self.matching.min_words}
         return in_step(
             batch, "decontaminate", {"against": list(self.names), **lengths}, self._screen
         )
@@ -79,4 +91,6 @@ class Decontaminator:
         assert self.index is not None
         for notice in self.index.notices:
             batch = with_notice(batch, notice, "decontaminate")
-        return load_index(self.folder, self.index.file).screen(batch)
+        for file in self.index.files:
+            batch = load_index(self.folder, file).screen(batch)
+        return batch

@@ -17,8 +17,6 @@ from tokenmill.errors import TokenmillError
 from tokenmill.settings import Location
 from tokenmill.storage import Options
 
-# Raise this with any change to the words of kernels/splitting.py, which decide what is kept.
-SPLITTER_VERSION = 1
 MOST = 2**31 - 1  # The kernels hold places in a text in 32 bits.
 
 # A limit of None switches its rule off.
@@ -45,8 +43,7 @@ class Heuristic(CleaningStep, frozen=True):
     @property
     def identity(self) -> object:
         default, own = msgspec.structs.asdict(type(self)()), msgspec.structs.asdict(self)
-        changed = {key: value for key, value in own.items() if value != default[key]}
-        return {"splitter": SPLITTER_VERSION, **changed}
+        return {key: value for key, value in own.items() if value != default[key]}
 
     def apply(self, batch: Batch) -> Batch:
         """Drop each row for the first rule that it breaks."""

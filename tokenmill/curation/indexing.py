@@ -4,6 +4,7 @@ An item gives each run of `words` words, or all of itself if it is shorter. Runs
 share are a template, which training data may well have too, so those are left out.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,8 +27,11 @@ from tokenmill.errors import UsageError
 from tokenmill.wording import counted
 
 _TEMPLATE_ITEMS, _TEMPLATE_SHARE = 10, 0.2  # A template is in at least this many items.
-_UNSPACED_WORDS = 20
-_SAMPLED_ITEMS, _SAMPLED_CHARACTERS = 100, 200
+# Thai, Lao, Burmese, Khmer, the Tai scripts, Balinese and Javanese are alphabets without spaces.
+_UNSPACED_LETTER = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f"
+    "\ua980-\ua9df\uaa80-\uaadf]"
+)
 _CHARACTERS_AT_ONCE = 1 << 20
 
 
@@ -70,7 +74,8 @@ class _Builder:
     firsts: list[int] = field(default_factory=list)  # each test set's first item
     notices: list[str] = field(default_factory=list)
 
-    def add(self, name: str, batches: Iterable[Items]) -> None:
+    def add(self, name: str, batches: Iterable[Items]) -> bool:
+        """Add a test set, and tell whether it gave any words to look for."""
         self.firsts.append(first := self._item_count)
         parts, runs, before = [], _Growing(np.uint64), len(self.hashes)
         for part in self._parts(name, batches):
@@ -79,32 +84,34 @@ class _Builder:
             self._check_size(name, before + max(len(runs), self._item_count - first))
         least = max(_TEMPLATE_ITEMS, int(_TEMPLATE_SHARE * (self._item_count - first)) + 1)
         template = _frequent(runs.taken(), least)
-        too_short = list[str]()
+        too_short = 0
         for part in parts:
             too_short += self._add_part(part, template)
             self._check_size(name, len(self.hashes))
-        if len(self.hashes) == before:
-            raise UsageError(
-                f"decontaminate: the test set {name} has no words to look for, so it would seem "
-                "to have no matches. Check its files, and what its sources make of each row."
-            )
         if len(template):
             self.notices.append(
                 f"At least {least:,} items of {name} share some words, which are taken for a "
                 "template. Each item is recognised by its other words."
             )
-        if self.words < _UNSPACED_WORDS and _is_mostly_unspaced(parts[0].wholes):
-            self.notices.append(
-                f"{name} is in a script without spaces, where each letter counts as a word. A run "
-                f"of {self.words} may be a common phrase, above all in Thai or kana. To match "
-                f"only longer passages, set words to {_UNSPACED_WORDS} or more."
-            )
         if too_short:
             self.notices.append(
-                f"{name} has {counted(len(too_short), 'item')} too short to look for inside a "
+                f"{name} has {counted(too_short, 'item')} too short to look for inside a "
                 f"text. Those drop only examples that say nothing else. min_words, now "
                 f"{self.shortest}, sets that length."
             )
+        return len(self.hashes) > before
+
+    def setting_aside(
+        self, name: str, batches: Iterable[Items], set_aside: list[Items]
+    ) -> Iterator[Items]:
+        """Take the items in an alphabet without spaces out of each batch, and yield the rest."""
+        letters = 0
+        for batch in batches:
+            is_lettered = list(map(_is_lettered, batch.wholes))
+            set_aside.append(batch.only(is_lettered))
+            letters += sum(map(len, set_aside[-1].wholes))
+            self._check_size(name, letters // 2)  # Marks and spaces start no run.
+            yield batch.only([not each for each in is_lettered])
 
     def index(self, names: list[str]) -> RunIndex:
         hashes, items = self.hashes.taken(), self.items.taken()
@@ -135,9 +142,9 @@ class _Builder:
 
     def _parts(self, name: str, batches: Iterable[Items]) -> Iterator[_Part]:
         """Leave out copies of an item, which would make it look like a template."""
-        seen, rows_before, has_system = set[int](), Counter[tuple[int, int, str]](), False
+        seen, rows_before = set[int](), Counter[tuple[int, int, str]]()
         for batch in batches:
-            places, has_system = self._places(batch, rows_before), has_system or batch.has_system
+            places = self._places(batch, rows_before)
             rows, size = list[int](), 0
             for row, text in enumerate(batch.wholes):
                 if (key := xxhash.xxh3_64_intdigest(text.encode())) not in seen:
@@ -150,11 +157,6 @@ class _Builder:
                     yield _Part(wholes, questions, self._item_count)
                     self.places.append(places[rows])
                     rows, size = [], 0
-        if has_system:
-            self.notices.append(
-                f"The system messages of {name} are not looked for, since training data often has "
-                "the same ones. If they hold the questions, give those as text."
-            )
 
     def _places(self, batch: Items, rows_before: Counter[tuple[int, int, str]]) -> NDArray[Any]:
         source, repeat, *_ = batch.key
@@ -179,8 +181,8 @@ class _Builder:
         items = np.concatenate([items[texts], asking[short]]).astype(np.uint64)
         return hashes[np.unique(hashes + items, return_index=True)[1]]
 
-    def _add_part(self, part: _Part, template: Hashes) -> list[str]:
-        """Add its entries, and return the items that are too short to look for."""
+    def _add_part(self, part: _Part, template: Hashes) -> int:
+        """Add its entries, and count the items that are too short to look for."""
         plain = Words.of(part.wholes)
         alone = self._too_short(part.wholes, plain)
         found = [
@@ -194,7 +196,7 @@ class _Builder:
         hashes, firsts = np.unique(hashes[order], return_index=True)
         self.hashes.append(hashes)
         self.items.append(items[order[firsts]] + part.first)
-        return list(part.wholes.take(alone).to_pylist())
+        return len(alone)
 
     def _too_short(self, texts: pa.Array, words: Words) -> Integers:
         """A character of a script without spaces says about half as much as a word."""
@@ -220,20 +222,34 @@ class _Builder:
         return words.wholes(rows, self.words), items[rows]
 
 
-def build_index(
-    test_sets: Mapping[str, Iterable[Items]], words: int, min_words: int, most_runs: int
-) -> tuple[RunIndex, list[str]]:
-    """Return the index, and notices of what it leaves out."""
-    builder = _Builder(words, min(words, min_words), most_runs)
+def build_indexes(
+    test_sets: Mapping[str, Iterable[Items]],
+    words: int,
+    letters: int,
+    min_words: int,
+    most_runs: int,
+) -> tuple[list[RunIndex], list[str]]:
+    """Return an index for each length of run, and notices of what they leave out.
+
+    The runs of items in an alphabet without spaces have `letters` letters.
+    """
+    usual, lettered = (_Builder(n, min(n, min_words), most_runs) for n in (words, letters))
     for name, batches in test_sets.items():
-        builder.add(name, batches)
+        set_aside = list[Items]()
+        others = batches if words == letters else lettered.setting_aside(name, batches, set_aside)
+        if not any([usual.add(name, others), lettered.add(name, set_aside)]):
+            raise UsageError(
+                f"decontaminate: the test set {name} has no words to look for, so it would seem "
+                "to have no matches. Check its files, and what its sources make of each row."
+            )
     pa.default_memory_pool().release_unused()  # Sorting needs the memory that the texts took.
-    return builder.index(list(test_sets)), builder.notices
+    indexes = [each.index(list(test_sets)) for each in (usual, lettered) if len(each.hashes)]
+    return indexes, usual.notices + lettered.notices
 
 
-def _is_mostly_unspaced(texts: pa.Array) -> bool:
-    sample = "".join(text[:_SAMPLED_CHARACTERS] for text in texts[:_SAMPLED_ITEMS].to_pylist())
-    return 2 * _unspaced_letters(sample) > len(sample)
+def _is_lettered(text: str) -> bool:
+    """Even a third of such letters, beside numbers or an English template, fill many runs."""
+    return not text.isascii() and 3 * len(_UNSPACED_LETTER.findall(text)) > len(text)
 
 
 def _unspaced_letters(text: str) -> int:

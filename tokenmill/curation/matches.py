@@ -19,6 +19,6 @@ def report(names: Iterable[str], changes: Mapping[str, int], kept: int) -> Itera
         else:
             yield (
                 f"Dropped {count:,} examples for sharing words with the test set {name}, and kept "
-                f"{kept:,}. That is many, so look at the quotes with tokenmill dropped --reason "
-                f"{REASON}. If they are common phrases, raise words and min_words."
+                f"{kept:,}. That is many. tokenmill preview shows the quotes, and if they are "
+                "common phrases, raise words and min_words."
             )

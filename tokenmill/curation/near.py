@@ -18,9 +18,6 @@ from tokenmill.storage import Folder
 from tokenmill.trail import off_default
 from tokenmill.work.exchange import Message, Round
 
-# Raise this when the same texts come to lose other rows, so that old work is not mixed in.
-_VERSION = 1
-
 
 class NearDedupSettings(Settings, frozen=True):
     """Drop each text whose word 5-grams have at least this Jaccard similarity to a kept one's."""
@@ -29,7 +26,7 @@ class NearDedupSettings(Settings, frozen=True):
 
     @property
     def identity(self) -> object:
-        return {"version": _VERSION, "threshold": self.threshold}
+        return {"threshold": self.threshold}
 
 
 @dataclass(frozen=True)

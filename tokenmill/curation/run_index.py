@@ -90,6 +90,6 @@ def load_index(folder: Folder, file: NamedFile) -> RunIndex:
         return _load(folder, file)
 
 
-@lru_cache(2)
+@lru_cache(4)
 def _load(folder: Folder, file: NamedFile) -> RunIndex:
     return RunIndex.decoded(file.read(folder))

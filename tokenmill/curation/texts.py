@@ -1,7 +1,9 @@
 """Read and rewrite the text of examples, whatever their kind."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -27,9 +29,8 @@ class Items(msgspec.Struct):
     key: tuple[int, int, str, int]
     spans: list[tuple[str, int]]  # a file's name, and its rows in the batch
     rows: list[int]  # among those of the spans
-    wholes: list[str]  # without system messages
+    wholes: list[str]  # without the system messages that are instructions
     questions: list[str]  # the prompt or the first user's message, or else nothing
-    has_system: bool
 
     @classmethod
     def of(cls, batch: Batch) -> "Items":
@@ -37,6 +38,11 @@ class Items(msgspec.Struct):
         texts = _item_texts(batch, formatted_kind(batch, "A test set for decontamination"))
         key = batch.key.source, batch.key.repeat, batch.key.path, batch.key.number
         return cls(key, spans, row_numbers(batch).tolist(), *texts)
+
+    def only(self, is_chosen: list[bool]) -> "Items":
+        columns = self.rows, self.wholes, self.questions
+        rows, wholes, questions = (list[Any](compress(each, is_chosen)) for each in columns)
+        return Items(self.key, self.spans, rows, wholes, questions)
 
 
 def has_text(kind: Kind) -> bool:
@@ -75,18 +81,25 @@ def rewritten_cells(column: pa.Array, hint: str, rewrite: Callable[[str], str]) 
     return pc.replace_with_mask(column.cast(TEXT), suspects, pa.array(texts, TEXT))
 
 
-def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str], bool]:
-    """System messages and tools are left out, since training data often has the same ones."""
+def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str]]:
+    """Instructions and tools are left out, since training data often has the same ones."""
     if not len(batch):
-        return [], [], False
+        return [], []
     if not kind.uses_chat_template:
         asked = [name for name in kind.templates[:-1] if name in _QUESTIONS]
         questions = [text or "" for text in batch.values(asked[0])] if asked else [""] * len(batch)
-        return whole_texts(batch, kind).to_pylist(), questions, False
+        return whole_texts(batch, kind).to_pylist(), questions
     chats = list(_chats(batch))
-    own = [[each for each in chat if each["role"] not in SYSTEM_ROLES] for chat in chats]
-    questions = [_spoken([each for each in chat if each["role"] == "user"][:1]) for chat in own]
-    return list(map(_spoken, own)), questions, own != chats
+    systems = [_spoken([each for each in chat if each["role"] in SYSTEM_ROLES]) for chat in chats]
+    counts, wholes, questions = Counter(filter(None, systems)), [], []
+    # Where most items have a system message of their own, those hold the questions or passages.
+    are_distinct = len(counts) > max(1, len(chats) / 2)
+    for chat, system in zip(chats, systems, strict=True):
+        asked = _spoken([each for each in chat if each["role"] == "user"][:1])
+        is_item = not asked or (are_distinct and counts[system] == 1)
+        wholes.append(_spoken([m for m in chat if is_item or m["role"] not in SYSTEM_ROLES]))
+        questions.append(asked or system)
+    return wholes, questions
 
 
 def _chats(batch: Batch) -> Iterator[list[Message]]:

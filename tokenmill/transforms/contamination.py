@@ -36,7 +36,8 @@ class Decontaminate(StepTransform):
         scratch: A folder or URL that all workers reach. The index of the test sets goes into a new
             folder there, which is deleted when all batches have passed.
         against: The test sets by name, each a collection of formatted batches.
-        words: The length of a run. A shorter item matches where all of it occurs.
+        words: The length of a run. The default is 13, or 39 letters in scripts such as Thai. A
+            shorter item matches where all of it occurs.
         min_words: An item with fewer words matches only an example that says nothing else.
         storage: The options for the URL of `scratch`.
     """
@@ -49,7 +50,7 @@ class Decontaminate(StepTransform):
         scratch: Location,
         against: Mapping[str, beam.PCollection],
         *,
-        words: int = 13,
+        words: int | None = None,
         min_words: int = 4,
         storage: Options = None,
     ) -> None:
