@@ -82,6 +82,7 @@ def test_a_wet_file_gives_its_texts_with_no_step_and_no_notice(tmp_path):
     "block",
     [
         reply(chunked(BODY), CHUNKED),
+        reply(chunked(BODY).replace(b"\r\n", b"\n"), CHUNKED),
         reply(gzip.compress(BODY), "Content-Encoding: x-gzip"),
         reply(chunked(gzip.compress(BODY)), CHUNKED, "content-encoding: GZIP"),
         reply(brotli.compress(BODY), "Content-Encoding: br"),
@@ -117,6 +118,9 @@ RUSSIAN = "Съешь же ещё этих мягких французских �
         (f"<meta charset=koi8-r>{RUSSIAN}", "cp1251", "text/html; charset=cp1251"),
         (f"<meta charset=koi8-r>{RUSSIAN}", "koi8-r", "text/html; charset=nonsense"),
         (RUSSIAN, "cp1251", "text/html"),
+        (f"<meta charset=windows-1251>{RUSSIAN}", "cp1251", "text/html; charset=UTF-8"),
+        (f"<!--{'x' * 5000}--><meta charset=iso-8859-2><p>Łódź", "iso8859-2", "text/html"),
+        ("<?xml version='1.0' encoding='koi8-r'?><p>Да", "koi8-r", "application/xhtml+xml"),
         ("<p>café", "utf-8", "text/html"),
         ("<p>café", "utf-8", "text/html; charset=iso-8859-1"),
         ("<p>“café”", "cp1252", "text/html; charset=iso-8859-1"),
@@ -136,13 +140,48 @@ def test_a_page_is_decoded_by_its_header_or_its_meta_tag_or_its_bytes(
     assert [row["text"] for row in rows] == [html]
 
 
-def test_invalid_bytes_are_counted_or_refused_and_encoding_overrules_the_page(tmp_path):
-    one = response(b"<p>caf\xe9 \xff", kind="text/html; charset=utf-8")
-    rows, account = read_one(tmp_path, one)
-    assert (rows[0]["text"], account.changes) == ("<p>caf\ufffd \ufffd", {"replaced_characters": 2})
-    assert read_one(tmp_path, one, encoding="cp1252")[0][0]["text"] == "<p>café ÿ"
+@pytest.mark.parametrize(
+    ("body", "kind", "text"),
+    [
+        (b"<p>caf\xe9 \xff", "text/html; charset=utf-8", "<p>café ÿ"),
+        (b"<p>caf\xe9", "text/html; charset=koi8-r", "<p>café"),
+        (b"<p>\xc3\xa9", "text/html", "<p>Ã©"),
+        (b"<p>\xc3\xa9", "text/html; charset=utf-8", "<p>é"),
+    ],
+    ids=count(),
+)
+def test_encoding_holds_for_every_page_but_one_that_rightly_says_utf8(tmp_path, body, kind, text):
+    rows, _ = read_one(tmp_path, response(body, kind=kind), encoding="cp1252")
+    assert [row["text"] for row in rows] == [text]
+
+
+def test_invalid_bytes_in_a_wet_file_are_counted_or_refused(tmp_path):
+    path = write_crawl(tmp_path / "a.wet", [record("conversion", b"caf\xe9 \xff")])
+    rows, account = read_all(path)
+    assert (rows[0]["text"], account.changes) == ("caf\ufffd \ufffd", {"replaced_characters": 2})
     with pytest.raises(TokenmillError, match="record 1: the page has bytes that are not valid"):
-        read_one(tmp_path, one, invalid_text="fail")
+        read_all(path, invalid_text="fail")
+
+
+@pytest.mark.parametrize(
+    ("pack", "fields"),
+    [
+        (gzip.compress, ["Content-Encoding: gzip"]),
+        (zlib.compress, ["Content-Encoding: deflate"]),
+        (chunked, [CHUNKED]),
+        (lambda data: chunked(gzip.compress(data)), [CHUNKED, "Content-Encoding: gzip"]),
+    ],
+    ids=count(),
+)
+def test_a_body_that_was_cut_gives_its_start_and_is_marked(tmp_path, pack, fields):
+    html = page_of(" ".join(sentences(4)))
+    body = pack(html.encode())
+    sizes = range(len(body) // 2, len(body) - 2)
+    cut = [response(body[:size], *fields) for size in sizes]
+    rows, _ = read_all(write_crawl(tmp_path / "a.warc", cut))
+    assert len(rows) == len(sizes)
+    assert all(row["truncated"] and row["text"] and html.startswith(row["text"]) for row in rows)
+    assert rows[-1]["text"] == html
 
 
 @pytest.mark.parametrize(
@@ -161,11 +200,11 @@ def test_invalid_bytes_are_counted_or_refused_and_encoding_overrules_the_page(tm
         (record("revisit", reply(b"")), "revisit_record"),
         (record("novel", b""), "unknown_record"),
         (record("response", b"HTTP/1.1 200 OK\r\nContent-Ty"), "undecodable"),
-        (response(gzip.compress(BODY)[:-12], "Content-Encoding: gzip"), "undecodable"),
-        (response(zlib.compress(BODY)[:-12], "Content-Encoding: deflate"), "undecodable"),
+        (response(gzip.compress(BODY)[:-8] + bytes(8), "Content-Encoding: gzip"), "undecodable"),
+        (response(zlib.compress(BODY)[:-4] + bytes(4), "Content-Encoding: deflate"), "undecodable"),
         (response(brotli.compress(BODY)[:-5], "Content-Encoding: br"), "undecodable"),
-        (response(chunked(BODY)[:100], CHUNKED), "undecodable"),
-        (response(chunked(BODY).replace(b"\r\n", b"\n"), CHUNKED), "undecodable"),
+        (response(b"5" + chunked(BODY)[1:], CHUNKED), "undecodable"),
+        (response(b"<p>caf\xe9 \xff", kind="text/html; charset=utf-8"), "undecodable"),
         (response(BODY * 10), "too_large"),
         (response(BODY * 2000), "too_large"),
         (response(b"\xe9" * 3000, kind="text/html; charset=cp1252"), "too_large"),
@@ -203,11 +242,11 @@ def test_a_page_that_the_crawler_cut_is_kept_marked_and_counted(tmp_path):
     ]
     rows, account = read_all(write_crawl(tmp_path / "a.warc", records))
     assert [(row["text"], row["truncated"]) for row in rows] == [
-        ("<p>é \ufffd", True),
+        ("<p>é ", True),
         ("<p>short", True),
         ("<p>whole", False),
     ]
-    assert account.changes == {"replaced_characters": 1, "truncated_pages": 2}
+    assert account.changes == {"truncated_pages": 2}
     source = {"path": tmp_path / "a.warc", "text": "{html}", "where": {"truncated": False}}
     assert texts_of(tmp_path / "out", source, metadata=["url", "date"]) == ["<p>whole"]
 

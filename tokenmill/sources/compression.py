@@ -18,6 +18,7 @@ from tokenmill.sources.starts import Starts
 
 PIECE_BYTES = 1 << 20
 CACHED_BYTES = 1 << 17  # small enough to be copied and parsed within a core's own cache
+TRUNCATED = "the archive is truncated"
 # zstandard cannot cap what one call returns; this much input expands to 64 MiB at most.
 _ZSTD_FEED_BYTES = 2048
 _DICTIONARY_FRAME, _DICTIONARY = b"\x5d\x2a\x4d\x18", b"\x37\xa4\x30\xec"
@@ -70,7 +71,7 @@ def decompressed_pieces(
                 yield b"".join(pending)
                 pending, pending_bytes, size = [], 0, later_size or size
     except EOFError:
-        cause = "the archive is truncated"
+        cause = TRUNCATED
     except _CORRUPT as error:
         if getattr(error, "errno", None):
             raise  # the disk's fault, where gzip and bz2 blame the data without a number

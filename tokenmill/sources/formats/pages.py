@@ -4,14 +4,19 @@ import codecs
 import io
 import re
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastwarc.stream_io import BrotliReader, ChunkedReader
+from fastwarc.stream_io import BrotliReader
 from fastwarc.warc import HeaderMap
 from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
 
-from tokenmill.sources.compression import DamagedFileError, decompressed_pieces, is_compressed
+from tokenmill.sources.compression import (
+    TRUNCATED,
+    DamagedFileError,
+    decompressed_pieces,
+    is_compressed,
+)
 from tokenmill.sources.formats.impostors import is_markup
 from tokenmill.sources.formats.records import Dropped
 from tokenmill.sources.rules import ReadRules
@@ -24,7 +29,11 @@ _CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
 # Early replies such as `100 Continue` come before the real one. Some servers end lines without CR.
 _HEAD = re.compile(rb"(?:HTTP/\S+ +1\d\d.*?\n\r?\n)*+(HTTP/\S+ +(\d{3}).*?)\r?\n\r?\n", re.DOTALL)
 _FIELD = re.compile(r"^([\w-]+):[ \t]*(.*?)\r?$", re.MULTILINE)
-_CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+[ \t]*(;[^\r\n]*)?\r?\n")
+_DECLARED = re.compile(
+    rb"""(?i)<(?:meta\b[^<>]*?charset|\?xml\b[^<>]*?encoding)\s*=\s*["']?([\w.:-]+)"""
+)
+_CHUNK_SIZE = re.compile(rb"(?:\A|\r?\n)([0-9a-fA-F]+)[ \t]*(;[^\r\n]*)?\r?\n")
+_CUT_CHUNK_SIZE = re.compile(rb"\r?\n?[0-9a-fA-F]*[ \t]*(;[^\r\n]*)?\r?")
 _WHOLE_PAGE_STATUSES = (b"200", b"203")
 _MOST_HEAD_BYTES = 1 << 20
 _START = 1024
@@ -40,7 +49,7 @@ _WIDER = {
 
 class Page(NamedTuple):
     text: str
-    replaced: int  # how many characters stand for bytes that were not valid
+    replaced: int = 0  # how many characters of a WET record stand for bytes that were not valid
     is_cut: bool = False
 
     def exceeds(self, most_bytes: int) -> bool:
@@ -64,25 +73,19 @@ def response_page(block: bytes, record: HeaderMap, rules: ReadRules) -> Page | D
     try:
         # Crawlers often store a body decoded and leave these fields in place, so the body decides.
         if is_chunked and _CHUNK_SIZE.match(body):
-            body = ChunkedReader(io.BytesIO(body)).read()
-        body = _decompressed(body, fields.get("content-encoding", ""), rules.max_document_bytes)
+            body, is_cut = _joined_chunks(body)
+        coding = fields.get("content-encoding", "")
+        body, ends_early = _decompressed(body, coding, rules.max_document_bytes)
     except (OSError, zlib.error, DamagedFileError):
         return _UNDECODABLE
     page = _html_page(body, stated_type, rules)
-    return page._replace(is_cut=is_cut) if isinstance(page, Page) else page
+    return page._replace(is_cut=is_cut or ends_early) if isinstance(page, Page) else page
 
 
 def resource_page(block: bytes, record: HeaderMap, rules: ReadRules) -> Page | Dropped:
     """A resource is a file that was stored without HTTP's headers."""
     stated_type = record.get("Content-Type") or ""
     return _html_page(block, stated_type, rules) if _may_be_html(stated_type, record) else _NOT_HTML
-
-
-def text_of(body: bytes, encoding: str) -> Page:
-    with suppress(UnicodeDecodeError):
-        return Page(body.decode(encoding).removeprefix("\ufeff"), 0)
-    text = body.decode(encoding, "replace")
-    return Page(text.removeprefix("\ufeff"), len(text) - len(body.decode(encoding, "ignore")))
 
 
 def _may_be_html(stated_type: str, record: HeaderMap) -> bool:
@@ -95,50 +98,80 @@ def _html_page(body: bytes, stated_type: str, rules: ReadRules) -> Page | Droppe
         return TOO_LARGE
     if body.startswith(b"%PDF-") or not (stated_type or is_markup(body[:_START])):
         return _NOT_HTML
-    page = text_of(body, _encoding_of(body, rules.encoding, stated_type))
-    return _NOT_HTML if "\0" in page.text[:_START] else page
+    text = _decoded(body, rules.encoding, stated_type)
+    if "\0" in (body[:_START].decode("latin-1") if text is None else text[:_START]):
+        return _NOT_HTML
+    return _UNDECODABLE if text is None else Page(text.removeprefix("\ufeff"))
 
 
-def _decompressed(body: bytes, coding: str, most: int) -> bytes:
-    """Give at least one byte more than `most`, if there are more, but never very many."""
+def _joined_chunks(body: bytes) -> tuple[bytes, bool]:
+    """Give the data, and whether it was cut off. fastwarc's reader gives nothing in that case."""
+    chunks, at = [], 0
+    while line := _CHUNK_SIZE.match(body, at):
+        if not (size := int(line[1], 16)):
+            return b"".join(chunks), False
+        at = min(line.end() + size, len(body))
+        chunks.append(body[line.end() : at])
+    if not _CUT_CHUNK_SIZE.fullmatch(body, at):
+        raise OSError("a chunk has no size")
+    return b"".join(chunks), True
+
+
+def _decompressed(body: bytes, coding: str, most: int) -> tuple[bytes, bool]:
+    """Give the data, and whether it was cut off. Past `most` bytes, little more is unpacked."""
     stream, coding = io.BytesIO(body), coding.strip().lower()
     if is_compressed(stream):
-        pieces = decompressed_pieces(stream, "", most + 1)
-        plain = next(pieces, b"")
-        return plain if len(plain) > most else plain + b"".join(pieces)  # The end shows any damage.
+        pieces, plain = decompressed_pieces(stream, "", most + 1), b""
+        try:
+            plain = next(pieces, b"")
+            return plain if len(plain) > most else plain + b"".join(pieces), False
+        except DamagedFileError as error:
+            if error.cause != TRUNCATED or not plain:
+                raise
+            return plain, True
     if not coding or body[:_START].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
-        return body
+        return body, False
     if coding == "br":
-        return BrotliReader(stream).read(most + 1)
+        return BrotliReader(stream).read(most + 1), False
     if coding == "deflate":  # Servers send it with zlib's header or without.
         has_header = int.from_bytes(body[:2]) % 31 == 0 and body[:1] == b"\x78"
         inflater = zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
-        plain = inflater.decompress(body, most + 1)
-        if len(plain) <= most and not inflater.eof:
-            raise zlib.error("the data is cut off")
-        return plain
-    return body
+        return inflater.decompress(body, most + 1), not inflater.eof
+    return body, False
 
 
-def _encoding_of(body: bytes, chosen: str | None, stated_type: str) -> str:
-    """Text that is valid UTF-8 is hardly ever anything else, whatever its page claims."""
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if body.startswith(codecs.BOM_UTF8) or (not body.isascii() and _is_utf8(body)):
-        return "utf-8"
-    if chosen:
-        return chosen
-    label = _CHARSET.search(stated_type)
-    name = label and map_encoding_to_html5(label[1], fallback_utf8=False)
-    name = name or detect_encoding(body, from_html_meta=True) or "utf-8"
-    if name.startswith("utf-16") and b"\0" not in body[:_START]:
-        return "utf-8"
-    return _WIDER.get(name, name)
+def _decoded(body: bytes, chosen: str | None, stated_type: str) -> str | None:
+    """Give the text in the first encoding that fits. Only a page that names none gets a guess."""
+    if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return _text_in(body, "utf-8" if body.startswith(codecs.BOM_UTF8) else "utf-16")
+    # Text that is valid UTF-8 is hardly ever anything else, whatever its page claims.
+    if not chosen and (text := _text_in(body, "utf-8")) and not text.isascii():
+        return text
+    encodings = list(_named(body, stated_type))
+    if chosen:  # Any crawl also has pages in UTF-8, which say so and are valid as that.
+        encodings = ["utf-8", chosen] if "utf-8" in encodings else [chosen]
+    for encoding in encodings or [_as_browsers_read(detect_encoding(body) or "utf-8", body)]:
+        if (text := _text_in(body, encoding)) is not None:
+            return text
+    return None
 
 
-def _is_utf8(body: bytes) -> bool:
-    """A page that the crawler cut off may end inside a character."""
+def _named(body: bytes, stated_type: str) -> Iterator[str]:
+    """Give the encoding that HTTP's header names, and then the one that the page declares."""
+    stated, declared = _CHARSET.search(stated_type), _DECLARED.search(body)
+    for label in filter(None, (stated and stated[1], declared and declared[1].decode())):
+        if name := map_encoding_to_html5(label, fallback_utf8=False):
+            yield _as_browsers_read(name, body)
+
+
+def _as_browsers_read(name: str, body: bytes) -> str:
+    is_mislabelled = name.startswith("utf-16") and b"\0" not in body[:_START]
+    return "utf-8" if is_mislabelled else _WIDER.get(name, name)
+
+
+def _text_in(body: bytes, encoding: str) -> str | None:
+    """A page that the crawler cut off may end inside a character, which is then left out."""
     try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(body).isascii()
-    except UnicodeDecodeError:
-        return False
+        return codecs.getincrementaldecoder(encoding)().decode(body)
+    except UnicodeError:
+        return None

@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple, cast
 from fastwarc.warc import ArchiveIterator, HeaderMap
 
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.compression import damaged_file, decompressed_pieces
+from tokenmill.sources.compression import TRUNCATED, damaged_file, decompressed_pieces
 from tokenmill.sources.crawls import RAW_HTML_NOTICE
-from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page, text_of
+from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page
 from tokenmill.sources.formats.records import Bad, Change, Dropped, Notice, Record, read_records
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment
@@ -21,7 +21,6 @@ _BLANK_LINE = b"\r\n\r\n"  # It ends a record's header, and again its block.
 _TAIL_BYTES = 256
 _USUAL_HEADER_BYTES = 512
 _MOST_HEADER_BYTES = 1 << 20  # A data URL can make a header very long.
-_TRUNCATED = "the archive is truncated"
 
 
 class _WarcRecord(NamedTuple):
@@ -51,7 +50,10 @@ def read_wet(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
 
 
 def _converted_page(block: bytes, _: HeaderMap, rules: ReadRules) -> Page:
-    return text_of(block, rules.encoding or "utf-8")
+    encoding = rules.encoding or "utf-8"
+    text = block.decode(encoding, "replace")
+    replaced = len(text) - len(block.decode(encoding, "ignore")) if "\ufffd" in text else 0
+    return Page(text.removeprefix("\ufeff"), replaced)
 
 
 def _rows(
@@ -113,7 +115,7 @@ def _whole_records(stream: BinaryIO, reading: Reading) -> Iterator[_WarcRecord]:
                 record.reader.read(min(record.content_length, most)),
             )
             if len(block) + record.consume() < size:
-                raise feed.failure(reading, f"{_TRUNCATED} inside record {count + 1:,}")
+                raise feed.failure(reading, f"{TRUNCATED} inside record {count + 1:,}")
             if not (record.headers.get("Content-Length") or "").isdecimal():
                 raise feed.failure(reading, f"the header of record {count + 1:,} is cut or corrupt")
             endings = _endings(block) if len(block) == size else [_BLANK_LINE]
@@ -124,7 +126,7 @@ def _whole_records(stream: BinaryIO, reading: Reading) -> Iterator[_WarcRecord]:
         raise feed.failure(reading, cause) from None
     if feed.error or not any(ending in feed.tail for ending in endings):
         raise feed.failure(
-            reading, f"{_TRUNCATED} after record {count:,}" if count else "it is empty"
+            reading, f"{TRUNCATED} after record {count:,}" if count else "it is empty"
         )
 
 
