@@ -52,7 +52,6 @@ class Span(NamedTuple):
     locate: Callable[[int], str]  # a row of the span, from 0, to its place in words
     damage: str | None = None  # why the file ends early here
     records_key: str | None = None  # where its first row holds a list of objects
-    unread: frozenset[str] = frozenset()  # the watched columns that it has
     # It reads the file's first rows again with all their columns, where a needed one is lacking.
     read_start: "Callable[[], Batch] | None" = None
 

@@ -152,7 +152,7 @@ def _add_example_options(add: _Add) -> None:
         "--special-tokens",
         metavar="template|all|TOKEN,...",
         type=_choice_or_tokens,
-        help="which spellings of control tokens become those tokens; default: none",
+        help="which spellings of control tokens become those tokens; default: template",
     )
     add("--join-lists", **escaped, help=r"between a list's items, such as '\n\n'; default: ', '")
     add("--as-json", action="store_true", help="let objects and messages be the text, as JSON")
@@ -249,7 +249,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         help="default: direct, which is this machine",
     )
     add("--detach", action="store_true", help="on Dataflow: submit the job and do not wait")
-    add("--send-keys", action="store_true", help="on Dataflow: let storage keys go with the job")
+    add("--send-keys", action="store_true", help="on a cluster: let storage keys go with the job")
     add("--overwrite", action="store_true", help="rebuild, replacing the dataset that is there")
     add("--quiet", action="store_true", help="show no progress or summary")
     add("--json", action="store_true", help="print the result as JSON, and nothing else")

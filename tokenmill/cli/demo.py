@@ -1,7 +1,6 @@
 """`tokenmill demo`: embedded text to shards to batches, with no network and no torch."""
 
 import json
-import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from tokenmill.runners.launch import start_engine
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.summary import summarize
 from tokenmill.storage import open_folder
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.tokenizing.tokenizer import load_tokenizer
 from tokenmill.wording import printable
 
@@ -26,7 +26,7 @@ _SEQ_LEN, _BATCH_SIZE, _BATCHES = 12, 2, 3
 
 
 def run_demo(output: str | None) -> None:
-    with tempfile.TemporaryDirectory(prefix="tokenmill-demo-") as scratch:
+    with TemporaryFolder() as scratch:
         folder = output or f"{scratch}/dataset"
         print("1. Tokenize the sample text with Beam", flush=True)
         _build(Path(scratch, "sample.jsonl"), folder)

@@ -15,6 +15,7 @@ from tokenmill.shards.index import INDEX
 from tokenmill.shards.text_layout import has_index
 from tokenmill.storage import Options, open_folder
 from tokenmill.storage.base import without_secrets
+from tokenmill.storage.tokens import check_one_host
 from tokenmill.wording import listing
 
 _LARGEST_FILE = 16 << 20  # a checkpoint given by mistake is not read whole
@@ -85,6 +86,8 @@ def stream_of(state: State, found: Mapping[str, Shards], options: Options) -> St
 
 def datasets_among(places: Iterable[Location], state: State, options: Options) -> dict[str, Shards]:
     """Open the datasets, and give them by digest. Each must be one that the run has read."""
+    places = list(places)
+    check_one_host([*map(str, places), *state.paths], options)
     found: dict[str, Shards] = {}
     for place in places:
         folder = open_folder(place, options)

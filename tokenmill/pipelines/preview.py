@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -46,6 +45,7 @@ from tokenmill.shards.lengths import merged
 from tokenmill.shards.summary import by_reason
 from tokenmill.shards.text_layout import FORMAT_NAMES
 from tokenmill.storage.base import without_secrets
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.tokenizing.backend import compile_backend
 from tokenmill.tokenizing.tokenizer import Tokenizer
 from tokenmill.wording import bytes_text, count_text, counted, printable
@@ -57,7 +57,7 @@ _BAD_ROWS_SHOWN = 5  # of each source
 
 def preview(recipe: Recipe, examples: int, colour: bool, tokens: bool = False) -> Iterator[str]:
     """Yield the lines of the report, and then raise if the run is sure to fail."""
-    with TemporaryDirectory(prefix="tokenmill-") as scratch:
+    with TemporaryFolder() as scratch:
         corpus, printer = (
             Miniature(recipe, Path(scratch)),
             _ExamplePrinter(examples, colour, tokens),

@@ -81,7 +81,8 @@ def _check_documents(receipts: Sequence[ChunkReceipt]) -> None:
     for split in split_names(receipts):
         if not any(receipt.splits[split].ledger.documents for receipt in receipts):
             raise TokenmillError(
-                f"No document fell into the split {split!r}. Give it a larger share, or more data."
+                f"No document fell into the split {split!r}. Examples that share a prompt or a "
+                "value of split_by share a split. Give it a larger share, or more data."
             )
 
 
