@@ -115,6 +115,26 @@ def test_a_preview_decodes_what_was_too_long(tmp_path):
     assert shown == [f"dropped as too_long, {path}, line 2: b c d e f g"]
 
 
+def test_the_text_in_an_earlier_releases_records_is_neither_shown_nor_copied(tmp_path, capsys):
+    parent = Path(__file__).parents[1] / "golden/v2-work/tokens/web"
+    child = build(tmp_path / "child", {"from": str(parent)}, tokenizer=None)
+    shown = reports(capsys, parent, tmp_path / "page.html")
+    for text in ("Too short.", "11-0 that his the take", "99-0 Each so for the"):
+        assert holders(parent, text)
+        assert text not in shown
+        assert holders(child, text) == []
+
+
+def test_the_causes_of_an_earlier_release_are_shown_without_quotes(tmp_path, capsys, monkeypatch):
+    write_jsonl(tmp_path / "in/a.jsonl", [*texts("a"), SECRET])
+    (tmp_path / "in/b.jsonl.gz").write_text(f"{SECRET} is no archive")
+    for module in ("chunks", "dropped"):
+        monkeypatch.setattr(f"tokenmill.writer.{module}.without_quotes", str)
+    out = build(tmp_path / "out", tmp_path / "in", max_bad_rows=1, damaged_files="skip")
+    assert {name.partition("-")[0] for name in holders(out)} >= {"inputs", "dropped"}
+    assert SECRET not in reports(capsys, out, tmp_path / "page.html")
+
+
 _CELLS = st.recursive(
     st.text("ab'\"\\:.() ]{\n", max_size=9).map(lambda text: f"{text}Z{text[::-1]}Z")
     | st.sampled_from([77777, 0.777, b"Z", Decimal(7), date(2007, 7, 7)]),
