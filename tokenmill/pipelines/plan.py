@@ -27,6 +27,7 @@ from tokenmill.pipelines.corrections import (
     with_recorded_files,
 )
 from tokenmill.pipelines.derivation import Derivation, plan_derivation
+from tokenmill.pipelines.edits import with_editions
 from tokenmill.pipelines.folders import check_text_survives, folder_of
 from tokenmill.pipelines.functions import functions_of, watched_cleaner, watched_source
 from tokenmill.pipelines.imports import (
@@ -62,6 +63,7 @@ def plan_jobs(
     scratch: Path,
     names: Sequence[str] | None = None,
     as_built: bool = False,
+    is_part: bool = False,
 ) -> list[Job]:
     """Plan these datasets, or all. It writes only listings and rows in memory, to `scratch`.
 
@@ -76,7 +78,9 @@ def plan_jobs(
     for name in dict.fromkeys([*names, *(o for own in names for o in compared_with(recipe, own))]):
         workspace = Workspace(folder_of(root, name))
         derivation = plan_derivation(recipe, name, tokenizer, root)
-        jobs[name] = _plan_job(recipe, name, derivation, workspace, overwrite, scratch, as_built)
+        jobs[name] = _plan_job(
+            recipe, name, derivation, workspace, overwrite, scratch, as_built, is_part
+        )
     return [with_comparisons(jobs[name], jobs, recipe) for name in names]
 
 
@@ -88,6 +92,7 @@ def _plan_job(
     overwrite: bool,
     scratch: Path,
     as_built: bool,
+    is_part: bool,
 ) -> Job:
     settings, parents = derivation.settings, derivation.parents
     earlier = workspace.read_record()
@@ -125,6 +130,7 @@ def _plan_job(
         recorded |= identity.changed_files(functions)
         revisions |= used
     warn_of_ids_beside_text(name, settings, sources.values())
+    units = with_editions(units, workspace, check=not is_part)
     record = BuildRecord(
         settings=recorded,
         files=[(number, file) for number, source in sources.items() for file in source.raw_names],

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from tokenmill.dataset import Dataset
@@ -28,6 +27,7 @@ from tokenmill.settings import located
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.index import DamageError
 from tokenmill.storage import open_folder
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import bytes_text, count_text, duration_text, listing, printable
 from tokenmill.writer.commit import remove_unpublished
 
@@ -72,7 +72,7 @@ def run(
         beam_options: Flags for Beam, such as `--flink_master=HOST:PORT`.
         quiet: Whether to leave out the progress and the summary.
         detach: On Dataflow, whether to return an empty dict as soon as the job is submitted.
-        send_keys: On Dataflow, whether keys in the storage options may be stored with the job.
+        send_keys: On a cluster, whether keys in the storage options may be stored with the job.
         only: The datasets to build, with those that they are made from. The default is all.
             `overwrite` then applies only to the named ones.
     """
@@ -106,8 +106,10 @@ def build(engine: Engine, recipe: Recipe, order: Order) -> Result:
     if not output:
         raise UsageError("There is no output. Set output in the recipe, or pass --output.")
     root = open_folder(output, recipe.storage)
-    with TemporaryDirectory(prefix="tokenmill-") as scratch:
-        waves = Waves(recipe, root, order.only, order.overwrite, Path(scratch))
+    with TemporaryFolder() as scratch:
+        waves = Waves(
+            recipe, root, order.only, order.overwrite, Path(scratch), is_part=bool(order.part)
+        )
         if (recheck := waves.recheck()) and not order.quiet:
             tell(printable(_RECHECKING.format(listing(recheck.names))))
         for current in filter(None, [recheck, waves]):
@@ -186,7 +188,10 @@ def _do_part(
 
 def _needs(waves: Waves, jobs: Sequence[Job], overwrite: bool) -> Needs:
     root = waves.root
-    files = (file for job in jobs for source in job.sources.values() for file in source.files)
+    read = (
+        each for job in jobs for each in (*job.sources.values(), *job.references.sources.values())
+    )
+    files = (file for source in read for file in source.files)
     sources = (source for job in jobs for source in job.settings.sources if source.enabled)
     models = {place: path for job in jobs for place, path in job.model_places.items()}
     return Needs(

@@ -30,9 +30,10 @@ class Waves:
         overwrite: bool,
         scratch: Path,
         as_built: bool = False,
+        is_part: bool = False,
     ) -> None:
         self.recipe, self.root, self._scratch = recipe, root, scratch
-        self._as_built = as_built
+        self._as_built, self._is_part = as_built, is_part
         named = {_dataset_of(recipe, name) for name in only} or set(recipe.datasets)
         self._overwritten = named if overwrite else set()
         self._needs = needs_of(recipe, root)
@@ -51,7 +52,7 @@ class Waves:
         if not (outdated := outdated_datasets(self.root, kept)):
             return None
         recipe = with_recorded_sources(self.recipe, self.root)
-        return Waves(recipe, self.root, outdated, False, self._scratch, as_built=True)
+        return Waves(recipe, self.root, outdated, False, self._scratch, True, self._is_part)
 
     def plan(self) -> list[Job]:
         """Plan every dataset that can be planned by now, and return the new jobs."""
@@ -77,7 +78,13 @@ class Waves:
         for overwrite in (False, True):
             if own := [name for name in names if (name in self._overwritten) == overwrite]:
                 jobs += plan_jobs(
-                    self.recipe, self.root, overwrite, self._scratch, own, self._as_built
+                    self.recipe,
+                    self.root,
+                    overwrite,
+                    self._scratch,
+                    own,
+                    self._as_built,
+                    self._is_part,
                 )
         return jobs
 

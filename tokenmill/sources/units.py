@@ -13,6 +13,8 @@ from tokenmill.sources.files import InputFile
 from tokenmill.sources.formats.choose import is_cut_by_seeking
 from tokenmill.sources.rules import ReadRules, Share
 from tokenmill.sources.segment import Reading
+from tokenmill.storage import Folder
+from tokenmill.storage.edits import Watched
 
 _USUAL_COMPRESSION = 4
 _USUAL_CLUSTER = 256  # cores
@@ -31,6 +33,7 @@ class Unit:
     rules: ReadRules
     fingerprint: str
     units_in_source: int
+    notes: Folder | None = None  # where to note what its local files hold
 
     @property
     def key(self) -> tuple[int, int, str]:
@@ -43,6 +46,16 @@ class Unit:
     @property
     def stored_bytes(self) -> int:
         return sum(file.info.size for file in self.files)
+
+    @property
+    def watched(self) -> Watched | None:
+        if self.notes is None:
+            return None
+        local = [file for file in self.files if file.place.is_local]
+        infos = [info for file in local for info in (file.info, file.idx) if info]
+        name = fingerprint(self.source, [f.name for f in local], [info[1:] for info in infos])
+        is_used_whole = all(file.stop_row is None for file in local)
+        return Watched(self.notes, f"{name}.json", infos, is_used_whole)
 
 
 @dataclass(frozen=True)
