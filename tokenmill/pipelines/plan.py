@@ -16,7 +16,7 @@ from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds.kind import Kind
 from tokenmill.examples.lengths import SPLIT_NEEDS_TEXT, Limits
 from tokenmill.examples.packing import Packer
-from tokenmill.examples.splits import Splitter
+from tokenmill.examples.splits import Splitter, split_column
 from tokenmill.inspection.source_text import pins_of
 from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
@@ -106,7 +106,7 @@ def _plan_job(
         encoding = _encoding(recipe, name, [each.kind for each in formatters.values()], derivation)
     else:
         encoding = text_encoding(name, settings, formatters.values())
-    splitter = _splitter(name, derivation, recipe.seed)
+    splitter = _splitter(name, derivation, formatters.values(), recipe.seed)
     limits = Limits(settings.limit_on_length, settings.max_decoder_length, settings.overlong)
     shared = identity.dataset_settings(settings, recipe.seed, encoding, splitter, limits)
     recorded, sources, units = shared | derivation.making, {}, []
@@ -166,7 +166,10 @@ def _formatter(name: str, derivation: Derivation, number: int, cleaner: Cleaner)
     metadata = _metadata(settings, cleaner)
     formatter = settings.sources[number].formatter(settings.keep, takes_text, metadata)
     _check_text(name, settings, number, formatter, cleaner)
-    return formatter
+    group = split_column(settings.split_by)
+    if group and cleaner.may_provide(group.name) and f"{group.name}?" in metadata:
+        return formatter  # The split finds it among the metadata, once a step has filled that.
+    return replace(formatter, group=group)
 
 
 def _may_extract(source: Source, cleaner: Cleaner) -> bool:
@@ -175,11 +178,19 @@ def _may_extract(source: Source, cleaner: Cleaner) -> bool:
     return source.map is not None or not steps.isdisjoint({"extract_html", "function"})
 
 
-def _splitter(name: str, derivation: Derivation, seed: int) -> Splitter | None:
-    if not (shares := derivation.settings.split_into):
+def _splitter(
+    name: str, derivation: Derivation, formatters: Collection[Formatter], seed: int
+) -> Splitter | None:
+    settings, parents = derivation.settings, derivation.parents.values()
+    if not settings.split_into:
         return None
-    tables = [parent.raw for parent in derivation.parents.values()]
-    return splitter_for(Splitter.create(shares, seed), tables, f"datasets.{name}: split_into")
+    if (column := split_column(settings.split_by)) and not column.optional:
+        remedy = "List it under metadata in the recipe that reads the raw files."
+        for parent in parents:
+            parent.check_has(column.name, f"datasets.{name}: split_by", remedy)
+    splitter = Splitter.create(settings.split_into, seed, settings.split_by)
+    splitter = splitter.for_kinds([each.kind for each in formatters])
+    return splitter_for(splitter, [each.raw for each in parents], f"datasets.{name}: split_into")
 
 
 def _steps(
@@ -252,13 +263,12 @@ def _pin(
     parent: Parent | None,
 ) -> PinnedSource:
     if encoder.tokenizer and formatter.special_tokens:  # A wrong name is reported before any work.
-        chosen_tokens(encoder.tokenizer, formatter.special_tokens)
+        chosen_tokens(encoder.tokenizer, formatter.special_tokens, formatter.recipe_texts)
     shared = replace(
         settings.rules(batch_bytes_for(settings.chunk_tokens), recipe.seed),
         columns=formatter.columns,
         required=formatter.required,
         drops_blank_lines=formatter.is_text,
-        watched=formatter.watched,
         imports=tokenizer_rules(encoder),
     )
     if parent:
