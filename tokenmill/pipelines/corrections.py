@@ -23,6 +23,11 @@ from tokenmill.work.workspace import BuildRecord, Workspace
 # of a dataset, or else "read" or "write". Its revision is the number of its lines.
 CORRECTIONS: dict[str, tuple[str, ...]] = {
     "read": ("a stated encoding or format is final",),
+    "mask_pii": ("mask_pii masks metadata, and addresses that are escaped",),
+    "extract_html": ("extract_html keeps the lines of text without tags",),
+    "decontaminate": (
+        "decontaminate takes longer runs in scripts such as Thai, and questions in system messages",
+    ),
     "write": (),
 }
 
