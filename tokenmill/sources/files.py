@@ -16,6 +16,7 @@ from tokenmill.sources.leftovers import without_leftovers, without_own_output
 from tokenmill.sources.partitions import Cell, Cells, partitions_of, wanted_partitions
 from tokenmill.sources.tables import check_no_table
 from tokenmill.storage import FileInfo, Options, Place, place_of
+from tokenmill.storage.tokens import check_one_host
 
 _HUB_ID = re.compile(r"[\w-]+/[\w-]+")
 
@@ -56,6 +57,7 @@ def find_files(
 
     `tested` holds the columns by which the source selects rows, and so may select folders.
     """
+    check_one_host(patterns, options)
     roots: list[str] = []
     found: dict[str, tuple[FileInfo, Place]] = {}
     listed: dict[str, FileInfo] = {}

@@ -27,6 +27,7 @@ from tokenmill.sources.files import InputFile, find_files
 from tokenmill.sources.folders import several_splits
 from tokenmill.sources.held_out import held_out_among
 from tokenmill.storage import Folder, Options, open_folder
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import listing, suggestion
 
 _CARDS = ("README.md", ".huggingface.yaml")
@@ -148,7 +149,7 @@ def _repository(root: Folder, scratch: Path | None) -> Iterator[_Repository]:
     if scratch:
         yield _remembered(root, scratch)
     else:
-        with tempfile.TemporaryDirectory(prefix="tokenmill-") as own:
+        with TemporaryFolder() as own:
             yield _Repository(root, Path(own))
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal, cast
 
 import apache_beam as beam
@@ -20,6 +19,7 @@ from tokenmill.sources.rules import ReadRules, TextBy
 from tokenmill.sources.source import PinnedSource, SourceSettings, Tolerance, pin_source
 from tokenmill.sources.units import Task, plan_tasks, plan_units, workers_for
 from tokenmill.storage import Options
+from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.transforms.base import Transform, as_batches, spread
 from tokenmill.writer.chunks import DEFAULT_CHUNK_TOKENS, batch_bytes_for
 from tokenmill.writer.sink import Input
@@ -122,7 +122,7 @@ class Read(Transform):
         settings, rules = convert(keys, SourceSettings, ""), rules_of(given)
         if map is None and columns is not None:
             rules = replace(rules, columns=tuple(columns), required=tuple((c,) for c in columns))
-        self._scratch = TemporaryDirectory(prefix="tokenmill-")  # It goes with this transform.
+        self._scratch = TemporaryFolder()  # It goes with this transform.
         pinned = pin_source(settings, rules, None, ".", Path(self._scratch.name))
         self._units = plan_units(pinned.files, pinned.rules, source, repeats=settings.repeat)
         self._set_up({source: pinned})
