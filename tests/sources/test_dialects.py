@@ -134,9 +134,8 @@ def test_no_truncation_passes_with_records(tmp_path):
 @pytest.mark.parametrize("token", [EOS, "</s>", "<|end_of_text|>"])
 def test_stories_between_spelled_tokens(tmp_path, token, text_by):
     data = f"A cat.\r\n{token}\r\n  A dog.\r\n\r\nIt ran.{token}\r\n".encode()
-    assert token in "".join(read(tmp_path, "in.txt", data, text_by=text_by))
-    (notice,) = notices(tmp_path / "out")
-    assert f"set separator to '{token}'" in notice
+    with pytest.raises(TokenmillError, match=f'separator: "{re.escape(token)}"'):
+        read(tmp_path, "in.txt", data, text_by=text_by)
     stories = read(tmp_path, "in.txt", data, {"overwrite": True}, separator=token)
     assert stories == ["A cat.", "  A dog.\n\nIt ran."]
     assert (notices(tmp_path / "out"), ledger(tmp_path / "out")["rows_read"]) == ([], 2)

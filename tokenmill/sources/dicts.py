@@ -1,6 +1,7 @@
 """Between batches and the rows of a PCollection, which arrive in no particular order."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.batch import CAUSE, PACK, REASON, ROW, SPLIT, Batch, BatchKey, Origin
+from tokenmill.batch import CAUSE, REASON, ROW, SPLIT, Batch, BatchKey, Origin
 from tokenmill.cells import to_json, to_values
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.files import InputFile
@@ -22,6 +23,8 @@ from tokenmill.storage.local import LocalPlace
 from tokenmill.wording import excerpt
 
 _ROWS_AT_A_TIME = 1024
+# Some of these hold a row's text as it was before any cleaning.
+_OURS = re.compile("__(row|pack|reason|cause|group|pieces|chat_data|recipe_texts)__")
 
 
 def encode_row(row: Any) -> bytes:
@@ -69,7 +72,7 @@ def _locate(name: str, row: int) -> str:
 
 def as_dicts(rows: pa.RecordBatch, splits: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Give rows back as dicts, with the name of their split and without our own numbers."""
-    names = [name for name in rows.schema.names if name not in (ROW, PACK, REASON, CAUSE)]
+    names = [name for name in rows.schema.names if not _OURS.match(name)]
     for start in range(0, rows.num_rows, _ROWS_AT_A_TIME):
         some = rows[start : start + _ROWS_AT_A_TIME]
         columns = {name: to_values(some[name]) for name in names}

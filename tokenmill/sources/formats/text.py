@@ -46,10 +46,6 @@ def read_text(stream: BinaryIO, reading: Reading) -> Iterator[Segment]:
 
 def _parse_lines(lines: list[bytes], segment: Segment) -> None:
     block = b"".join(lines)  # Searching it once is quicker than searching each line.
-    if b"<" in block and (
-        notice := _separator_notice(block.decode(errors="ignore"), segment.rules)
-    ):
-        segment.notices.add(notice)
     has_nuls, count = b"\0" in block, len(lines)
     places: Iterable[int] = range(segment.length, segment.length + count)
     if segment.rules.drops_blank_lines:
@@ -124,8 +120,6 @@ def _passages(parts: Iterable[_Part], reading: Reading) -> Iterator[Record]:
             text, texts = _trimmed("".join(texts), rules), []
             if characters.is_zeroed(text):
                 raise damaged_file(reading.path, characters.ZEROED)
-            if "<" in text and (notice := _separator_notice(text, rules)):
-                yield number, Notice(notice), 0
             if text or not rules.separator:
                 is_utf8 = text.isascii() or not SURROGATE.search(text)
                 yield number, {"text": text} if is_utf8 else Bad(characters.NOT_UTF8), size
@@ -137,15 +131,6 @@ def _trimmed(text: str, rules: ReadRules) -> str:
     # White space beside a separator is layout, except the indentation of a document's first line.
     start = len(text) - len(text.lstrip())
     return text[text.rfind("\n", 0, start) + 1 or start :].rstrip()
-
-
-def _separator_notice(text: str, rules: ReadRules) -> str | None:
-    if rules.separator or rules.function or not (token := _END_TOKEN.search(text)):
-        return None
-    return (
-        f"The text spells {token[0]}, which is stored as ordinary text and ends no document. To "
-        f"cut the file there, set separator to '{token[0]}' (--separator on the command line)."
-    )
 
 
 def _too_long(start: str, rules: ReadRules) -> str:
