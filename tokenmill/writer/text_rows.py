@@ -30,7 +30,7 @@ from tokenmill.examples.kinds import KINDS, kind_of
 from tokenmill.examples.kinds.chat_preferences import conversations
 from tokenmill.examples.kinds.chats import VARIABLES
 from tokenmill.examples.kinds.kind import Kind
-from tokenmill.examples.special import SETTING
+from tokenmill.examples.special import SETTING, constant_of
 from tokenmill.ragged import bounds_of
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType, Content
@@ -45,7 +45,7 @@ BOOKKEEPING = (ROW, RAW_ROW, SPLIT)
 _NUMBER_BYTES = 8
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d[\d:]*(Z|[+-][\d:]+)?)?")
 # These columns of a formatted batch stand for settings that only tokenizing applies.
-_FOR_TOKENS = {"tools": "tools", VARIABLES: "template_variables", SETTING: "special_tokens"}
+_FOR_TOKENS = {"tools": "tools", VARIABLES: "template_variables"}
 
 Conversation = list[Message]
 
@@ -181,9 +181,15 @@ def _with_messages(batch: Batch, kind: Kind) -> Batch:
 
 
 def _check_settings(batch: Batch) -> None:
-    given = [key for name, key in _FOR_TOKENS.items() if name in batch.rows.schema.names]
-    if given or "last" in batch.values("train_on"):
-        raise TokenmillError(only_for_tokens(given[0] if given else "train_on: last"))
+    for key in (key for name, key in _FOR_TOKENS.items() if name in batch.rows.schema.names):
+        raise TokenmillError(
+            f"{batch.key.path}: stored text has no place for a chat's {key}. Give the source "
+            f"{key}: false, and list that column under keep if it is text. Or store tokens."
+        )
+    if constant_of(batch, SETTING):
+        raise TokenmillError(only_for_tokens("special_tokens"))
+    if "last" in batch.values("train_on"):
+        raise TokenmillError(only_for_tokens("train_on: last"))
 
 
 def only_for_tokens(setting: str) -> str:
