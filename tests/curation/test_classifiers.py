@@ -6,6 +6,7 @@ from pathlib import Path
 
 import fasttext
 import pytest
+from huggingface_hub import constants
 
 from tests.corpus.support import write_files
 from tests.curation.support import cleaned
@@ -225,6 +226,35 @@ def test_a_hub_id_leads_to_its_model():
         assert found == [("hq", "lq"), ("next",), ("old",)]
         with pytest.raises(TokenmillError, match="hf://lab/missing"):
             models.open_model("lab/missing", ".", hub.options)
+
+
+def test_offline_a_hub_id_leads_to_the_model_that_it_gave_last(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with Hub() as hub:
+        for content in (model_bytes({"old": "a"}), LARGE):
+            hub.publish("lab/quality", {"model.bin": content})
+            online = models.open_model("lab/quality", ".", hub.options)
+        hub.requests.clear()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        offline = models.open_model("lab/quality", ".", hub.options)
+        assert (offline, offline.predict("good", 1)) == (online, {"hq": 0.9526})
+        with pytest.raises(UsageError, match="not in this machine's cache"):
+            models.open_model("lab/quality@v2", ".", hub.options)
+        assert hub.requests == []
+
+
+@pytest.mark.parametrize("name", ["lab/quality", "lab/quality@main", "hf://lab/quality/model.bin"])
+def test_offline_the_cache_of_the_hubs_own_client_serves_too(monkeypatch, tmp_path, name):
+    repository, commit = tmp_path / "hub/models--lab--quality", "a" * 40
+    for path, content in {
+        "refs/main": commit.encode(),
+        f"snapshots/{commit}/model.bin": LARGE,
+    }.items():
+        (repository / path).parent.mkdir(parents=True)
+        (repository / path).write_bytes(content)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert models.open_model(name, ".", None).predict("good", 1) == {"hq": 0.9526}
 
 
 @pytest.mark.slow

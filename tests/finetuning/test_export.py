@@ -81,3 +81,37 @@ def test_a_format_that_would_lose_something_is_refused(packed, tmp_path, capsys)
     errors = capsys.readouterr().err
     assert "no place for masks" in errors
     assert "is not packed" in errors
+
+
+@pytest.fixture
+def other(tmp_path):
+    return masked(tmp_path / "x", EXAMPLES[:1] * 2, pack={"length": 8}).rename(tmp_path / "val")
+
+
+@pytest.mark.parametrize("format_", ["nemo-npy", "nemo-parquet"])
+def test_a_second_export_joins_the_first_ones_metadata(packed, other, tmp_path, format_):
+    def metadata_after(folder, *datasets):
+        assert export(*datasets, "--format", format_, "--output", tmp_path / folder) == 0
+        return json.loads((tmp_path / folder / "8_metadata.jsonl").read_text())
+
+    both = metadata_after("together", packed, other)
+    longer = masked(tmp_path / "y", EXAMPLES, pack={"length": 16}).rename(tmp_path / "long")
+    steps = [metadata_after("apart", each) for each in (packed, longer, other, packed)]
+    assert steps == [both[:1], both[:1], both, both]
+
+    changed = masked(tmp_path / "z", EXAMPLES, pack={"length": 8}).rename(tmp_path / "z/val")
+    assert metadata_after("apart", changed) == [both[0]] * 2
+    next((tmp_path / "apart").glob("val.*")).unlink()
+    assert metadata_after("apart", packed) == both[:1]
+
+
+def test_packs_whose_entry_was_not_recorded_must_be_exported_too(packed, other, tmp_path, capsys):
+    arguments = ["--format", "nemo-npy", "--output", folder := tmp_path / "nemo"]
+    export(packed, *arguments)
+    record = json.loads((path := folder / ".tokenmill-export.json").read_text())
+    path.write_text(json.dumps({name: written[:2] for name, written in record.items()}))
+
+    assert export(other, *arguments) == 1
+    assert "would lose its entries for 'out.npy'" in capsys.readouterr().err
+    assert export(packed, other, *arguments) == 0
+    assert len(json.loads((folder / "8_metadata.jsonl").read_text())) == 2

@@ -88,7 +88,7 @@ def test_the_export_commands():
     written = [str(path) for folder in ("megatron", "nemo") for path in Path(folder).glob("[!.]*")]
     assert sorted(written) == [
         *("megatron/web.bin", "megatron/web.idx"),
-        *("nemo/256_metadata.jsonl", "nemo/train.npy", "nemo/val.npy"),
+        *("nemo/256_metadata.jsonl", "nemo/train.parquet", "nemo/val.parquet"),
     ]
 
 

@@ -4,9 +4,9 @@ import re
 import shlex
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
+from pyarrow import parquet
 
 from tests.curation.whole_crawl import write_inputs, write_recipe
 from tests.inspection.support import printed
@@ -70,5 +70,5 @@ def test_fine_tuning_with_an_export(commands):
     assert sorted(trained.split("<|im_end|>")) == ["", *["Because."] * 60, "Yes."]
     tokens, mask = targets("data/dpo")
     assert decoded(tokens[mask], SMOL) == "Yes.<|im_end|>\nNo.<|im_end|>\n"
-    (pack,) = np.load("data/nemo/training.npy", allow_pickle=True)
+    (pack,) = parquet.read_table("data/nemo/training.parquet").to_pylist()
     assert list(pack["input_ids"]) == splits[0][0].tolist()

@@ -25,11 +25,13 @@ def engine_of(runner, flags, workers=None, **choices):
         return engine
 
 
-def flink_with(slots, version="1.20.5"):
-    """Only the two pages that are read before planning."""
+def flink_with(slots, version="1.20.5", target="remote"):
+    """Only the pages that are read before planning."""
+    settings = {"execution.target": target, "taskmanager.numberOfTaskSlots": "4"}
+    listed = json.dumps([{"key": key, "value": value} for key, value in settings.items()]).encode()
     managers = [{"freeSlots": free, "slotsNumber": 4} for free in slots]
     page = json.dumps({"flink-version": version, "taskmanagers": managers}).encode()
-    return Proxy(lambda _: Reply(200, {}, page))
+    return Proxy(lambda ask: Reply(200, {}, listed if ask.path == "/jobmanager/config" else page))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,10 @@ def flink_with(slots, version="1.20.5"):
         ("flink", ["--flink_mister=x"], "--flink_mister is neither"),
         ("flink", ["--job_server_java_launcher=no-java"], "Install Java"),
         ("flink", [ANY_JAVA, "--flink_job_server_jar=none.jar"], "there is no file none.jar"),
+        ("flink", [ANY_JAVA], "every network interface.*pass --flink_open_ports"),
+        ("direct", ["--flink_open_ports"], "--flink_open_ports needs --runner flink"),
+        ("flink", [ANY_JAVA, "--s3_secret_access_key", SECRET], "--send-keys"),
+        ("portable", ["--job_endpoint=localhost:1", f"--s3_session_token={SECRET}"], "--send-keys"),
         ("dataflow", CLOUD[:1], "needs --region and --temp_location"),
         ("dataflow", [*CLOUD, "--job_name=My_Job"], "--job_name must be lower-case"),
         ("dataflow", [*CLOUD, "--temp_location=/tmp"], "--temp_location must be a folder"),
@@ -94,22 +100,29 @@ def test_what_a_detached_dataflow_job_cannot_do(needs, message):
         (f"https://me:{SECRET}@localhost/a", {}, "login"),
     ],
 )
-def test_keys_go_to_dataflow_only_when_asked(url, options, key):
+def test_keys_go_with_a_job_only_when_asked(url, options, key):
     needs = Needs({place_of("s3://b", {"anon": True}): "open", place_of(url, options): "closed"})
     with pytest.raises(UsageError, match=f"options of closed hold {key},") as raised:
         check_needs(needs, Request())
     assert SECRET not in str(raised.value)
     check_needs(needs, Request(send_keys=True))
+    with flink_with([4]) as flink:
+        for runner, flags in [
+            ("flink", [ANY_JAVA, f"--flink_master={flink.url}"]),
+            ("flink", [ANY_JAVA, "--flink_open_ports"]),
+            ("portable", ["--job_endpoint=localhost:1"]),
+        ]:
+            with pytest.raises(UsageError, match=f"hold {key},.* --send-keys"):
+                engine_of(runner, flags).check(needs)
+            engine_of(runner, flags, send_keys=True).check(needs)
 
 
 @pytest.mark.parametrize(
     ("url", "options", "warning"),
     [
-        ("s3://b/k", {}, "has AWS credentials, the job will fail"),
-        ("s3://b/k", {"profile_name": "mine"}, "has AWS credentials, the job will fail"),
         ("s3://b/k", {"anon": True}, ""),
         ("s3://b/k", {"aws_access_key_id": "id", "aws_secret_access_key": SECRET}, ""),
-        ("hf://datasets/a/b", {}, "has HF_TOKEN, gated or private data will fail"),
+        ("hf://datasets/a/b", {}, "they read only public data"),
         ("hf://datasets/a/b", {"token": SECRET}, ""),
         ("gs://b/k", {}, ""),
     ],
@@ -117,6 +130,14 @@ def test_keys_go_to_dataflow_only_when_asked(url, options, key):
 def test_workers_without_credentials_are_announced(url, options, warning, caplog):
     check_needs(Needs({place_of(url, options): url}), Request(send_keys=True))
     assert [url in each and warning in each for each in caplog.messages] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("options", [{}, {"profile_name": "mine"}])
+def test_dataflow_is_not_paid_for_a_job_that_cannot_reach_s3(options):
+    needs = Needs({place_of("s3://b/k", options): "s3://b/k"})
+    with pytest.raises(UsageError, match="none of this machine's credentials for s3://b/k"):
+        check_needs(needs, Request())
+    check_needs(needs, Request(beam_options=["--sdk_container_image=mine"]))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +167,22 @@ def test_flink_uses_every_free_slot(slots, workers, used):
         assert (
             engine_of("flink", [ANY_JAVA, f"--flink_master={flink.url}"], workers).workers == used
         )
+
+
+@pytest.mark.parametrize(
+    ("target", "slots", "workers", "used"),
+    [
+        ("kubernetes-session", [], 64, 64),
+        ("kubernetes-session", [], None, 4),
+        ("yarn-session", [4], 64, 64),
+        ("yarn-session", [4, 4], None, 8),
+        ("remote", [], 2, 2),
+    ],
+)
+def test_a_cluster_may_start_its_task_managers_on_demand(target, slots, workers, used):
+    with flink_with(slots, target=target) as flink:
+        engine = engine_of("flink", [ANY_JAVA, f"--flink_master={flink.url}"], workers)
+    assert engine.workers == used
 
 
 @pytest.mark.parametrize(

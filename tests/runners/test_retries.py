@@ -4,7 +4,7 @@ import pytest
 
 from tests.runners.recipes import write_inputs, write_recipe
 from tests.support.datasets import contents, run_without_beam
-from tokenmill import Recipe
+from tokenmill import Recipe, TokenmillError
 from tokenmill.pipelines.run import run_on
 from tokenmill.runners.engine import WorkerLostError
 
@@ -46,3 +46,15 @@ def test_a_dataset_that_a_lost_job_had_finished_is_not_built_again(tmp_path, ove
 
     built = run_on(engine := LostAtTheEnd(), recipe, tmp_path / "out", overwrite, quiet=True)
     assert (engine.jobs, len(built["sft"])) == (1, 600)
+
+
+def test_workers_that_wrote_to_their_own_disks_do_not_pass_for_a_success(tmp_path):
+    class Elsewhere(Hopeless):
+        def run(self, graph):
+            return True
+
+    recipe = Recipe.load(write_recipe(tmp_path, write_inputs(tmp_path), datasets=["sft"]))
+    run_without_beam(recipe, output=tmp_path / "out")
+    (tmp_path / "chats/3.jsonl.zst").write_bytes((tmp_path / "chats/0.jsonl.zst").read_bytes())
+    with pytest.raises(TokenmillError, match="Mount that folder on every worker"):
+        run_on(Elsewhere(), recipe, tmp_path / "out", overwrite=False, quiet=True)

@@ -76,7 +76,7 @@ class Flink(ExitStack):
         self.hook = folder / "hook"
         self._ports = dict(zip(("rpc", "rest", "pool"), _free_ports(3), strict=True))
         self.master = f"localhost:{self._ports['rest']}"
-        self.options = ["--runner", "flink", "--flink_master", self.master, *JAR]
+        self.options = ["--runner", "flink", "--flink_master", self.master, "--send-keys", *JAR]
         self.options += ["--environment_config", f"pool:{self._ports['pool']}"]
 
     def start(self):

@@ -3,6 +3,7 @@ import signal
 import subprocess
 from collections import Counter
 
+import psutil
 import pytest
 
 from tests.corpus.support import recipe_keys
@@ -49,6 +50,8 @@ def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
         until(lambda: len(flink.began()) > 8 or job.poll() is not None)
         assert job.poll() is None
         until(lambda: len({process for _, _, process in flink.began()}) == SLOTS * len(HOSTS), 60)
+        (java,) = psutil.Process(job.pid).children()
+        assert (java.name(), listening(job.pid), listening(java.pid)) == ("java", set(), set())
         job.terminate()
         assert job.wait() == 128 + signal.SIGINT
     (flink.notes / "hold").unlink()

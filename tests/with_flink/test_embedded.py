@@ -6,9 +6,11 @@ from tests.runners.recipes import summary, write_recipe
 from tests.support.datasets import cli, command, contents
 from tests.with_flink.cluster import JAR, listening, started, until
 
+OPEN = "--flink_open_ports"
+
 
 def test_without_a_cluster_it_gives_the_same_bytes_and_leaves_nothing(inputs, local, tmp_path):
-    arguments = ["--output", tmp_path / "out", "--runner", "flink", "--workers", 2, *JAR]
+    arguments = ["--output", tmp_path / "out", "--runner", "flink", "--workers", 2, OPEN, *JAR]
     addresses, children = set(), set()
     recipe = write_recipe(tmp_path, inputs)
     with started(command("run", recipe, *arguments), stderr=subprocess.PIPE, text=True) as job:
@@ -32,7 +34,7 @@ def test_without_a_cluster_it_gives_the_same_bytes_and_leaves_nothing(inputs, lo
 def test_a_damaged_jar_is_explained(inputs, tmp_path):
     (jar := tmp_path / "server.jar").write_text("no jar")
     arguments = ["--output", tmp_path / "out", "--runner", "flink", "--flink_job_server_jar", jar]
-    done = cli("run", write_recipe(tmp_path, inputs), *arguments)
+    done = cli("run", write_recipe(tmp_path, inputs), *arguments, OPEN)
 
     assert done.returncode == 1
-    assert "error: Beam's job server did not start: Error: Invalid or corrupt" in done.stderr
+    assert "error: Beam's Flink runner did not start" in done.stderr

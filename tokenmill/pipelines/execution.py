@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.curation.passes import CorpusPass
-from tokenmill.errors import WorkGoneError
+from tokenmill.errors import TokenmillError, WorkGoneError
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.parts import Assignment
@@ -32,7 +32,15 @@ _ACTIVITIES = {"Clean": "cleaning", "Tokenize": "tokenizing"}
 def finish(engine: Engine, jobs: Sequence[Job], quiet: bool) -> bool:
     """Return whether these resumed jobs have finished, as opposed to being left to the engine."""
     with _shown(_meters(jobs), quiet):
-        return _submit_until_done(engine, jobs, quiet)
+        is_finished = _submit_until_done(engine, jobs, quiet)
+    # Otherwise an older dataset in that folder would pass for the new one.
+    for job in jobs if is_finished and not engine.is_local else ():
+        if job.workspace.output.place.is_local and not is_up_to_date(job):
+            raise TokenmillError(
+                f"The job ended, but its dataset is not in {job.workspace.output}. Mount that "
+                "folder on every worker, or write to s3:// or gs://."
+            )
+    return is_finished
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from tokenmill.runners.engine import IN_MEMORY, Graph, Needs, Request, parse_opt
 from tokenmill.runners.failures import failure_of_step, last_words
 from tokenmill.runners.internals import dataflow_errors, dataflow_name_clash
 from tokenmill.runners.package import WHEEL_NAME, wheel
-from tokenmill.storage import Place
 from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import printable
 
@@ -34,19 +33,6 @@ _DEFAULTS = (
 _USUAL_WORKERS = 256  # decides only how finely large files are shared
 _LONGEST_PAUSE_SECONDS = 10
 _SECONDS_FOR_MESSAGES = 30
-# By scheme: the options that let a worker in, and what happens to a job that has none of them.
-_WAYS_IN = {
-    "s3": (
-        ("anon", "aws_secret_access_key"),
-        "unless their image has AWS credentials, the job will fail. Set anon for a public bucket, "
-        "or put keys in the storage options",
-    ),
-    "hf": (
-        ("token",),
-        "unless their image has HF_TOKEN, gated or private data will fail, and other data has the "
-        "hub's lowest request limit. Copy the data to gs://, or put a token in the storage options",
-    ),
-}
 _FORMS = {
     "project": (r"[a-z][-a-z0-9:.]+[a-z0-9]", "a project's id, such as my-project"),
     "region": (r"[a-z]+-[a-z]+\d+", "a region, such as us-central1"),
@@ -149,19 +135,21 @@ def check_needs(needs: Needs, request: Request) -> None:
                 "Use gs:// or s3://."
             )
     keys.check_places(needs, request)
-    for place, path in needs.places.items():
-        _warn_if_locked_out(place, path)
+    # An image of the user's may hold credentials of its own.
+    if not any(flag.startswith("--sdk_container_image") for flag in request.beam_options):
+        for place, path in needs.places.items():
+            _check_way_in(place, path)
 
 
-def _warn_if_locked_out(place: Place, path: str) -> None:
-    options, outcome = _WAYS_IN.get(path.partition("://")[0], ((), ""))
-    if options and not any(getattr(place, name) for name in options):
-        _LOG.warning(
-            "Dataflow's workers get none of this machine's credentials for %s, so %s and pass "
-            "--send-keys.",
-            printable(path),
-            outcome,
+def _check_way_in(place: Any, path: str) -> None:
+    lack = f"Dataflow's workers get none of this machine's credentials for {printable(path)}"
+    if path.startswith("s3://") and not (place.anon or place.aws_secret_access_key):
+        raise UsageError(
+            f"{lack}. Set anon for a public bucket, put keys in the storage options and pass "
+            "--send-keys, or give a --sdk_container_image that has credentials."
         )
+    if path.startswith("hf://") and not place.token:
+        _LOG.warning("%s, so they read only public data, at the hub's lowest rate.", lack)
 
 
 def _options(request: Request) -> Any:
