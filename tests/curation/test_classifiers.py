@@ -216,6 +216,14 @@ def test_a_url_is_downloaded_once_on_each_machine(tmp_path, monkeypatch):
         assert sum(sizes) // len(LARGE) == 2
 
 
+def test_a_key_in_a_small_models_url_is_declared_to_the_engine(tmp_path):
+    with Proxy(files_of(tmp_path)) as server:
+        url = f"{server.url}/quality.bin"
+        plain, signed = (Cleaner.create(classifier(url + end), ".") for end in ("", "?sig=secret"))
+    assert models.places_of([plain.steps[0].step]) == {}
+    assert [place.query for place in models.places_of([signed.steps[0].step])] == ["sig=secret"]
+
+
 def test_a_hub_id_leads_to_its_model():
     files = {"README.md": b"", "model.bin": LARGE, "old.ftz": model_bytes({"old": "a"})}
     with Hub() as hub:

@@ -74,11 +74,13 @@ def open_model(location: str, folder: Location, storage: Options) -> Model:
         raise UsageError(f"The model {file.path} cannot be used: {error}.") from None
     except OSError as error:
         raise UsageError(f"Cannot read the model {file.path}: {error.strerror}.") from None
-    return Model(digest, labels, content, None if content else (place, file))
+    # A step's settings travel with the job, and so does any key in this URL.
+    is_self_contained = content and without_secrets(address) == address
+    return Model(digest, labels, content, None if is_self_contained else (place, file))
 
 
 def places_of(steps: Iterable[object]) -> dict[Place, str]:
-    """Tell where workers must fetch the large models of these loaded steps."""
+    """Give the places of these loaded steps' models that are large, or have a key in their URL."""
     used = (getattr(step, "model", None) for step in steps)
     origins = (each.origin for each in used if isinstance(each, Model) and each.origin)
     return {place: file.path for place, file in origins}
@@ -181,7 +183,7 @@ def _digest(path: Path) -> str:
 def _load(model: Model) -> Any:
     import fasttext
 
-    if model.origin is None:
+    if model.content or model.origin is None:
         with TemporaryFolder() as folder:  # fastText reads only files.
             (copy := Path(folder, "model.bin")).write_bytes(model.content or b"")
             return fasttext.load_model(str(copy))
