@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 import shutil
 from datetime import date
@@ -208,10 +209,16 @@ def test_a_derived_dataset_reads_its_parent(tmp_path, capsys):
     assert f"{parent} has changed" in printed(capsys, "dropped", out, "--text", code=1).err
 
 
+def _edit_in_place(path, _):
+    before = path.stat()
+    path.write_text(path.read_text().replace(SECRET, SECRET.upper()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path, out: path.write_text(path.read_text().upper()), "has changed since"),
+        (_edit_in_place, "has changed since"),
         (lambda path, out: path.unlink(), "a.jsonl is missing"),
         (lambda path, out: shutil.rmtree(out / ".tokenmill"), "lie is not known"),
     ],

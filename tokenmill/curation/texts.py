@@ -86,8 +86,8 @@ def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str]]:
     if not len(batch):
         return [], []
     if not kind.uses_chat_template:
-        asked = [name for name in kind.templates[:-1] if name in _QUESTIONS]
-        questions = [text or "" for text in batch.values(asked[0])] if asked else [""] * len(batch)
+        names = [name for name in kind.templates[:-1] if name in _QUESTIONS]
+        questions = [text or "" for text in batch.values(names[0])] if names else [""] * len(batch)
         return whole_texts(batch, kind).to_pylist(), questions
     chats = list(_chats(batch))
     systems = [_spoken([each for each in chat if each["role"] in SYSTEM_ROLES]) for chat in chats]

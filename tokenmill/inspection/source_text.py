@@ -4,8 +4,10 @@ A job notes in its workspace where its files lie and how it reads them. No funct
 is noted or run, and no pickle is trusted, so looking at a stranger's dataset runs none of its code.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,7 +29,7 @@ from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import ImportRules, ReadRules, Share
 from tokenmill.sources.source import PinnedSource
 from tokenmill.sources.units import Task, plan_units
-from tokenmill.storage import FileInfo, open_folder, place_of
+from tokenmill.storage import open_folder, place_of
 from tokenmill.storage.base import without_secrets
 
 # These rules decide how a file's rows are numbered. Others would run code, or leave rows out.
@@ -65,7 +67,7 @@ def _pins(number: int, source: PinnedSource, formatter: Formatter) -> Pins:
     for file in source.files:
         if file.content is None and file.info.path.endswith(file.name):  # It outlives the job.
             folder = file.info.path.removesuffix(file.name)
-            stamps.setdefault(_noted(folder), {})[file.name] = _stamp(file.info)
+            stamps.setdefault(_noted(folder), {})[file.name] = _stamp(file)
     rules = replace(source.rules, columns=source.rules.stored_columns)
     rules = replace(rules, required=()) if rules.function else rules
     template = None if rules.function else formatter.templates.get("text")
@@ -82,8 +84,12 @@ def _noted(location: str) -> str:
     return without_secrets(location).encode(errors="backslashreplace").decode()
 
 
-def _stamp(info: FileInfo) -> str:
-    return fingerprint(info.size, info.version)[:16]
+def _stamp(file: InputFile) -> str:
+    """Only the change time shows an edit that kept a file's size and modification time."""
+    changed = None
+    with suppress(OSError):  # Reading the file explains what is wrong.
+        changed = os.stat(file.info.path).st_ctime_ns if file.place.is_local else None
+    return fingerprint(file.info.size, file.info.version, changed)[:16]
 
 
 class SourceTexts:
@@ -119,8 +125,8 @@ class SourceTexts:
     def _open(self, source: int, name: str, row: int) -> str | None:
         if (pins := self._pins.get(source)) is None:
             raise TokenmillError(
-                f"Where the sources of {self._shards.folder} lie is not known. Only `tokenmill "
-                "run` and `tokenize` note that, in .tokenmill/ beside the dataset."
+                f"Where the sources of {self._shards.folder} lie is not known. A recipe's job "
+                "notes that in .tokenmill/, which is missing here, or is an earlier release's."
             )
         folder = next((each for each, names in pins.stamps.items() if name in names), None)
         if folder is None:
@@ -147,12 +153,12 @@ def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
     place = place_of(path := folder + name)
     if (info := place.info(path)) is None:
         raise TokenmillError(f"{path} is missing.")
-    if _stamp(info) != pins.stamps[folder][name]:
+    if _stamp(file := InputFile(name, info, place)) != pins.stamps[folder][name]:
         raise TokenmillError(f"{path} has changed since the dataset was built, or was touched.")
     noted = {key: _frozen(value) for key, value in pins.rules.items() if key in _NOTED}
     rules = replace(ReadRules(**noted), imports=pins.imports, max_bad_rows=sys.maxsize)
     idx = place.info(path.removesuffix(".bin") + ".idx") if rules.format == "megatron" else None
-    file = InputFile(name, info, place, idx=idx)
+    file = file._replace(idx=idx)
     rows = _Rows(file, rules, pins.column)
     if (rules.format or format_of_name(name)) != "jsonl":
         return rows.text
