@@ -14,6 +14,7 @@ from tokenmill.shards.agreement import Tokenization, check_agreement, check_join
 from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
 from tokenmill.shards.index import Framing, TokenizerInfo
 from tokenmill.storage import Options, open_folder
+from tokenmill.storage.tokens import check_one_host
 
 Weights = Mapping[Any, float]  # by path
 _OPEN_CHUNKS_IN_ALL = 8192  # each holds its checksums in memory
@@ -33,6 +34,7 @@ def open_sources(
     names: Collection[str], options: Options, cache: Cache, outage_seconds: float
 ) -> dict[str, Shards]:
     """Sort them by content, so that the order of samples ignores their paths and listing."""
+    check_one_host(names, options)
     open_chunks = min(OPEN_CHUNKS, _OPEN_CHUNKS_IN_ALL // len(names) + 1)
 
     def open_one(name: str) -> Shards:
