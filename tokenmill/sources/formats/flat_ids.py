@@ -148,7 +148,7 @@ def open_array(stream: BinaryIO, reading: Reading) -> StoredArray:
     head = stream.read(_HEAD_BYTES)
     array = _after_numpy_header(stream, head, path) or _after_llm_c_header(stream, head, size)
     if array is None:
-        check_kind(head, False, "tokens", reading)
+        check_kind(head, False, b"\0" in head, "tokens", reading)
         _check_no_other_header(head, path)
         array = _without_header(stream, head, reading)
     elif given and (np.dtype(given).itemsize != array.dtype.itemsize):

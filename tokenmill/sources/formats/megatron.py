@@ -87,7 +87,7 @@ class _Pair:
         self._path, size = index_file.info.path, index_file.info.size
         head = index.read(1 << 12)
         if not head.startswith(_MAGIC) or len(head) < _HEADER.size:
-            check_kind(head, False, "megatron", Reading(index_file, reading.rules))
+            check_kind(head, False, b"\0" in head, "megatron", Reading(index_file, reading.rules))
             raise damaged_file(self._path, "it does not start as Megatron's index does")
         _, version, code, sequences, entries = _HEADER.unpack_from(head)
         if version != 1 or code not in _TYPES or not entries:
