@@ -11,6 +11,7 @@ from tokenmill.curation.exact import ExactDedup
 from tokenmill.curation.kernels import require_numba
 from tokenmill.curation.near import MinHashDedup
 from tokenmill.curation.passes import CorpusPass, CorpusStep
+from tokenmill.curation.step import Identified
 from tokenmill.errors import UsageError
 from tokenmill.examples.derived import AsStored
 from tokenmill.hashing import fingerprint
@@ -18,14 +19,18 @@ from tokenmill.pipelines import budgets, identity
 from tokenmill.pipelines.contamination import Reading, check_searchable, depending_on
 from tokenmill.pipelines.derivation import check_can_exclude
 from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.parent_cleaning import cleaners_of_parents
+from tokenmill.pipelines.ready_ids import check_compared_alike
 from tokenmill.pipelines.recipe import Recipe, outputs_of, owners_of
-from tokenmill.pipelines.references import References, Selection, check_comparable
+from tokenmill.pipelines.references import InTurn, References, Selection, check_comparable
 from tokenmill.settings import listed
 from tokenmill.shards.kinds import STORED_KINDS
 
 
 def with_comparisons(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> Job:
     """Add those steps. `jobs` has every dataset that this one is compared with, without them."""
+    for key in (key for key in ("dedup", "split_into") if getattr(job.settings, key)):
+        check_compared_alike(f"datasets.{job.name}: {key}", [job])
     screened = _with_test_sets(job, jobs, recipe)
     return _with_budget(_with_corpus_steps(screened, jobs, recipe), recipe.seed)
 
@@ -112,14 +117,21 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
     references = References(first=len(job.settings.sources))
     for output in sorted(set(listed(job.settings.exclude))):
         readings, place = _readings(output, jobs, recipe), f"datasets.{job.name}.exclude: {output}"
-        other, first = jobs[owners_of(recipe.datasets)[output]], None
-        if any(each.parent for own in (job, other) for each in own.sources.values()):
+        other = jobs[owners_of(recipe.datasets)[output]]
+        is_stored = any(each.parent for own in (job, other) for each in own.sources.values())
+        if is_stored:
             check_can_exclude(job.sources, other.sources, (job.encoding, other.encoding), place)
-            first = AsStored(other.encoding)
         else:
             check_comparable(job.formatters.values(), other.formatters.values(), place)
-        for source, units, selection in readings:
-            for then in (first, *_other_cleaners(job, selection)):
+            check_compared_alike(place, [job, other])
+        for reading in readings:
+            source, units, selection = reading
+            steps: list[Identified | None] = [None, *_other_cleaners(job, selection)]
+            if is_stored:
+                as_stored = AsStored(other.encoding)
+                cleaners = cleaners_of_parents(job, reading, recipe, place)
+                steps = [as_stored, *(InTurn(cleaner, as_stored) for cleaner in cleaners)]
+            for then in steps:
                 references.add(source, units, replace(selection, then=then))
             for added in references.sources.keys() - references.datasets.keys():
                 references.datasets[added] = output, units[0].source

@@ -3,20 +3,22 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import msgspec
 
 from tokenmill.errors import UsageError
 from tokenmill.examples.derived import StoredFormatter, check_can_compare, mixed_comparison
-from tokenmill.examples.encoding import ExampleEncoder
+from tokenmill.examples.encoding import ExampleEncoder, chat_digest, planned_framing
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.kinds import KINDS
 from tokenmill.fields import Field
 from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.folders import parent_folder, real_path
+from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, outputs_of, parents_of
 from tokenmill.settings import listed
+from tokenmill.shards.agreement import Tokenization, check_joinable
 from tokenmill.shards.columns import common_type
 from tokenmill.shards.index import TokenType
 from tokenmill.shards.inputs import OTHER_SPLIT
@@ -117,7 +119,7 @@ def plan_derivation(
             folder = parent_folder(recipe, name, source, root)
             parents[number] = open_parent(folder, listed(source.from_sources))
         every = list(parents.values())
-        tokenizer = _shared_tokenizer(every, tokenizer, has_raw)
+        tokenizer = _shared_tokenizer(every, tokenizer, has_raw, not settings.check_ids)
         if not has_raw:
             _check_delimiters(every, settings, tokenizer)
         _check_metadata_types(every)
@@ -131,38 +133,32 @@ def plan_derivation(
     except UsageError as error:
         raise UsageError(f"datasets.{name}: {error}") from None
     _tell_of_earlier_limits(every, settings)
-    _tell_of_other_ends(every, settings, tokenizer)
-    _tell_of_edits(every, settings)
     return Derivation(parents, msgspec.structs.replace(settings, **inherited), tokenizer)
 
 
 def _shared_tokenizer(
-    parents: list[Parent], named: Tokenizer | None, has_raw: bool
+    parents: list[Parent], named: Tokenizer | None, has_raw: bool, is_vouched: bool
 ) -> Tokenizer | None:
-    known = [(str(p.folder), info) for p in parents if (info := p.content.tokenizer)]
-    if not known:
-        return named
-    for folder, info in known:
+    known = [(parent, info) for parent in parents if (info := parent.content.tokenizer)]
+    for parent, info in known:
         if named and info.vocabulary != named.info.vocabulary:
             raise UsageError(
-                f"{folder} was made with another tokenizer than the recipe's, {named.location}, so "
-                "their ids mean different things. Name its own, or build it again from raw files."
+                f"{parent.folder} was made with another tokenizer than the recipe's, "
+                f"{named.location}, so their ids mean different things. Name its own, or build it "
+                "again from raw files."
             )
-    for (first, one), (second, other) in pairwise(known):
-        if one.vocabulary != other.vocabulary:
-            raise UsageError(
-                f"{first} and {second} were made with different tokenizers, so their ids mean "
-                "different things. Build them with the same one."
-            )
-    unknown = [str(parent.folder) for parent in parents if not parent.content.tokenizer]
-    if not named and (unknown or has_raw):
-        lacking = f"{unknown[0]} records no tokenizer" if unknown else "it has raw sources too"
+    checked = [parent for parent, _ in known] if is_vouched else parents
+    eos_id = check_joinable(map(_made, checked)).eos_id
+    if not known or (has_raw and named):
+        return named
+    # The new dataset names the EOS that its documents have.
+    parent, info = next((each for each in known if each[1].eos_id == eos_id), known[0])
+    if has_raw:
         raise UsageError(
-            f"{lacking}. Set the recipe's tokenizer to the one that made {known[0][0]}"
-            f"{', if that made both' if unknown else ''}."
+            "it has raw sources too. Set the recipe's tokenizer to the one that made "
+            f"{parent.folder}."
         )
-    first_known = next(parent for parent in parents if parent.content.tokenizer)
-    return named if has_raw else stored_tokenizer(known[0][1], first_known.tokenizer, known[0][0])
+    return stored_tokenizer(info, parent.tokenizer, str(parent.folder))
 
 
 def _check_delimiters(
@@ -256,32 +252,19 @@ def _tell_of_earlier_limits(parents: list[Parent], settings: DatasetSettings) ->
             )
 
 
-def _tell_of_other_ends(
-    parents: list[Parent], settings: DatasetSettings, tokenizer: Tokenizer | None
-) -> None:
-    """Warn of another EOS, which is often all that differs between a base and a chat model."""
-    if tokenizer is None:
-        return
-    is_named = isinstance(settings.eos, str)
-    ours = tokenizer.token_id(str(settings.eos), "eos") if is_named else tokenizer.info.eos_id
-    for parent in parents:
-        if (theirs := parent.content.tokenizer) and theirs.eos_id not in (ours, None):
-            _LOG.warning(
-                "The EOS of %s is the id %s, which its documents keep. The new dataset's is %s.",
-                printable(str(parent.folder)),
-                theirs.eos_id,
-                ours,
-            )
+def check_sources_agree(job: Job) -> None:
+    """Refuse raw sources that would get another template or EOS than the parents beside them."""
+    encoder, parents = job.encoding.encoder, (source.parent for source in job.sources.values())
+    parts = [_made(parent) for parent in parents if parent and parent.content.tokenizer]
+    for number, kind in ((number, each.kind) for number, each in job.formatters.items()):
+        if parts and not kind.is_stored:
+            content = encoder.content.framed(planned_framing(encoder, kind))
+            parts.append(Tokenization(f"source {number + 1} of datasets.{job.name}", content))
+    check_joinable(parts)
 
 
-def _tell_of_edits(parents: list[Parent], settings: DatasetSettings) -> None:
-    for parent in parents if settings.exclude else ():
-        if any(source.is_edited for source in parent.raw.taken):
-            _LOG.warning(
-                "Cleaning may have edited the documents of %s, and exclude finds only exact "
-                "copies. Give the excluded dataset the same clean, or exclude it from the text.",
-                printable(str(parent.folder)),
-            )
+def _made(parent: Parent) -> Tokenization:
+    return Tokenization(str(parent.folder), parent.content)
 
 
 def check_can_exclude(
@@ -308,3 +291,16 @@ def check_can_exclude(
         )
     if len({each.tokenizer and each.tokenizer.vocabulary for each in contents}) > 1:
         raise UsageError(f"{place} has another tokenizer than this dataset, so no ids would match.")
+    own_templates, other_templates = _chat_templates(own), _chat_templates(other)
+    if encodings[1].encoder.chat:
+        other_templates.add(chat_digest(encodings[1].encoder.chat))
+    if own_templates and other_templates - own_templates:
+        raise UsageError(
+            f"{place} has another chat template than this dataset's parents, so no chats would "
+            "match. Give it the tokenizer and the chat_template that made those."
+        )
+
+
+def _chat_templates(sources: Mapping[int, PinnedSource]) -> set[str]:
+    framings = (_made(source.parent).framing for source in sources.values() if source.parent)
+    return {framing.chat_template for framing in framings if framing.chat_template}

@@ -39,6 +39,19 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class InTurn:
+    first: Identified
+    second: Identified
+
+    @property
+    def identity(self) -> object:
+        return [self.first.identity, self.second.identity]
+
+    def apply(self, batch: Batch) -> Batch:
+        return self.second.apply(self.first.apply(batch))
+
+
+@dataclass(frozen=True)
 class References:
     """Their sources are numbered on from the dataset's own, starting at `first`."""
 
@@ -71,7 +84,7 @@ def check_comparable(own: Iterable[Formatter], other: Iterable[Formatter], place
             f"{place} holds {min(unmatched)}, which can never equal this dataset's "
             f"{' or '.join(sorted(ours))}. Name a dataset that is formatted as this one is."
         )
-    for unscreened in sorted(ours - theirs):
+    for unscreened in sorted(ours - theirs):  # No copy of the test set can be among those.
         notice = "%s holds no %s, so it excludes none of those."
         logging.getLogger("tokenmill").warning(notice, place, unscreened)
 
