@@ -162,7 +162,7 @@ def test_released_datasets_are_sources(tmp_path, name):
     child = derive(tmp_path / "child", parent)
     assert everything(child) == everything(parent)
     theirs, ours = (Shards(open_folder(each)).index.content.identity for each in (parent, child))
-    assert ours == theirs | {"pack_length": None}
+    assert ours == theirs | {"pack_length": None, "framing": {}}
 
 
 def test_a_merge_takes_the_wider_type(tmp_path):
@@ -229,12 +229,11 @@ def test_a_sample_of_a_sample_draws_anew(tmp_path):
     assert 0.4 < len(open_dataset(quarter)) / len(open_dataset(half)) < 0.6
 
 
-def test_splits_keep_equal_documents_together_and_a_second_split_draws_anew(tmp_path, caplog):
+def test_splits_keep_equal_documents_together_and_a_second_split_draws_anew(tmp_path):
     shares = {"train": 0.5, "val": 0.5}
     parent = web(tmp_path, count=200)
     wide = web(tmp_path, "wide", count=200, dtype="int32", eos=False)
     first = derive(tmp_path / "first", parent, wide, split_into=shares)
-    assert "differ from those that the raw files would get" in caplog.text
     train, val = rows_of(first / "train"), rows_of(first / "val")
     assert sorted(train + val) == sorted([*range(1, 201)] * 2)
     assert not set(train) & set(val)

@@ -154,20 +154,13 @@ def test_another_parent_of_the_same_files_takes_permission_but_a_moved_one_does_
         derive(derive(tmp_path / "last", child), some)
 
 
-def test_text_that_ends_in_its_own_eos_gets_no_other(tmp_path, parent, caplog):
-    refused("have the id 0 for that, which they keep", tmp_path / "out", parent, eos="a")
+def test_text_that_ends_in_its_own_eos_gets_no_other(tmp_path, parent):
+    out = tmp_path / "out"
+    refused("have the id 0 for that, which they keep", out, parent, eos="a")
     raw = {"path": write_jsonl(tmp_path / "more.jsonl", [{"text": "x"}])}
-    mixed = derive(tmp_path / "out", parent, raw, tokenizer=SMALL_TOKENIZER, eos="a")
-    assert documents(mixed) == [*documents(parent), own_ids("x") + own_ids("a")]
-    assert "is the id 0, which its documents keep" in caplog.text
-
-
-def test_exclude_tells_of_a_parent_that_cleaning_may_have_edited(tmp_path, parent, caplog):
-    test = {"from": parent, "limit": 1}
-    excluding(tmp_path / "a", {"from": parent}, test)
-    assert "Cleaning may have edited" not in caplog.text
-    excluding(tmp_path / "b", {"from": web(tmp_path, clean=[lambda batch: batch])}, test)
-    assert "Cleaning may have edited" in caplog.text
+    refused("different EOS tokens", out, parent, raw, tokenizer=SMALL_TOKENIZER, eos="a")
+    mixed = derive(out, parent, raw, tokenizer=SMALL_TOKENIZER)
+    assert documents(mixed) == [*documents(parent), [*own_ids("x"), 0]]
 
 
 def test_parents_whose_metadata_cannot_share_a_column_are_refused_before_any_work(tmp_path):

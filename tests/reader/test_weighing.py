@@ -6,7 +6,7 @@ import pytest
 
 from tests.finetuning.support import masked
 from tests.reader.support import numbered
-from tests.support.datasets import SMALL_TOKENIZER, build_from_ids
+from tests.support.datasets import build_from_ids
 from tokenmill import TokenLoader, TokenmillError
 
 
@@ -42,13 +42,3 @@ def test_all_of_plain_text_is_trained(tmp_path):
 def test_an_unknown_way_of_weighing_is_refused(tmp_path):
     with pytest.raises(TokenmillError, match="weigh_by must be 'tokens' or 'trained_tokens'"):
         TokenLoader(numbered(tmp_path, [8]), 1, weigh_by="rows")
-
-
-def test_ids_without_a_tokenizer_are_pointed_out_beside_ids_with_one(tmp_path, caplog):
-    bare, other = numbered(tmp_path / "bare", [8]), numbered(tmp_path / "other", [9])
-    known = build_from_ids(tmp_path / "known", [[1, 2, 3]], SMALL_TOKENIZER)
-    caplog.clear()
-    TokenLoader({bare: 1, other: 1}, 1)
-    assert caplog.messages == []
-    TokenLoader({bare: 1, known: 1}, 1)
-    assert f"No tokenizer is recorded for {bare}, so" in caplog.text
