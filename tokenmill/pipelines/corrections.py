@@ -22,12 +22,17 @@ from tokenmill.work.workspace import BuildRecord, Workspace
 # To correct something, add a line under its name: that of a cleaning step, a kind of example, a key
 # of a dataset, or else "read" or "write". Its revision is the number of its lines.
 CORRECTIONS: dict[str, tuple[str, ...]] = {
-    "read": ("a stated encoding or format is final",),
+    "read": (
+        "a stated encoding or format is final",
+        "a tokenizer follows what its settings state, such as legacy: false",
+    ),
     "mask_pii": ("mask_pii masks metadata, and addresses that are escaped",),
     "extract_html": ("extract_html keeps the lines of text without tags",),
     "decontaminate": (
         "decontaminate takes longer runs in scripts such as Thai, and questions in system messages",
     ),
+    "ids": ("imported corpora get the BOS and EOS that are asked for, and lose every header",),
+    "exclude": ("exclude finds the copies that a parent's cleaning has edited",),
     "write": (),
 }
 

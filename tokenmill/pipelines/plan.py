@@ -26,18 +26,13 @@ from tokenmill.pipelines.corrections import (
     is_outdated,
     with_recorded_files,
 )
-from tokenmill.pipelines.derivation import Derivation, plan_derivation
+from tokenmill.pipelines.derivation import Derivation, check_sources_agree, plan_derivation
 from tokenmill.pipelines.edits import with_editions
 from tokenmill.pipelines.folders import check_text_survives, folder_of
 from tokenmill.pipelines.functions import functions_of, watched_cleaner, watched_source
-from tokenmill.pipelines.imports import (
-    tokenizer_rules,
-    warn_of_doubtful_ids,
-    warn_of_held_out_files,
-    warn_of_ids_beside_text,
-)
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.making import making_of
+from tokenmill.pipelines.ready_ids import check_documents_end, tokenizer_rules
 from tokenmill.pipelines.recipe import DatasetSettings, Recipe, Source, compared_with
 from tokenmill.pipelines.text_store import text_encoding
 from tokenmill.settings import located
@@ -81,6 +76,9 @@ def plan_jobs(
         jobs[name] = _plan_job(
             recipe, name, derivation, workspace, overwrite, scratch, as_built, is_part
         )
+    for name in names:
+        check_sources_agree(jobs[name])
+        check_documents_end(jobs[name])
     return [with_comparisons(jobs[name], jobs, recipe) for name in names]
 
 
@@ -117,8 +115,6 @@ def _plan_job(
         check_text_survives(pinned, workspace, settings)
         if pinned.rules.columns_among(["text"]) and not _may_extract(source, cleaners[number]):
             refuse_raw_pages((file.info.path for file in pinned.files), pinned.rules.format)
-        warn_of_held_out_files(pinned)
-        warn_of_doubtful_ids(pinned, formatter, encoder)
         pinned = with_recorded_files(pinned, number, earlier) if as_built and earlier else pinned
         sources[number] = pinned = watched_source(pinned, workspace)
         functions = functions_of(pinned, cleaners[number])
@@ -129,7 +125,6 @@ def _plan_job(
         recorded |= own | identity.source_extent(number, source, recipe.seed)
         recorded |= identity.changed_files(functions)
         revisions |= used
-    warn_of_ids_beside_text(name, settings, sources.values())
     units = with_editions(units, workspace, check=not is_part)
     record = BuildRecord(
         settings=recorded,
@@ -291,7 +286,8 @@ def _encoding(
     # A missing EOS is reported here, before any file is listed.
     encoder.delimiters(by_default=any(kind.templates for kind in kinds))
     has_encoder = STORED_KINDS[stored_as].has_encoder
-    return ExampleEncoder(derivation.for_pairs(encoder) if has_encoder else encoder, stored_as)
+    encoder = derivation.for_pairs(encoder) if has_encoder else encoder
+    return ExampleEncoder(encoder, stored_as, settings.check_ids)
 
 
 def _stored_as(kinds: Collection[Kind], settings: DatasetSettings) -> str:

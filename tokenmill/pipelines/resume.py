@@ -11,8 +11,10 @@ from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.job import Job, Pass
 from tokenmill.shards.tokenizer_copy import keep_tokenizer
 from tokenmill.sources.units import Unit, plan_tasks
+from tokenmill.tokenizing.versions import has_our_ids
 from tokenmill.work.receipts import BatchReceipt, Receipts, that_hold, whole_units
 from tokenmill.work.workspace import OVERWRITING
+from tokenmill.writer.receipts import ChunkReceipt
 from tokenmill.writer.sink import Sink
 
 
@@ -109,6 +111,7 @@ def receipts_that_hold(
         # These rows may be bad no longer, and otherwise the error should come from reading them.
         and receipt.ledger.dropped.get("bad_row", 0) <= job.settings.max_bad_rows
         and receipt.max_document_bytes <= by_fingerprint[receipt.unit].rules.max_document_bytes
+        and (not isinstance(receipt, ChunkReceipt) or has_our_ids(receipt.content))
     ]
     holding = that_hold(known, job.workspace, trusted)
     return {
