@@ -64,7 +64,7 @@ def _holds_something(column: pa.Array) -> NDArray[np.bool_]:
     if column.type not in (TEXT, JSON):
         return is_filled(column)
     texts = pc.utf8_trim_whitespace(getattr(column, "storage", column))
-    return is_filled(column) & ~np.asarray(pc.is_in(texts, _SPELLINGS_OF_NOTHING))
+    return np.asarray(is_filled(column) & ~np.asarray(pc.is_in(texts, _SPELLINGS_OF_NOTHING)))
 
 
 def check_fit_to_train(batch: Batch, beside: dict[str, Field]) -> None:

@@ -45,7 +45,7 @@ def check_separators(batch: Batch, texts: pa.Array) -> None:
     """Refuse files of plain text in which an end token stands between the documents."""
     read = next((step.settings for step in batch.trail.steps if step.name == READ), {})
     formats = {read.get("format") or format_of_name(span.name) for span in batch.origin.spans}
-    if "map" in read or not formats <= {"text", None}:
+    if "map" in read or "text" not in formats:
         return
     share = _SHARE_OF_LINES if "text_by" in read else _SHARE_OF_DOCUMENTS
     if found := _too_common(batch, [texts], [_END_TOKEN], _weigh_separators, share):
@@ -92,8 +92,8 @@ def check_spellings(
 @lru_cache(maxsize=2)
 def _patterns(tokenizer: Tokenizer) -> list[str]:
     """A search is many times quicker where all that it may find starts with one character."""
-    # A single character is ordinary text as well, and some corpora spell rare words as unknown.
-    tokens = [t for t in tokenizer.controls if len(t) > 1 and t.strip("<|[]>").lower() != "unk"]
+    # Single characters and spaces are ordinary text too, and corpora spell rare words as unknown.
+    tokens = [t for t in tokenizer.controls if t.strip()[1:] and t.strip("<|[]>").lower() != "unk"]
     tags, others = ([t[is_tag:] for t in tokens if (t[0] == "<") == is_tag] for is_tag in (1, 0))
     own_tags = f"{any_of(tags)}|" if tags else ""
     return [f"<(?:{own_tags}{_END_TOKEN[1:]})", *([any_of(others)] if others else [])]

@@ -106,7 +106,7 @@ class Splitter:
                 self.for_kinds([kind for kind in [kind_of(batch)] if kind])
             return prompt_hashes(batch)
         column = split_column(self.split_by)
-        values = column_hashes(batch, column) if column else [None] * len(batch)
+        values: Hashes = column_hashes(batch, column) if column else [None] * len(batch)
         if all(values) or not is_grouped_by_default(batch):
             return values
         return [value or prompt for value, prompt in zip(values, prompt_hashes(batch), strict=True)]

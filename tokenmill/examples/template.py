@@ -86,6 +86,9 @@ class Template:
         rows = [[self.literals[0]] for _ in range(len(batch))]
         for field, literal in zip(self.fields, self.literals[1:], strict=True):
             for pieces, cell in zip(rows, field.values(batch), strict=True):
+                if type(cell) is str:
+                    pieces += cell, literal
+                    continue
                 with suppress(ValueError, TypeError, RecursionError):  # `render` has said why.
                     pieces += [*_pieces_of(cell, join), literal]
         return pa.array(rows, pa.large_list(TEXT))
