@@ -41,6 +41,8 @@ def read_task(task: Task) -> Generator[Batch]:
     if isinstance(unit.rules, ParentRules):
         yield from read_documents(task, unit.rules)
         return
+    if 0 in task.share and (watched := unit.watched):
+        watched.note()
     if len(unit.files) > 1:
         yield from _read_group(task)
         return
