@@ -64,7 +64,6 @@ class ReadRules:
     required: tuple[tuple[str, ...], ...] = ()
     drops_blank_lines: bool = False  # set where a later step would drop them as empty anyway
     keeps_dropped: bool = False  # whether batches carry their dropped rows, for `UnbatchRows`
-    watched: tuple[str, ...] = ()  # columns that are not read, but worth a notice if they are there
     imports: ImportRules = ImportRules()
 
     @property
