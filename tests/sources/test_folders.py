@@ -71,6 +71,8 @@ def test_a_folder_of_several_splits_is_refused_and_each_offer_is_exact(
         "train/web.jsonl train/unit_test_code.jsonl",
         "strength-training.txt blood-test.txt val-kilmer.txt",
         "user/install.txt dev/testing.txt",
+        "license.jsonl readme-00001.jsonl",
+        "license-to-kill.txt moonraker.txt",
         "topic=news/0.parquet topic=test/0.parquet",
     ],
 )
@@ -186,7 +188,16 @@ def test_the_offer_for_files_of_no_known_name_gives_their_format(tmp_path):
 @pytest.mark.parametrize("data", ["a.jsonl", "a.txt"])
 def test_what_describes_the_data_is_passed_over(tmp_path, data):
     put(tmp_path, data, "README.md", "LICENSE", "_SUCCESS", "SHA256SUMS", "md5sums.txt", "get.sh")
-    put(tmp_path, "recipe.yaml", "clean.py", "plot.png", "run.log", f"{data}.md5", f"{data}~")
+    put(
+        tmp_path,
+        "README_zh.md",
+        "recipe.yaml",
+        "clean.py",
+        "plot.png",
+        "run.log",
+        f"{data}.md5",
+        f"{data}~",
+    )
     (tmp_path / "DONE").touch()
     assert names_in(tmp_path) == [data]
 

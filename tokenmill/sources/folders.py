@@ -23,10 +23,11 @@ from tokenmill.wording import listing
 _LOG = logging.getLogger("tokenmill")
 _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names them
 _ABOUT_THE_DATA = re.compile(
-    r"(?i)(readme|licen[cs]e)\b.*|dataset_infos?\.json|(md5|sha\d*|check)sums?(\.txt)?"
+    r"(?i)(readme|licen[cs]e)(\.\w+)?|(?-i:README|LICEN[CS]E)[-_.].*|(md5|sha\d*|check)sums?(\.txt)?"
     r"|(changelog|changes|notice|copying|authors|citation|contributing|version)(\.md|\.rst)?"
     r"|(make|docker)file|thumbs\.db"
 )
+_DATASET_INFO = re.compile(r"dataset_infos?\.json")
 _PROSE = re.compile(r"(?i).*\.(md|markdown|rst|tex|html?|pdf|docx?|rtf|odt|epub)")
 # Scripts, settings, logs, checksums, indexes, pictures and backups lie beside data of any format.
 _COMPANION = re.compile(
@@ -115,14 +116,20 @@ def _family(name: FormatName | None) -> FormatName | None:
 def _format_of(name: str, wanted: FormatName | None) -> FormatName | None:
     if wanted in IMPORT_FORMATS and name.endswith((".bin", *IMPORT_FORMATS[wanted])):
         return wanted
-    if _ABOUT_THE_DATA.fullmatch(_base(name)):
+    if _is_about_the_data(name):
         return None
     return _family(format_of_name(name)) or (import_format_of([name]) if wanted else None)
 
 
+def _is_about_the_data(name: str) -> bool:
+    """Only prose is a README or a licence, so `license.jsonl` is data."""
+    pattern = _ABOUT_THE_DATA if format_of_name(name) in (None, "text") else _DATASET_INFO
+    return bool(pattern.fullmatch(_base(name)))
+
+
 def _may_be_data(names: Sequence[str], text_files: int | None) -> list[str]:
     """Pick among files of no known format. `text_files` counts the data, if it is plain text."""
-    names = [name for name in names if not _ABOUT_THE_DATA.fullmatch(_base(name))]
+    names = [name for name in names if not _is_about_the_data(name)]
     if text_files is None:
         return [
             name for name in names if not (_COMPANION.fullmatch(name) or _PROSE.fullmatch(name))

@@ -30,7 +30,8 @@ def path_line(folder: str, wanted: Collection[str], present: Collection[str]) ->
     remaining, globs = sorted(wanted), list[str]()
     while remaining and len(globs) < _MOST_OFFERED:
         offers = (glob.split("/") for glob in _globs_for(remaining[0]))
-        parts = next(each for each in offers if not any(fits(name, each) for name in unwanted))
+        exact = (each for each in offers if not any(fits(name, each) for name in unwanted))
+        parts = next(exact, remaining[0].split("/"))
         globs.append("/".join([folder, *parts]))
         remaining = [name for name in remaining[1:] if not fits(name.split("/"), parts)]
     line = json.dumps(globs[0] if len(globs) == 1 else globs, ensure_ascii=False)
@@ -38,13 +39,12 @@ def path_line(folder: str, wanted: Collection[str], present: Collection[str]) ->
 
 
 def _globs_for(name: str) -> Iterator[str]:
-    """Give globs that match a name, from the widest down to the name itself."""
+    """Give globs that match a name, the widest first."""
     *folders, file = name.split("/")
     ending = SERIAL.sub("*", found[0]) if (found := _ENDING.search(file)) else ""
     starts = ["/".join([*folders[:depth], "**/"]) for depth in range(len(folders) + 1)]
     for start in starts:
         yield f"{start}*{ending}"
         yield from (f"{start}*{word}*{ending}" for word in re.findall("(?i)train", file))
-    # In an exact name, a bracket must not start a set of characters.
+    # A bracket in the name must not start a set of characters.
     yield from (f"{start}{SERIAL.sub('*', file).replace('[', '[[]')}" for start in starts)
-    yield name

@@ -20,6 +20,7 @@ def first_rows(files: Sequence[InputFile], rules: ReadRules, limit: int) -> list
         rules,
         batch_bytes=_COUNTING_BYTES,
         columns=rules.stored_columns,
+        required=(),
         function=None,
         sample=None,
         max_bad_rows=sys.maxsize,

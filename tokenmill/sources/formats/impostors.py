@@ -13,8 +13,9 @@ from tokenmill.wording import excerpt
 _LONGEST_REPLY = 2048  # A server's complaint in plain words or in JSON is shorter than this.
 _UNPACK = "Unpack it first"
 _CONVERT, _LEAVE = "Convert it to Parquet or JSON Lines", "Leave it out"
-# These stand in for a file. They are text, so each is known by its whole form.
-_STAND_INS = Starts(
+_PDF = "a PDF document", "Extract its text first"
+# These may be valid text, so each is known by much more than its first word.
+_TEXT_KINDS = Starts(
     {
         rb"version https://git-lfs\S+(\r?\n(ext-\S+|oid|size) \S+)*\s*\Z": (
             "a Git LFS pointer, not the data",
@@ -24,6 +25,7 @@ _STAND_INS = Starts(
             "a git-annex pointer, not the data",
             "Run git annex get",
         ),
+        rb"%PDF-\d\.\d *[\r\n](%[^\r\n]*|\s)*+\d+ \d+ obj\b": _PDF,
     }
 )
 # Text may start with the same bytes, so these only put a name to what is binary data anyway.
@@ -37,6 +39,7 @@ _BINARY_KINDS = Starts(
         rb".{257}ustar(\x0000|  \0)": ("a tar archive", _UNPACK),
         rb"7z\xbc\xaf|Rar!\x1a": ("a 7z or RAR archive", _UNPACK),
         rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": ("compressed with LZ4 or Snappy", _UNPACK),
+        rb"%PDF-\d\.\d\s": _PDF,
         rb"\x89PNG|\xff\xd8\xff": ("an image", _LEAVE),
         rb"\0\x05\x16\x07": ("the metadata that macOS keeps beside a file", _LEAVE),
         rb"SQLite format 3\0": ("an SQLite database", _CONVERT),
@@ -45,7 +48,6 @@ _BINARY_KINDS = Starts(
         rb"Obj\x01": ("an Avro file", _CONVERT),
     }
 )
-_PDF = re.compile(rb"%PDF-\d\.\d *[\r\n]+(%[^\r\n]*[\r\n]+|\s)*+\d+ \d+ obj\b")
 _WHOLE_PAGE = re.compile(rb"(?is)\W*!doctype html[^>]*>\s*(<!--.*?-->\s*)*+<(html|head)\b")
 _MARKUP = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head>|\?xml|error>|!--|h1>)")
 _COMPLAINT = (
@@ -74,10 +76,7 @@ def check_kind(
     head: bytes, is_archive: bool, is_binary: bool, named: FormatName | None, reading: Reading
 ) -> None:
     """Raise `DamagedFileError` if the decompressed start of a file shows that it is no data."""
-    kind = _BINARY_KINDS.find(head) if is_binary else _STAND_INS.find(head)
-    if head.startswith(b"%PDF-") and (is_binary or _PDF.match(head)):
-        kind = "a PDF document", "Extract its text first"
-    if kind:
+    if kind := (_BINARY_KINDS if is_binary else _TEXT_KINDS).find(head):
         raise damaged_file(reading.path, f"it is {kind[0]}", kind[1])
     lacks_archive = not is_archive and bool(COMPRESSED_NAME.search(reading.file.name))
     if not head:
@@ -86,7 +85,7 @@ def check_kind(
     elif not head.strip(b"\0"):
         raise damaged_file(reading.path, "it starts with nothing but NUL bytes")
     elif _is_reply(head, lacks_archive, named, reading):
-        raise _reply_error(head, named == "text" and not lacks_archive, reading)
+        raise _reply_error(head, named in ("text", None) and not lacks_archive, reading)
 
 
 def may_be_reply(text: bytes) -> bool:
@@ -110,9 +109,9 @@ def _is_reply(head: bytes, lacks_archive: bool, named: FormatName | None, readin
     if named == "text" and not lacks_archive and reading.rules.format:
         return False  # What is read as text on purpose may say anything.
     if is_markup(head):
-        may_be_meant = named in ("text", None) and not lacks_archive
-        is_page = _WHOLE_PAGE.match(head) or _ERROR_PAGE.search(head, 0, 2 * _LONGEST_REPLY)
-        return not may_be_meant or bool(is_page)
+        may_be_meant = named is None or (named == "text" and not _WHOLE_PAGE.match(head))
+        is_error = _ERROR_PAGE.search(head, 0, 2 * _LONGEST_REPLY)
+        return lacks_archive or not may_be_meant or bool(is_error)
     if len(head) >= _LONGEST_REPLY:
         return False
     return bool(_PLAIN_REPLY.fullmatch(head)) or _is_json_reply(head, reading.rules)
