@@ -38,6 +38,7 @@ DATASET_OPTIONS = (
     "bos",
     "eos",
     "dtype",
+    "check_ids",
     "chunk_tokens",
     "max_bad_rows",
     "max_document_bytes",
@@ -207,6 +208,11 @@ def _add_storing_options(add: _Add) -> None:
         "--dtype",
         choices=["uint16", "int32"],
         help="default: the smallest that fits; with --format tokens, also the input's type",
+    )
+    add(
+        "--check-ids",
+        action=argparse.BooleanOptionalAction,
+        help="whether to refuse ready ids that look like another tokenizer's; default: it does",
     )
     add("--chunk-tokens", metavar="N", type=int, help="the most tokens in a chunk")
 
