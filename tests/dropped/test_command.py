@@ -79,7 +79,7 @@ def test_a_dataset_of_the_first_release_says_that_it_has_no_record(capsys, caplo
     assert _run(capsys, FOLDER / "corpus/out")[:2] == (0, "")
     (message,) = caplog.messages
     assert "without recording which" in message
-    assert "--overwrite" in message
+    assert "command again" in message
 
 
 def test_the_manuals_commands(out, monkeypatch):

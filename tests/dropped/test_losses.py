@@ -44,8 +44,16 @@ def test_examples_that_are_too_long_need_a_choice(tmp_path, limit):
     assert len(documents(dropping)) == 1
 
 
+def test_the_offered_choice_goes_on_splitting_plain_text(tmp_path):
+    sources = write_jsonl(tmp_path / "b.jsonl", texts(LONG)), completions(tmp_path, 1, 49)
+    message = refusal(out := tmp_path / "out", *sources, max_length=20)
+    counts = ledger(build(out, *sources, max_length=20, **offered(message, "overlong")))
+    assert (counts["dropped"], counts["changes"]) == ({"too_long": 49}, {"split_documents": 1})
+
+
 def test_rows_that_lack_the_column_need_a_choice(tmp_path):
-    rows = [{"text": "first"}, *({"content": f"row {n}", "id": n} for n in range(50))]
+    rows = [{"text": "first"}, *({"content": f"row {n}", "id": n} for n in range(49))]
+    rows += [{"Content": "row 49"}]
     source, out = {"path": write_jsonl(tmp_path / "a.jsonl", rows)}, tmp_path / "out"
     message = refusal(out, source, eos=False)
     assert "50 of 51 rows as empty, such as a.jsonl, row 2. " in message

@@ -207,18 +207,15 @@ def test_a_rebuild_that_drops_nothing_leaves_no_record(tmp_path):
     assert "dropped" not in inputs_of(out)
 
 
-@pytest.mark.parametrize("name", ["mapped", "mapped-half", "corpus-hashing", "corpus-spilling"])
-def test_what_the_first_release_dropped_is_counted_but_never_guessed(tmp_path, caplog, name):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mapped-half", "corpus-hashing", "corpus-spilling"])
+def test_a_job_that_the_first_release_began_lists_every_dropped_row(tmp_path, name):
     job = name.partition("-")[0]
     with work.input_server() as server:
         recipe = work.recipe_of(job, server.url, appended=True)
         run_without_beam(recipe, output=(fresh := tmp_path / "fresh"))
         run_without_beam(recipe, output=(mixed := work.copy_of(name, tmp_path)))
-    known, every = listed(mixed / "out"), listed(fresh / "out")
-    assert known
-    assert all(any(row.items() <= other.items() for other in every) for row in known)
-    missing = len(every) - len(known)
-    assert (f"dropped {missing} row" in caplog.text) == (missing > 0)
+    assert listed(mixed / "out") == listed(fresh / "out") != []
 
 
 def rejecting_twice(batch):

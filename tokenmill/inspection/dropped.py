@@ -101,7 +101,7 @@ class _Record:
         if counts and (wanted is None or counts.keys() & {wanted, *possible_reasons([wanted])}):
             _notify(
                 "%s: an earlier tokenmill dropped %s without recording which (%s). To have them "
-                "listed, build the dataset again with --overwrite.",
+                "listed, run the dataset's command again.",
                 self._folder,
                 counted(counts.total(), "row"),
                 by_reason(counts),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.sampling import Sample
+from tokenmill.shards.ledger import Ledger, total
 from tokenmill.shards.lengths import merged
 from tokenmill.wording import counted
 from tokenmill.writer.advice import filter_advice
@@ -41,8 +42,9 @@ def _bad_rows(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
 
 
 def _losses(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
+    ledger = total(sample.ledger for sample in samples)
     for sample in samples:
-        if text := _refusal(sample, job.settings.max_bad_rows):
+        if text := _refusal(sample, ledger, job.settings.max_bad_rows):
             source = f"source {sample.source + 1}"
             if sample.is_whole:
                 yield Failure(f"datasets.{job.name}: {source} loses {text}", True)
@@ -51,13 +53,14 @@ def _losses(job: Job, samples: Sequence[Sample]) -> Iterator[Failure]:
                 yield Failure(f"{start} loses {text}", False)
 
 
-def _refusal(sample: Sample, max_bad_rows: int) -> str | None:
+def _refusal(sample: Sample, dataset: Ledger, max_bad_rows: int) -> str | None:
     batches = sample.batches
     lengths = merged(each for batch in batches for each in (batch.lengths or {}).values())
     return refusal(
         list(map(losses_of, batches)),
         lambda at, row: batches[at].origin.locate(row),
         lengths,
+        dataset,
         max_bad_rows,
     )
 

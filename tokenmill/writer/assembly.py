@@ -47,17 +47,18 @@ def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) ->
                 f"{first.key[2]} and {second.key[2]} were prepared in different ways, so they "
                 "cannot share a dataset."
             )
+    ledger = total(receipt.ledger for receipt in receipts)
     for each in inputs:
         sources = set(each.sources)
         arrived = [receipt for receipt in receipts if receipt.key[0] in sources]
         _check_bad_rows(arrived, each.max_bad_rows)
         for _, group in groupby(arrived, lambda receipt: receipt.key[0]):
-            _check_losses([receipt for receipt in group if receipt.key[1] == 0], each.max_bad_rows)
+            _check_losses([r for r in group if r.key[1] == 0], ledger, each.max_bad_rows)
     _check_documents(receipts)
     column_types(receipts)
 
 
-def _check_losses(receipts: Sequence[ChunkReceipt], max_bad_rows: int) -> None:
+def _check_losses(receipts: Sequence[ChunkReceipt], dataset: Ledger, max_bad_rows: int) -> None:
     """These are the receipts of one reading of a source, since its repeats lose the same rows."""
 
     def locate(at: int, row: int) -> str:
@@ -69,7 +70,8 @@ def _check_losses(receipts: Sequence[ChunkReceipt], max_bad_rows: int) -> None:
         return receipt.key[2]
 
     lengths = merged(each for receipt in receipts for each in receipt.lengths.values())
-    if text := refusal([receipt.losses for receipt in receipts], locate, lengths, max_bad_rows):
+    losses = [receipt.losses for receipt in receipts]
+    if text := refusal(losses, locate, lengths, dataset, max_bad_rows):
         raise TokenmillError(f"Source {receipts[0].key[0] + 1} loses {text}")
 
 

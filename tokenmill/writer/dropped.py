@@ -134,7 +134,7 @@ def join(task: Join, workspace: Workspace) -> Joined:
     with ThreadPoolExecutor(_THREADS) as threads:
         contents = threads.map(lambda each: each[0].read(parts_folder(workspace)), task.parts)
         data = b"".join(
-            block_line(first_row, content.partition(b"\n")[0])
+            block_line(first_row, content.rstrip())
             for (_, first_row), content in zip(task.parts, contents, strict=True)
         )
     file = DroppedFile(f"dropped-{digest(data)}.rows", len(data))

@@ -4,6 +4,7 @@ The decision is made from all of a source's batches, so it depends on no worker 
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -13,7 +14,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.batch import BLANK_LINE, DEFAULT_DOCUMENT_BYTES, ROW, Batch, Drops, TrailStep
-from tokenmill.shards.ledger import Count
+from tokenmill.shards.ledger import Count, Ledger
 from tokenmill.shards.lengths import LengthsByLimit
 from tokenmill.sources.file_formats import format_of_name
 from tokenmill.trail import OWN_STEP, READ
@@ -28,7 +29,8 @@ _EXPLANATIONS = {
     "warc.undecodable": "Their compression is unknown or damaged.",
     _TOO_LARGE: "To keep them, raise max_document_bytes.",
 }
-_USUAL_COLUMNS = ("text", "content", "body", "document", "article", "code")
+_USUAL_COLUMNS = {"text", "content", "body", "document", "article", "code"}
+_ONLY_COLUMN = re.compile(r"\{([^{}?]+)\??\}")
 
 
 class Loss(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -87,23 +89,24 @@ def _is_chosen(batch: Batch, step: TrailStep, reason: str) -> bool:
 
 def _template(batch: Batch, step: TrailStep, row: int) -> str | None:
     """Only well-known names are offered, since a row's keys may be as private as its text."""
-    given = str(step.settings.get("text")).removeprefix("{").removesuffix("}").removesuffix("?")
-    columns = batch.origin.span_of(row)[0].columns or ()
-    others = sorted(name for name in columns if name != given and name.lower() in _USUAL_COLUMNS)
-    if "text" not in step.settings or "{" in given:
+    if not (given := _ONLY_COLUMN.fullmatch(str(step.settings.get("text")))):
         return None
-    return "".join(f"{{{name}?}}" for name in [given, *(others or ["OTHER_COLUMN"])])
+    columns = batch.origin.span_of(row)[0].columns or ()
+    others = sorted({name.lower() for name in columns} & (_USUAL_COLUMNS - {given[1].lower()}))
+    return "".join(f"{{{name}?}}" for name in [given[1], *(others or ["OTHER_COLUMN"])])
 
 
 def refusal(
     batches: Sequence[Losses],
     locate: Callable[[int, int], str],
     lengths: LengthsByLimit,
+    dataset: Ledger,
     max_bad_rows: int,
 ) -> str | None:
     """Say what is wrong with a source, as the rest of a sentence that starts with "loses".
 
-    `locate` names a row, given the index of its batch and its number there.
+    `locate` names a row, given the index of its batch and its number there. `lengths` are the
+    source's, and `dataset` is the ledger of all sources.
     """
     found = [(at, loss) for at, each in enumerate(batches) for loss in each.lost]
     skipped = sum(loss.count for _, loss in found if loss.reason != _TOO_LONG)
@@ -122,18 +125,21 @@ def refusal(
     for reason, count in by_reason.most_common():
         at, first = next((at, loss) for at, loss in found if loss.reason == reason)
         rows = f"{count:,} of {reached[first.step]:,} rows as {reason}"
-        remedy = _length_remedy(first, lengths) if reason == _TOO_LONG else _remedy(first, skipped)
+        is_long = reason == _TOO_LONG
+        remedy = _length_remedy(first, lengths, dataset) if is_long else _remedy(first, skipped)
         sentences.append(f"{rows}, such as {locate(at, first.first_row)}. {remedy}")
     return " It also loses ".join(sentences)
 
 
-def _length_remedy(loss: Loss, lengths: LengthsByLimit) -> str:
+def _length_remedy(loss: Loss, lengths: LengthsByLimit, dataset: Ledger) -> str:
+    # Plain `drop` would also drop the long texts that the default has split.
+    choice = "split_or_drop" if "split_documents" in dataset.changes else "drop"
     lines = [f"{key}: {each.longest}" for key, each in lengths.items() if each.cut]
     if loss.step == "pack":
         lines = [f"pack: {{length: {lengths['max_length'].longest}}}", "no lower max_length"]
     return (
         f"To keep them, give the dataset {' and '.join(lines)}. To leave them out, give it "
-        "overlong: drop."
+        f"overlong: {choice}."
     )
 
 
