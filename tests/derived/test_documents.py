@@ -176,8 +176,8 @@ def test_repacking_splits_plain_text_and_drops_long_examples_as_raw_files_would(
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": "x" * n, "q": "Why"} for n in range(1, 30)])
     sources = [{"path": path}, {"path": path, **KINDS["completion"]}]
     parent = build(tmp_path / "parent", *sources, pack={"length": 64}, shuffle=True)
-    expected = build(tmp_path / "raw", *sources, pack={"length": 16})
-    found = derive(tmp_path / "child", parent, pack={"length": 16})
+    expected = build(tmp_path / "raw", *sources, pack={"length": 16}, overlong="split_or_drop")
+    found = derive(tmp_path / "child", parent, pack={"length": 16}, overlong="split_or_drop")
     assert sorted(everything(found)) == sorted(everything(expected))
     assert ledger(found)["dropped"] == ledger(expected)["dropped"] != {}
     assert next(iter(TokenLoader(found, batch_size=2)))["input_ids"].shape == (2, 16)

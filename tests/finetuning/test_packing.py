@@ -58,6 +58,7 @@ def test_packs_and_splits_are_the_same_for_any_number_of_workers(tmp_path):
     rows = [{"ids": rng.integers(400, size=length).tolist()} for length in lengths]
     source = {"path": write_jsonl(tmp_path / "in.jsonl.zst", rows), "input_ids": "ids"}
     settings = {
+        "check_ids": False,  # They are random.
         "pack": {"length": 1024},
         "chunk_tokens": 100_000,
         "split_into": {"a": 0.99, "b": 0.01},

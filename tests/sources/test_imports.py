@@ -8,11 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.corpora import MEGATRON_TYPES, read_all, write_megatron
-from tests.support.datasets import GPT2, build, documents, ledger, notices, write_jsonl
+from tests.support.datasets import (
+    SMALL_TOKENIZER,
+    build,
+    build_from_ids,
+    documents,
+    ledger,
+    notices,
+    run_without_beam,
+    write_jsonl,
+)
 from tests.support.proxy import Proxy
-from tests.support.texts import PROSE, own_ids, sentences, stored
+from tests.support.texts import own_ids, sentences, stored
 from tests.support.web import files_of
-from tokenmill import TokenmillError, open_dataset, trace
+from tokenmill import Recipe, TokenmillError, open_dataset, trace
 from tokenmill.cli.main import main
 from tokenmill.errors import UsageError
 from tokenmill.sources.files import find_files
@@ -25,6 +34,7 @@ TEXTS = sentences(12)
 DOCUMENTS = stored(TEXTS)  # Each ends with EOS, which is 0.
 IDS = list(chain(*DOCUMENTS))
 AS_SEQUENCES = [[ids] for ids in DOCUMENTS]
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0a1b\nsize 99\n"
 
 
 def write_flat(path, ids=IDS, dtype="uint16", header=b""):
@@ -33,8 +43,12 @@ def write_flat(path, ids=IDS, dtype="uint16", header=b""):
     return path
 
 
-def llm_c_header(count, magic=20240520, version=1):
-    return np.array([magic, version, count, *[0] * 253], "<i4").tobytes()
+def llm_c_header(count, magic=20240520, version=1, id_bytes=0):
+    return np.array([magic, version, count, id_bytes, *[0] * 252], "<i4").tobytes()
+
+
+def nemo_header(count, id_bytes):
+    return llm_c_header(count, 278895051, 1, id_bytes)
 
 
 def flat(path, **keys):
@@ -111,7 +125,7 @@ def test_any_changed_byte_of_an_index_is_refused_or_keeps_every_id(tmp_path):
         (".bin", lambda data: data * 2, "Copy both files of the pair again"),
         (".idx", lambda data: data[:-8], "but its header calls for"),
         (".idx", lambda data: b"", "does not start as Megatron's index does"),
-        (".idx", lambda data: b"version https://git-lfs", r"a\.idx: it is a Git LFS pointer"),
+        (".idx", lambda data: LFS_POINTER, r"a\.idx: it is a Git LFS pointer"),
         (".idx", lambda data: data + bytes(12), "is multimodal"),
         (".idx", None, r"a\.idx is missing"),
         (".bin", None, r"a\.bin is missing"),
@@ -165,8 +179,11 @@ def save(path, array):
         lambda at: flat(save(at / "a.npy", np.array([IDS], ">i4")), dtype="uint32"),
         lambda at: flat(write_flat(at / "a.bin", header=llm_c_header(len(IDS)))),
         lambda at: flat(write_flat(at / "a.bin", IDS, "<u4", llm_c_header(len(IDS), 20240801, 7))),
+        lambda at: flat(write_flat(at / "a.bin", header=nemo_header(len(IDS), 2)), dtype="uint16"),
+        lambda at: flat(write_flat(at / "a.bin", IDS, "<u4", nemo_header(len(IDS), 4))),
+        lambda at: flat(write_flat(at / "a.bin", header=llm_c_header(len(IDS), 7)), dtype="uint16"),
     ],
-    ids=["nanoGPT", "OLMo", "folder", "npy", "rows", "llm.c", "llm.c with Llama"],
+    ids=["nanoGPT", "OLMo", "folder", "npy", "rows", "llm.c", "Llama", "NeMo", "wide NeMo", "fork"],
 )
 def test_a_flat_array_is_cut_at_the_eos_of_the_tokenizer(tmp_path, make, caplog):
     assert imported(tmp_path, make(tmp_path)) == DOCUMENTS
@@ -179,9 +196,9 @@ def test_a_flat_array_is_cut_at_the_eos_of_the_tokenizer(tmp_path, make, caplog)
     [
         ([0, 5, 6, 0, 7, 0, 8], {}, {}, [[0, 5, 6, 0], [7, 0], [8]]),
         ([5, 0, 6, 7, 0, 8], {"bos_id": 0}, {}, [[5], [0, 6, 7], [0, 8]]),
-        ([5, 0, 0, 6], {}, {"eos": True, "bos": "!"}, [[5, 0], [0], [6]]),
+        ([5, 0, 0, 6], {}, {}, [[5, 0], [0], [6]]),
         ([5, 0, 6], {}, {"eos": False}, [[5, 0], [6]]),
-        ([5, 1, 0, 6], {}, {"eos": "!"}, [[5, 1], [0, 6]]),
+        ([5, 1, 0, 6, 1], {}, {"eos": "!"}, [[5, 1], [0, 6, 1]]),
         ([5, 9, 0, 6], {"eos_id": 9}, {"tokenizer": None}, [[5, 9], [0, 6]]),
         ([5, 0, 6], {"eos_id": False}, {}, [[5, 0, 6]]),
         # These spell the start of a gzip file and of a pickle.
@@ -238,6 +255,8 @@ def test_a_flat_array_gives_the_same_rows_in_any_batches(
         (lambda at: write_flat(at, [5, 6]), {"dtype": "uint16"}, "the id 0, .* does not occur"),
         (lambda at: write_flat(at, [5, 0, 400]), {"dtype": "uint16"}, "document 2: 400 is not one"),
         (lambda at: write_flat(at, header=llm_c_header(9999)), {}, "its header calls for"),
+        (lambda at: write_flat(at, header=nemo_header(9999, 2)), {}, "its header calls for"),
+        (lambda at: write_flat(at, header=b"LITPKDS\1" + bytes(16)), {}, "packed file of Lit-GPT"),
         (lambda at: save(at, np.array([5, 0, -1])), {}, "document 2: -1 is not one"),
         (lambda at: save(at, np.array(IDS)), {"dtype": "uint16"}, "holds int64, not uint16"),
         (lambda at: save(at, np.array(IDS, float)), {}, "holds float64, not ids"),
@@ -316,55 +335,69 @@ def test_a_worker_fetches_only_its_own_range_of_a_remote_corpus(tmp_path, format
         assert ids.nbytes / 20 < sum(each.sent for each in server.requests) < ids.nbytes / 2
 
 
-@pytest.mark.slow
-def test_ids_that_fit_another_tokenizer_too_get_a_warning(tmp_path, caplog):
-    path = write_flat(tmp_path / "a.bin", list(chain(*stored(PROSE))))
-    build(tmp_path / "wrong", flat(path, dtype="uint16", eos_id=0), tokenizer=GPT2)
-    assert "a.bin: its ids do not look like those of openai-community/gpt2" in caplog.text
-    caplog.clear()
-    write_flat(path, [id_ for text in PROSE for id_ in [*own_ids(text, GPT2), 50256]])
-    build(tmp_path / "right", flat(path, dtype="uint16"), tokenizer=GPT2)
-    assert not caplog.text
-
-
-def test_megatron_without_eos_gets_a_warning_whose_remedy_adds_it(tmp_path, caplog):
+def test_megatron_without_eos_asks_whether_to_add_it(tmp_path):
     bare = [ids[:-1] for ids in DOCUMENTS]
     index = write_megatron(tmp_path / "a", [[ids] for ids in bare])
-    assert imported(tmp_path, index, eos=True) == bare
-    assert "give the source input_ids: input_ids, and the dataset eos: true" in caplog.text
-    caplog.clear()
-    assert imported(tmp_path, {"path": index, "input_ids": "input_ids"}, eos=True) == DOCUMENTS
-    assert not caplog.text
-    imported(tmp_path, write_megatron(tmp_path / "b", [[[*ids, 2]] for ids in bare]))
-    assert "its documents end with the id 2, but EOS is 0" in caplog.text
+    with pytest.raises(TokenmillError, match=r"do not end with EOS .* set eos: true to add it"):
+        imported(tmp_path, index)
+    assert not (tmp_path / "out").exists()
+    assert imported(tmp_path, index, eos=True) == DOCUMENTS
+    assert imported(tmp_path, index, eos=False) == bare
+    ended = [[*ids, 1] for ids in bare]
+    index = write_megatron(tmp_path / "b", [[ids] for ids in ended])
+    with pytest.raises(TokenmillError, match="the first ends with the id 1"):
+        imported(tmp_path, index)
+    assert imported(tmp_path, index, eos="!") == ended
 
 
-def test_a_bos_that_is_not_added_gets_a_warning_whose_remedy_adds_it(tmp_path, caplog):
-    source = flat(write_flat(tmp_path / "a.bin", [5, 0, 6, 0]), dtype="uint16")
-    assert imported(tmp_path, source, bos="!") == [[5, 0], [6, 0]]
-    assert "do not start with BOS" in caplog.text
-    assert imported(tmp_path, source | {"input_ids": "input_ids"}, bos="!") == [
-        [1, 5, 0],
-        [1, 6, 0],
-    ]
+def test_bos_and_eos_are_added_where_they_are_missing(tmp_path):
+    source = flat(write_flat(tmp_path / "a.bin", [5, 0, 1, 6, 0, 7]), dtype="uint16")
+    assert imported(tmp_path, source, bos="!", eos=True) == [[1, 5, 0], [1, 6, 0], [1, 7, 0]]
 
 
-def test_a_validation_file_in_the_same_folder_gets_a_warning(tmp_path, caplog):
-    for name in ("web_train_01", "web_val_00", "interval"):
-        write_flat(tmp_path / f"in/{name}.bin", [5, 0])
-    imported(tmp_path, flat([tmp_path / "in/*train*", tmp_path / "in/int*"], dtype="uint16"))
-    assert caplog.messages == []
-    imported(tmp_path, flat(tmp_path / "in", dtype="uint16"))
-    assert "web_val_00.bin is named like held-out data" in caplog.text
-
-
-def test_dedup_tells_that_it_cannot_match_ids_with_text_and_its_remedy_can(tmp_path, caplog):
+@pytest.mark.parametrize("setting", [{"dedup": True}, {"split_into": {"a": 0.5, "b": 0.5}}])
+@pytest.mark.parametrize(
+    ("row", "keys", "message"),
+    [
+        (lambda text: {"text": text}, {}, "cannot compare ready ids with text"),
+        (lambda text: {"ids": own_ids(text)}, {"input_ids": "ids"}, "with EOS and ids without"),
+    ],
+)
+def test_copies_in_another_form_are_compared_in_a_derived_dataset(
+    tmp_path, setting, row, keys, message
+):
     index = write_megatron(tmp_path / "a", AS_SEQUENCES)
-    raw = write_jsonl(tmp_path / "raw.jsonl", [{"text": TEXTS[0]}])
-    assert imported(tmp_path, index, raw, dedup=True) == [*DOCUMENTS, DOCUMENTS[0]]
-    assert "dedup compares imported ids only with ids" in caplog.text
-    child = build(tmp_path / "child", {"from": tmp_path / "out"}, dedup=True)
-    assert documents(child) == DOCUMENTS
+    copies = {"path": write_jsonl(tmp_path / "copies.jsonl", map(row, TEXTS)), **keys}
+    with pytest.raises(TokenmillError, match=message):
+        imported(tmp_path, index, copies, **setting)
+    assert not (tmp_path / "out").exists()
+    both = build(tmp_path / "out", index, copies, eos=True)
+    child = build(tmp_path / "child", {"from": both}, **setting)
+    if "dedup" in setting:
+        assert documents(child) == DOCUMENTS
+    else:
+        assert not [ids for ids in documents(child / "a") if ids in documents(child / "b")]
+
+
+def test_exclude_does_not_pass_over_the_ids_beside_a_text(tmp_path):
+    raw = {"path": write_jsonl(tmp_path / "raw.jsonl", [{"text": TEXTS[0]}])}
+    both = [raw, {"path": write_megatron(tmp_path / "a", AS_SEQUENCES)}]
+
+    def run(**datasets):
+        datasets["test"] = {"sources": [raw]}
+        run_without_beam(Recipe(tokenizer=SMALL_TOKENIZER, output=tmp_path, datasets=datasets))
+
+    with pytest.raises(TokenmillError, match="exclude: test cannot compare ready ids with text"):
+        run(both={"sources": both, "exclude": "test"})
+    run(both={"sources": both})
+    run(rest={"sources": [{"from": str(tmp_path / "both")}], "exclude": "test"})
+    assert documents(tmp_path / "rest") == DOCUMENTS[1:]
+
+
+def test_a_chunk_of_a_dataset_is_no_flat_array(tmp_path):
+    (chunk,) = build_from_ids(tmp_path / "made", DOCUMENTS, SMALL_TOKENIZER).glob("*.bin")
+    with pytest.raises(TokenmillError, match="Give its folder as from"):
+        imported(tmp_path, flat(chunk, dtype="uint16"))
 
 
 def test_imports_mix_with_raw_text_follow_the_rules_and_export_as_plain_text(tmp_path):

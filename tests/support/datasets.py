@@ -100,11 +100,11 @@ def build(
 
 
 def build_from_ids(output, documents, tokenizer=None, **settings):
-    """A dataset that holds exactly these lists of ids."""
+    """A dataset that holds exactly these lists of ids, which need not spell any text."""
     with tempfile.TemporaryDirectory() as folder:
         rows = ({"ids": [int(id_) for id_ in document]} for document in documents)
         source = {"path": write_jsonl(Path(folder, "ids.jsonl"), rows), "input_ids": "ids"}
-        return build(output, source, tokenizer=tokenizer, **settings)
+        return build(output, source, tokenizer=tokenizer, **{"check_ids": False, **settings})
 
 
 def documents(path, **options):

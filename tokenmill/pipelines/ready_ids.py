@@ -40,9 +40,9 @@ def check_documents_end(job: Job) -> None:
         if lasts and info.eos_id not in lasts and info.bos_id not in firsts:
             raise UsageError(
                 f"{source.files[0].info.path}: its documents do not end with EOS (the first ends "
-                f"with the id {lasts[0]}), so they would run into each other in windows. On the "
-                "dataset, set eos: true to add it, or eos: TOKEN if another token ends them, or "
-                "eos: false to keep them as they are."
+                f"with the id {lasts[0]}), so they would run into each other in windows. If "
+                "this is the tokenizer that made them, set eos: true to add it, eos: TOKEN if "
+                "another token ends them, or eos: false to keep them as they are, on the dataset."
             )
 
 

@@ -15,7 +15,7 @@ SLOW_NOTICE = (
     ""
     if IS_FAST
     else f"tokenizers {tokenizers.__version__} is installed, as transformers requires, but 1.x "
-    f"gives the same ids 20 times faster or more. {own_environment()}"
+    f"tokenizes 20 times faster or more. {own_environment()}"
 )
 
 

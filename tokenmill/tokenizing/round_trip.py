@@ -44,7 +44,7 @@ def check_round_trip(tokenizer: Tokenizer, batch: Batch) -> None:
                 f"{batch.origin.locate(worst.row)}: the ids do not look like those of "
                 f"{tokenizer.location}, which reads them as {excerpt(worst.text)}, and would give "
                 "that text other ids. Name the tokenizer that made them. If this one did, set "
-                "check_ids: false on the dataset."
+                "check_ids: false on the dataset (--no-check-ids on the command line)."
             )
 
 

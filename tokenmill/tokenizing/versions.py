@@ -26,7 +26,7 @@ DISPUTED = re.compile(
 )
 _RULES = re.compile(r'"type": "(Digits|Punctuation|Bert\w+|NFK?[CD]|Lowercase)"')
 _ESCAPES = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
-_BYTES_A_STEP = 1 << 20
+_BYTES_A_STEP = 1 << 18
 
 
 def version_that_matters(tokenizer: Tokenizer, rows: pa.RecordBatch, is_json: bool) -> str | None:
@@ -58,7 +58,9 @@ def _looks_characters_up(tokenizer: Tokenizer) -> bool:
 def _has_disputed(text: NDArray[np.uint8]) -> bool:
     """Search only the characters that start as a disputed one does, since there are few."""
     for start in range(0, len(text), _BYTES_A_STEP):
-        leads = np.flatnonzero(text[start : start + _BYTES_A_STEP] >= 0xD8) + start
+        some = text[start : start + _BYTES_A_STEP]
+        # This passes over Latin, Greek and Cyrillic letters, and then over Chinese characters.
+        leads = np.flatnonzero((some >= 0xD8) & ((some < 0xE4) | (some > 0xE9))) + start
         leads = leads[_disputed_starts()[text[leads], text[leads + 1]]]
         found = text.take(leads[:, None] + np.arange(4), mode="clip").tobytes()
         if DISPUTED.search(found.decode(errors="ignore")):

@@ -1,0 +1,135 @@
+"""Parents, mixtures and models must agree in their tokenizers, chat templates and EOS."""
+
+import json
+
+import pytest
+
+from tests.chat import vocabularies
+from tests.derived.support import derive, rows_of, web
+from tests.golden.make import FOLDER
+from tests.support.datasets import SMALL_TOKENIZER, build, build_from_ids, documents, write_jsonl
+from tests.support.texts import sentences, stored
+from tokenmill import TokenLoader, TokenmillError
+from tokenmill.shards.agreement import ModelTokenizer, check_agreement
+from tokenmill.shards.dataset import Shards
+from tokenmill.storage import open_folder
+from tokenmill.tokenizing.definition import vocabulary
+from tokenmill.tokenizing.tokenizer import load_tokenizer
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+END, STOP = 400, 401
+
+
+def tokenizer(folder, eos="<end>", template=TEMPLATE):
+    definition = json.loads((SMALL_TOKENIZER / "tokenizer.json").read_text())
+    special = ["<end>", "<stop>", "<spare_1>"]
+    return vocabularies.save(folder, definition, special, eos_token=eos, chat_template=template)
+
+
+def chat_source(folder, name="chats"):
+    rows = [{"messages": [CHAT[0] | {"content": name}, CHAT[1]]}] * 8
+    return {"path": write_jsonl(folder / f"{name}.jsonl", rows), "messages": "messages"}
+
+
+def chats(folder, name, **settings):
+    made_with = tokenizer(folder / f"{name}-tokenizer", **settings)
+    return build(folder / name, chat_source(folder, name), tokenizer=made_with, pack={"length": 64})
+
+
+def text(folder, name, eos="<end>", **settings):
+    made_with = tokenizer(folder / f"{name}-tokenizer", eos)
+    return web(folder, name, seed=len(name), tokenizer=made_with, metadata=[], **settings)
+
+
+def derived(folder, one, other):
+    return derive(folder / "both", one, other)
+
+
+def mixed(folder, one, other):
+    return next(iter(TokenLoader({one: 1, other: 1}, 64, 2)))
+
+
+@pytest.mark.parametrize("join", [derived, mixed])
+@pytest.mark.parametrize(
+    ("make", "difference", "message"),
+    [
+        (chats, {"template": f"# {TEMPLATE}"}, "different chat templates"),
+        (chats, {"eos": "<stop>"}, "different EOS tokens, the ids 400 and 401"),
+        (text, {"eos": "<stop>"}, "different EOS tokens, the ids 400 and 401"),
+    ],
+)
+def test_other_templates_and_ends_are_not_joined(tmp_path, join, make, difference, message):
+    one, other = make(tmp_path, "one"), make(tmp_path, "other", **difference)
+    with pytest.raises(TokenmillError, match=message):
+        join(tmp_path, one, other)
+    assert not (tmp_path / "both").exists()
+    # The record outlives a derivation.
+    child = derive(tmp_path / "child", other, pack={"length": 64})
+    with pytest.raises(TokenmillError, match=message):
+        join(tmp_path, one, child)
+    join(tmp_path, one, make(tmp_path, "made again"))
+
+
+@pytest.mark.parametrize("eos", ["<end>", "<stop>"])
+def test_plain_text_goes_with_chats_whatever_ends_it(tmp_path, eos):
+    one, other = chats(tmp_path, "chats"), text(tmp_path, "text", eos)
+    assert mixed(tmp_path, one, other)["input_ids"].shape == (2, 64)
+    both = derived(tmp_path, one, other)
+    assert documents(both) == documents(one) + documents(other)
+    for third in chats(tmp_path, "c", template=f"# {TEMPLATE}"), text(tmp_path, "t", "<spare_1>"):
+        with pytest.raises(TokenmillError, match="different"):
+            derive(tmp_path / "all", both, third)
+
+
+def test_raw_chats_must_get_the_template_of_the_parent_beside_them(tmp_path):
+    parent, raw = chats(tmp_path, "parent"), chat_source(tmp_path)
+    other = tokenizer(tmp_path / "other", template=f"# {TEMPLATE}")
+    with pytest.raises(TokenmillError, match=r"parent and source 2 .* different chat templates"):
+        derive(tmp_path / "out", parent, raw, tokenizer=other)
+    assert not (tmp_path / "out").exists()
+    (own := tmp_path / "own.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode() + b"\n")
+    both = derive(tmp_path / "out", parent, raw, tokenizer=other, chat_template=str(own))
+    assert len(rows_of(both)) == 16
+
+
+@pytest.mark.parametrize("join", [derived, mixed])
+def test_ids_without_a_tokenizer_are_joined_once_they_have_one(tmp_path, join):
+    known = web(tmp_path, metadata=[])
+    bare = build_from_ids(tmp_path / "bare", stored(sentences(9)))
+    with pytest.raises(TokenmillError, match=f"bare records no tokenizer.*from: {bare}"):
+        join(tmp_path, known, bare)
+    join(tmp_path, known, derive(tmp_path / "named", bare, tokenizer=SMALL_TOKENIZER))
+    vouched = derive(tmp_path / "vouched", known, bare, check_ids=False)
+    assert documents(vouched) == documents(known) + documents(bare)
+
+
+def test_a_released_dataset_is_mixed_with_a_new_one(tmp_path):
+    old = FOLDER / "narrow"
+    new = derive(tmp_path / "new", {"from": old, "limit": 9})
+    assert next(iter(TokenLoader({old: 1, new: 1}, 4, 2)))["input_ids"].shape == (2, 4)
+
+
+def check_model(dataset, renamed=None, **served):
+    ids = vocabulary(load_tokenizer(f"{dataset}-tokenizer").parsed())
+    ids = {(renamed or {}).get(token, token): id_ for token, id_ in ids.items()} | {"<new>": 403}
+    check_agreement(
+        [Shards(open_folder(dataset, None))], ModelTokenizer("the model", ids, **served)
+    )
+
+
+@pytest.mark.parametrize(
+    ("served", "message"),
+    [
+        ({"renamed": {"<end>": "<stop>", "<stop>": "<end>"}}, "'<stop>' has the id 401 there"),
+        ({"renamed": {"a": "b", "b": "a"}}, "'b' has the id 66 there, and 65 here"),
+        ({"renamed": {"<stop>": "<pad>"}}, "the id 401 is '<stop>' there, and '<pad>' here"),
+        ({"chat_template": f"# {TEMPLATE}"}, "another chat template"),
+        ({"eos_ids": [STOP]}, "is the id 400, but the model stops only at"),
+    ],
+)
+def test_a_model_must_mean_the_same_by_the_ids(tmp_path, served, message):
+    data = chats(tmp_path, "data")
+    with pytest.raises(TokenmillError, match=message):
+        check_model(data, **served)
+    check_model(data, {"<spare_1>": "<think>"}, chat_template=TEMPLATE, eos_ids=[STOP, END])
