@@ -2,13 +2,16 @@
 
 import json
 
+import apache_beam as beam
 import pytest
+from apache_beam.testing.util import assert_that, equal_to
 
 from tests.chat.shown import shown, turns
 from tests.examples.support import FORMATS, remedy, written
 from tests.support.datasets import build, ledger, notices, write_jsonl
 from tests.tokenizing.byte_tokenizer import template
 from tokenmill import TokenmillError
+from tokenmill.transforms import BatchRows, Format, UnbatchRows
 
 CHAT, COMPLETION = {"messages": "messages"}, {"prompt": "{q}", "completion": "{a}"}
 HI = "user:Hi⟨/s⟩;assistant:[Yo⟨/s⟩];"
@@ -78,6 +81,13 @@ def test_both_sides_of_a_preference_get_the_system_message(tmp_path, is_whole):
     assert found.count("system:S⟨/s⟩;user:Hi") == 2
 
 
+def test_a_system_column_of_messages_is_not_trained_as_json(tmp_path):
+    with pytest.raises(TokenmillError, match="'system' holds chat messages"):
+        shown(tmp_path, [ROW | {"system": [SYSTEM]}], CHAT)
+    found = shown(tmp_path, [ROW | {"system": [SYSTEM]}], {"messages": ["system", "messages"]})
+    assert found == ["system:T⟨/s⟩;" + HI]
+
+
 def test_stored_text_gets_the_system_message_and_refuses_to_lose_tools(tmp_path):
     rows = [{"messages": turns("Hi", "Yo"), "system": "T", "tools": '[{"name": "find"}]'}]
     source = {"path": write_jsonl(tmp_path / "in.jsonl", rows), **CHAT}
@@ -108,6 +118,7 @@ def test_bad_answers_are_refused_with_a_remedy_that_works(tmp_path, name, column
     [
         (CHAT | {"map": lambda row: row}, {}),
         (CHAT | {"where": {"q": "Hi"}}, {}),
+        (CHAT | {"where": {"label": {"not": None}}}, {}),
         (CHAT, {"metadata": ["label"], "max_bad_rows": 5}),
         ({"encoder_text": "{q}", "decoder_text": "{a}"}, {}),
         ({"text": "{q}{completion}"}, {}),
@@ -180,3 +191,14 @@ def test_an_answer_without_its_question_is_dropped(tmp_path, question, prompt, e
 def test_a_question_mark_lets_a_prompt_be_empty(tmp_path):
     source = {"prompt": "Q:{q?}", "completion": "{a}"}
     assert shown(tmp_path, [{"q": None, "a": "Yo"}], source) == ["Q:[Yo⟨/s⟩]"]
+
+
+def test_the_transforms_read_the_same_columns_and_give_out_no_bookkeeping(tmp_path):
+    rows = [{"q": "Hi", "A": "Yo", "System": "S"}]
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        examples = (
+            pipeline | beam.Create(rows) | BatchRows() | Format(messages=turns("<{q}", "{a?}"))
+        )
+        messages = [{"role": "system", "content": "S"}, *turns("<Hi", "Yo")]
+        expected = {"messages": json.dumps(messages), "train_on": "all"}
+        assert_that(examples | UnbatchRows(), equal_to([expected]))

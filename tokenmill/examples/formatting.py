@@ -71,7 +71,7 @@ class Formatter:
     join_lists: str | None = None  # None is the usual join, which is refused where it looks wrong.
     as_json: bool = False
     conversation: Conversation | None = None  # It stands for the field `messages`.
-    special_tokens: SpecialTokens | None = None  # None is `template`, with other checks.
+    special_tokens: SpecialTokens | None = None  # None is `template`, but refuses rendered data.
     variables: Field | None = None  # It holds each row's variables for the chat template.
     metadata: tuple[Field, ...] = ()
     is_default: bool = False  # whether no key said what the example is
@@ -205,8 +205,6 @@ class Formatter:
         is_stated = self.special_tokens == "template"
         return sorted({text for text in texts if text and (is_stated or may_spell_tokens(text))})
 
-    watched = ()
-
     @property
     def is_text(self) -> bool:
         """Text gets BOS and EOS by default. Chats and ready ids bring their own."""
@@ -261,7 +259,6 @@ class Formatter:
             joined = self.conversation.render(batch, causes, structures.as_text, only_last)
             needed.append(pc.not_equal(joined, ""))
             options = options | {"train_on": "all"} if only_last else options  # Weights say it now.
-            structures.check_written(batch)
             rows, fields = batch.with_column(_JOINED.name, joined), {"messages": _JOINED, **fields}
         if self.kind.pick:
             picked, filled = self.kind.pick(rows, fields, options, causes)
@@ -270,6 +267,7 @@ class Formatter:
             columns["messages"] = with_opening(
                 columns["messages"], batch, beside, causes, structures.as_text, not only_last
             )
+            structures.check_written(batch)
         if variables := self.variables or beside.get(TEMPLATE_VARIABLES):
             columns[VARIABLES] = json_column(variables, batch, causes)
         return columns, needed

@@ -5,6 +5,7 @@ Those that complete a chat are read. Those that make an example unfit to train o
 
 import json
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,13 @@ def _holds_something(column: pa.Array) -> NDArray[np.bool_]:
 
 def check_fit_to_train(batch: Batch, beside: dict[str, Field]) -> None:
     """Refuse bad answers and media, unless the source's `where` has selected rows by them."""
-    tests = (name for step in batch.trail.steps if step.name == "where" for name in step.settings)
-    tested = {folded(Field.parse(name).steps[0]) for name in tests}
+    wheres = (step.settings for step in batch.trail.steps if step.name == "where")
+    tested = {
+        folded(Field.parse(name).steps[0])
+        for where in wheres
+        for name, tests in where.items()
+        if any(value is not None for value in tests.values())  # {not: null} chooses nothing here.
+    }
     for name, field in beside.items():
         if name in _VERDICTS and folded(name) not in tested:
             _check_verdicts(batch, field)
@@ -86,12 +92,13 @@ def _check_verdicts(batch: Batch, field: Field) -> None:
     bad = _BAD | _NUMBERS_FOR_BAD if is_binary else _BAD
     if (row := next((at for at, word in enumerate(words) if word in bad), None)) is None:
         return
-    values = {json.dumps(cell) for cell, word in zip(cells, words, strict=True) if word in bad}
+    is_word = words[row] in _BAD - {"false"}
+    test = f"{{not: {json.dumps(cells[row])}}}" if is_word else "[true, null]"
     raise TokenmillError(
         f"{_place(batch, row)}: {field.name} is {excerpt(cells[row])}, which marks a bad answer, "
         "but it would be trained as a good one. If the column means something else, remove it with "
         "a map function. To train on the good answers alone, give the source this line:\n"
-        f'  where: {{"{field.name}?": {{not: [{", ".join(sorted(values))}]}}}}'
+        f'  where: {{"{field.name}?": {test}}}'
     )
 
 
@@ -127,7 +134,7 @@ def with_opening(
         return chats
     systems = [""] * len(batch)
     for field in (beside[name] for name in SYSTEMS if name in beside):
-        texts = field.texts(batch, causes).to_pylist()
+        texts = field.texts(batch, causes, partial(as_text, field)).to_pylist()
         systems = [s if s.strip() else text for s, text in zip(systems, texts, strict=True)]
     histories = [""] * len(batch)
     if field_of_history := beside.get(HISTORY):
