@@ -108,6 +108,18 @@ def test_every_text_of_every_kind_is_masked(keys):
     assert masked.rows == cleaned([], [row(EMAIL)], keep=["k"], **keys).rows
 
 
+def test_what_a_chat_takes_from_the_columns_beside_it_is_masked(tmp_path):
+    def stored(name, address, **settings):
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        row = {"messages": chat, "system": f"I am {address}.", "history": [[address, address]]}
+        source = {"path": write_jsonl(tmp_path / f"{name}.jsonl", [row]), "messages": "messages"}
+        output = build(tmp_path / name, source, store="jsonl", **settings)
+        return "".join(file.read_text() for file in output.glob("*.jsonl"))
+
+    masked = stored("masked", "ann@a.io", clean=["mask_pii"])
+    assert (masked, masked.count(EMAIL)) == (stored("expected", EMAIL), 3)
+
+
 def test_json_that_spells_an_address_with_escapes_is_masked():
     messages = r'[{"role": "user", "content": "ann\u0040a.io \ud83d"}]'
     (cell,) = cleaned(["mask_pii"], [{"m": messages}], messages="m").values("messages")

@@ -17,7 +17,11 @@ from hypothesis import strategies as st
 
 from tests.corpus.support import tiny  # noqa: F401
 from tests.dropped.support import texts
+from tests.support.crawls import crawl_records, page_of, write_crawl
 from tests.support.datasets import SMALL_TOKENIZER, build, run_without_beam, write_jsonl
+from tests.support.proxy import Proxy
+from tests.support.s3 import s3  # noqa: F401
+from tests.support.web import files_of
 from tokenmill import Recipe
 from tokenmill.cli.main import main
 from tokenmill.pipelines.preview import preview
@@ -198,6 +202,36 @@ def test_rows_that_were_never_examples_have_their_text(tmp_path, capsys, monkeyp
     found = with_text(capsys, tmp_path / "half")
     assert len(found) > 10
     assert all(text == f"q{row - 1}" for row, text in found)
+
+
+def test_a_crawl_on_the_web_is_read_again(tmp_path, capsys):
+    write_crawl(path := tmp_path / "site/a.warc.gz", crawl_records(["Fine.", SECRET]))
+    with Proxy(files_of(path.parent)) as server:
+        out = build(tmp_path / "out", f"{server.url}/a.warc.gz", clean=["extract_html", private])
+        assert [each for each in with_text(capsys, out) if each[1]] == [(6, page_of(SECRET))]
+        write_crawl(path, crawl_records(["Other."]))
+        assert "has changed" in printed(capsys, "dropped", out, "--text", code=1).err
+
+
+def test_a_bucket_is_read_with_the_usual_credentials(tmp_path, capsys, monkeypatch, s3):
+    for name in ("endpoint_url", "access_key_id", "secret_access_key"):
+        monkeypatch.setenv(f"AWS_{name.upper()}", s3.options.get(name) or s3.options[f"aws_{name}"])
+    s3.put("a.jsonl", write_jsonl(tmp_path / "a.jsonl", texts("a", SECRET)).read_bytes())
+    out = build(tmp_path / "out", f"{s3.root}/a.jsonl", clean=[private], storage=s3.options)
+    assert holders(out, s3.options["aws_secret_access_key"]) == []
+    assert with_text(capsys, out) == [(2, SECRET)]
+
+
+def test_chats_and_ids_are_given_as_json(tmp_path, capsys):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}] * 2)
+    source = {"path": path, "messages": "messages"}
+    ((row, text),) = with_text(capsys, build(tmp_path / "chats", source, dedup=True, store="jsonl"))
+    assert (row, json.loads(text)) == (2, {"messages": chat})
+    (flat := tmp_path / "a.bin").write_bytes(bytes([7, 0, 0, 0, 8, 0, 0, 0, 8, 0, 0, 0]))
+    source = {"path": flat, "format": "tokens", "dtype": "uint16", "eos_id": 0}
+    out = build(tmp_path / "ids", source, tokenizer=None, dedup=True)
+    assert with_text(capsys, out) == [(3, '{"input_ids": [8, 0]}')]
 
 
 def test_a_derived_dataset_reads_its_parent(tmp_path, capsys):
