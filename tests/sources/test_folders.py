@@ -46,6 +46,7 @@ def found_in(folder, patterns):
         ("split=train/0.parquet", "split=test/0.parquet"),
         ("shard-00.jsonl shard-01.jsonl", "validation.jsonl"),
         ("wiki.txt", "wiki_val.txt"),
+        ("wiki.train.tokens", "wiki.valid.tokens wiki.test.tokens"),
         ("training/a.warc.gz", "testing/a.warc.gz"),
     ],
 )

@@ -70,14 +70,14 @@ def data_files(
             "Name the ones to read with a glob, or set format."
         )
     others = {_base(info.path) for info in set(visible).difference(data)}
-    if not data:
-        raise _no_data(folder, present, others, wanted)
     unknown = [name for name in by_format.get(None, ()) if present[name].size]
     unread = _may_be_data(unknown, len(data) if formats == ["text"] else None)
-    # The splits come first, since the glob that is offered for unread files would take them all.
+    # The splits come first, since the globs that later errors offer would take them all.
     check_one_split(data, listed)
     if held_out := held_out_among(names + unread, tested):
         raise UsageError(f"{folder} {several_splits(folder, names + unread, held_out, present)}")
+    if not data:
+        raise _no_data(folder, present, others, wanted)
     if unread:
         stated = "" if wanted or formats[0] in _TOLD_BY_CONTENT else f" and format: {formats[0]}"
         raise UsageError(

@@ -17,7 +17,7 @@ BOM = "\ufeff"
 NOT_UTF8 = "it is not UTF-8; save the file as UTF-8, or set encoding, such as cp1252"
 ZEROED = "it holds a long run of NUL bytes, as a download that stopped halfway does"
 _ZEROS = "\0" * 512
-_NOT_IN_TEXT = re.compile("[\0-\x08\x0e-\x19]")
+_CONTROLS = bytes([*range(0x09), *range(0x0E, 0x1A)])
 _SAMPLE_BYTES = 4096
 # Each of these decodes its byte-order mark as a character. The marks of UTF-32 are tried first.
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
@@ -38,7 +38,8 @@ def needs_recoding(start: bytes, reading: Reading) -> bool:
 def control_share(start: bytes, reading: Reading) -> float:
     """Give the share of the first characters that no writer of text would type, such as NUL."""
     text = start[:_SAMPLE_BYTES].decode(_encoding(start, reading), "replace")
-    return len(_NOT_IN_TEXT.findall(text)) / (len(text) or 1)
+    data = text.encode(errors="replace")  # Bytes are searched several times as quickly.
+    return (len(data) - len(data.translate(None, _CONTROLS))) / (len(text) or 1)
 
 
 def text_pieces(

@@ -17,7 +17,7 @@ _PDF = "a PDF document", "Extract its text first"
 # These may be valid text, so each is known by much more than its first word.
 _TEXT_KINDS = Starts(
     {
-        rb"version https://git-lfs\S+(\r?\n(ext-\S+|oid|size) \S+)*\s*\Z": (
+        rb"version https://git-lfs\S*(\r?\n(ext-\S+|oid|size) \S+)*\s*\Z": (
             "a Git LFS pointer, not the data",
             "Run git lfs pull",
         ),

@@ -106,7 +106,7 @@ def _html_page(body: bytes, stated_type: str, rules: ReadRules) -> Page | Droppe
 
 def _joined_chunks(body: bytes) -> tuple[bytes, bool]:
     """Give the data, and whether it was cut off. fastwarc's reader gives nothing in that case."""
-    chunks, at = [], 0
+    chunks, at = list[bytes](), 0
     while line := _CHUNK_SIZE.match(body, at):
         if not (size := int(line[1], 16)):
             return b"".join(chunks), False
