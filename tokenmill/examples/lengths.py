@@ -1,7 +1,7 @@
 """What becomes of an example that is too long."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -13,8 +13,9 @@ from tokenmill.examples.kinds import KINDS
 from tokenmill.examples.measuring import with_lengths
 from tokenmill.ragged import Ragged
 from tokenmill.trail import in_step
+from tokenmill.wording import listing
 
-Overlong = Literal["drop", "truncate", "split", "fail"]
+Overlong = Literal["drop", "truncate", "split", "split_or_drop", "fail"]
 SPLIT_NEEDS_TEXT = (
     "overlong: split is for plain text only, since a reply would lose its prompt. "
     "Use drop, truncate or fail."
@@ -30,11 +31,13 @@ _NO_LIMIT = 2**62
 class Limits:
     length: int | None  # of a pair, that of its encoder's side
     decoder_length: int | None = None
-    overlong: Overlong | None = None  # None splits plain text, and drops anything else
+    overlong: Overlong | None = None  # None is `split_or_drop`, but the sink bounds what it drops
 
     def __post_init__(self) -> None:
-        if self.overlong not in (None, "drop", "truncate", "split", "fail"):
-            raise UsageError(f"overlong is drop, truncate, split or fail, not {self.overlong!r}.")
+        if self.overlong not in (None, *get_args(Overlong)):
+            raise UsageError(
+                f"overlong is one of {listing(get_args(Overlong))}, not {self.overlong!r}."
+            )
         if any(
             n is not None and (type(n) is not int or n < 1)
             for n in (self.length, self.decoder_length)
@@ -71,9 +74,10 @@ class Limits:
         if not is_long.any():
             return batch
         is_plain = "mask" not in batch.rows.schema.names and not is_prompt
-        if batch.kind == "stored_examples" and self.overlong in (None, "split"):
-            return _split_if_plain(batch, np.asarray(is_long), int(limits[0]), self.overlong)
-        match self.overlong or ("split" if is_plain else "drop"):
+        overlong = None if self.overlong == "split_or_drop" else self.overlong
+        if batch.kind == "stored_examples" and overlong in (None, "split"):
+            return _split_if_plain(batch, np.asarray(is_long), int(limits[0]), overlong)
+        match overlong or ("split" if is_plain else "drop"):
             case "drop":
                 return batch.filter(~is_long, "too_long")
             case "truncate":

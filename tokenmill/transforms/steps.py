@@ -191,8 +191,8 @@ class LimitLength(StepTransform):
     Args:
         max_length: The most tokens in an example, or in the encoder's side of a pair.
         max_decoder_length: The most tokens in the decoder's side of a pair.
-        overlong: `drop`, `truncate`, `split` or `fail`. By default, plain text is split and any
-            other example is dropped.
+        overlong: `drop`, `truncate`, `split`, `split_or_drop` or `fail`. By default, plain text is
+            split and any other example is dropped, but the job fails if that is many.
     """
 
     def __init__(
