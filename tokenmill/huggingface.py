@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate.utils import recursively_apply
@@ -19,21 +20,16 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from tokenmill.dataset import Dataset
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.reader.adapters.arguments import settle_batch_size, settle_seed
 from tokenmill.reader.adapters.feeds import EvaluationFeed, Feed, Prepare, TrainingFeed
 from tokenmill.reader.adapters.model_inputs import check_loader, model_inputs, shares_rows
 from tokenmill.reader.adapters.packs import check_attention, check_layers
 from tokenmill.reader.adapters.preferences import as_trl_collates, check_kind, compares_pairs
-from tokenmill.reader.adapters.vocabulary import (
-    check_ids,
-    check_same_ids,
-    embedded_ids,
-    size_warning,
-)
+from tokenmill.reader.adapters.trl import counting_real_pairs, stand_in_dataset
+from tokenmill.reader.adapters.vocabulary import check_ids, check_tokenizer, embedded_ids
 from tokenmill.reader.loader import TokenLoader
 from tokenmill.reader.tensors import TorchBatch
 from tokenmill.reader.torch_dataset import BatchDataset
-from tokenmill.shards.index import read_named_by_digest
-from tokenmill.tokenizing.definition import vocabulary
 
 __all__ = ["TokenLoaderMixin", "TokenTrainer"]
 
@@ -59,7 +55,7 @@ class TokenLoaderMixin(Trainer):
         self._is_trl = hasattr(super(), "_prepare_dataset")
         self._stand_in = None
         if isinstance(loader, TokenLoader) and self._is_trl:
-            kwargs["train_dataset"] = self._stand_in = _one_row_dataset()
+            kwargs["train_dataset"] = self._stand_in = stand_in_dataset(loader)
         super().__init__(*args, **kwargs)
         if self._stand_in is not None:
             self.train_dataset = loader
@@ -69,7 +65,7 @@ class TokenLoaderMixin(Trainer):
         self._evaluation: EvaluationFeed | None = None
         self._resumed = TrainerState()
         self._is_attention_checked = False
-        self._matching_tokenizers: set[str] = set()
+        self._agreeing_loaders: WeakSet[TokenLoader] = WeakSet()
 
     # TRL tokenizes, cuts and packs its datasets. A loader's have been through all that.
 
@@ -94,6 +90,10 @@ class TokenLoaderMixin(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._resumed, self._progress.feed = TrainerState(), None
+        given = self.eval_dataset
+        for loader in given.values() if isinstance(given, Mapping) else [given]:
+            if isinstance(loader, TokenLoader):
+                self._evaluation_feed(loader)  # What it refuses would otherwise come after hours.
         if resume_from_checkpoint and isinstance(self.train_dataset, TokenLoader):
             if resume_from_checkpoint is True:
                 # Where there is none, Trainer says so.
@@ -122,8 +122,9 @@ class TokenLoaderMixin(Trainer):
         if self.args.auto_find_batch_size:
             raise UsageError("The loader sets the batch size, so turn auto_find_batch_size off.")
         prepare = self._accept(loader, is_for_training=True)
+        settle_seed(loader, self.args)
+        settle_batch_size(loader, self.args, "per_device_train_batch_size")
         feed = TrainingFeed(loader, prepare, self._resumed.epoch or 0)
-        self._adopt_batch_size("per_device_train_batch_size", feed)
         self._train_batch_size = feed.batch_size
         return feed
 
@@ -137,7 +138,9 @@ class TokenLoaderMixin(Trainer):
         update_size = feed.step_size * accumulation
         steps = steps_done + -(-feed.batches_for(feed.samples_left) // accumulation)
         if steps < args.max_steps:
-            _warn_once(f"The data ends at step {steps:,}, before max_steps={args.max_steps:,}.")
+            logging.getLogger("tokenmill").warning(
+                f"The data ends at step {steps:,}, before max_steps={args.max_steps:,}."
+            )
         steps = min(steps, args.max_steps) if args.max_steps > 0 else steps
         epochs = sys.maxsize if args.max_steps > 0 else math.ceil(args.num_train_epochs)
         samples = steps * update_size
@@ -159,7 +162,8 @@ class TokenLoaderMixin(Trainer):
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_attention(self._progress.feed, model)
-        return super().training_step(model, inputs, *args, **kwargs)
+        with counting_real_pairs(self, inputs, "train"):
+            return super().training_step(model, inputs, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # This is written first, so that a checkpoint that Trainer has finished always has it.
@@ -185,9 +189,9 @@ class TokenLoaderMixin(Trainer):
         return super().get_test_dataloader(test_dataset)
 
     def _evaluation_feed(self, loader: TokenLoader) -> EvaluationFeed:
-        feed = EvaluationFeed(loader, self._accept(loader, is_for_training=False))
-        self._adopt_batch_size("per_device_eval_batch_size", feed)
-        return feed
+        prepare = self._accept(loader, is_for_training=False)
+        settle_batch_size(loader, self.args, "per_device_eval_batch_size")
+        return EvaluationFeed(loader, prepare)
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, EvaluationFeed):
@@ -218,9 +222,10 @@ class TokenLoaderMixin(Trainer):
             output.metrics[f"{metric_key_prefix}_loss"] = loss_sum / targets
         return output
 
-    def prediction_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_attention(self._evaluation, model)
-        loss, logits, labels = super().prediction_step(model, *args, **kwargs)
+        with counting_real_pairs(self, inputs, "eval"):
+            loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and loss is not None:
             self._evaluation.add_loss(loss)
         return loss, logits, labels
@@ -244,7 +249,10 @@ class TokenLoaderMixin(Trainer):
         if shares_rows(loader):
             check_layers(self.model)
         embedded = embedded_ids(self.model)
-        self._check_tokenizers(loader, embedded)
+        if loader not in self._agreeing_loaders:
+            datasets = [source.shards for source in loader._stream.sources]
+            check_tokenizer(datasets, self.model, self.processing_class)
+            self._agreeing_loaders.add(loader)
         self._set_signature_columns_if_needed()
         columns = self._signature_columns
         check_kind(self, columns, loader._stream.batching.rows.content.kind)
@@ -262,19 +270,6 @@ class TokenLoaderMixin(Trainer):
             return inputs
 
         return prepare
-
-    def _check_tokenizers(self, loader: TokenLoader, embedded: int | None) -> None:
-        given = getattr(self.processing_class, "tokenizer", self.processing_class)
-        for shards in (source.shards for source in loader._stream.sources):
-            info = shards.content.tokenizer
-            if info is None or info.vocabulary in self._matching_tokenizers:
-                continue
-            if hasattr(given, "get_vocab"):
-                definition = json.loads(read_named_by_digest(shards.folder, info.file))
-                check_same_ids(shards, vocabulary(definition), given)
-            elif warning := size_warning(shards, embedded):
-                _warn_once(warning)
-            self._matching_tokenizers.add(info.vocabulary)
 
     def _check_ranks(self, loader: TokenLoader) -> None:
         if self.args.n_gpu > 1:
@@ -294,14 +289,6 @@ class TokenLoaderMixin(Trainer):
                 f"{self.args.process_index} of {self.args.world_size}. Make the loader without "
                 "rank and world_size. To train on several CPU ranks, set use_cpu=True."
             )
-
-    def _adopt_batch_size(self, name: str, feed: Feed) -> None:
-        if (given := getattr(self.args, name)) != feed.batch_size:
-            _warn_once(
-                f"{name} is {given}, but the loader makes the batches, so its batch_size of "
-                f"{feed.batch_size} is used. To change the batch size, change the loader's."
-            )
-            setattr(self.args, name, feed.batch_size)
 
     def _check_attention(self, feed: Feed | None, wrapped: Any) -> None:
         """This waits for the first step, since a sharded model cannot run before it is wrapped."""
@@ -344,15 +331,3 @@ def _refuse_lookalike(name: str, data: object) -> None:
             f"{name} is a {type(data).__name__}. Give the loader itself, as in "
             "TokenLoader(path, batch_size=8)."
         )
-
-
-def _one_row_dataset() -> Any:
-    """TRL's trainers insist on a `datasets.Dataset` while they are made, and read its first row."""
-    import datasets
-
-    return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("tokenmill").warning(message)

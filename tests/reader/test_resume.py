@@ -206,3 +206,13 @@ def test_a_spoiled_state_works_or_gives_our_error(mixture, data):
     else:
         assert all(0 <= row < 1200 for row in flat(firsts(loader, 1)))
         TokenLoader(mixture, 1).load_state_dict(saved(loader))
+
+
+def test_a_loader_that_names_no_seed_takes_that_of_a_state_which_fits(tmp_path):
+    data = numbered(tmp_path, [40])
+    (seeded := TokenLoader(data, 1, seed=5)).seek(3)
+    with pytest.raises(TokenmillError, match="seq_len"):
+        (refusing := TokenLoader(data, 2)).load_state_dict(saved(seeded))
+    assert firsts(refusing) == firsts(TokenLoader(data, 2))
+    (resumed := TokenLoader(data, 1)).load_state_dict(saved(seeded))
+    assert firsts(resumed) == firsts(seeded)

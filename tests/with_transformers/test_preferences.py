@@ -131,7 +131,9 @@ def test_a_trainer_refuses_data_that_it_would_learn_wrongly(tmp_path):
         def compute_loss(self, model, inputs, *args, **kwargs):
             return model(**inputs).loss
 
-    assert make(tmp_path, pairs, OwnLoss).train().global_step == len(TEXTS)
+    assert make(tmp_path, pairs, OwnLoss, per_device_train_batch_size=1).train().global_step == len(
+        TEXTS
+    )
 
 
 def test_prompts_are_those_of_apply_chat_template(tmp_path):

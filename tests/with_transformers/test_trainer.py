@@ -23,7 +23,7 @@ from tests.with_transformers.runs import (
     tokenizer,
     trained_tokens,
 )
-from tokenmill import TokenLoader, TokenmillError, huggingface, open_dataset
+from tokenmill import TokenLoader, TokenmillError, open_dataset
 from tokenmill.huggingface import TokenTrainer
 
 EXAMPLES = numbered([3, 9, 8, 4, 2, 11, 12, 5, 6, 9, 7])
@@ -48,11 +48,6 @@ def texts(tmp_path_factory):
         build_from_ids(folder / "a", [range(1, 18), range(18, 41)]),
         build_from_ids(folder / "b", [range(101, 221)]),
     ]
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_warnings():
-    huggingface._warn_once.cache_clear()
 
 
 def steps_of(loader, steps=None):
@@ -159,15 +154,6 @@ def test_a_run_changes_course_at_a_checkpoint(tmp_path, texts):
     after = flat(trained_tokens(again, str(tmp_path / "checkpoint-4")))
     assert len({*flat(before), *after}) == 32
     assert again.train_dataset.state_dict() == loader.state_dict()
-
-
-def test_a_batch_size_that_disagrees_is_explained(tmp_path, unpacked, caplog):
-    make(tmp_path, TokenLoader(unpacked, batch_size=4), per_device_train_batch_size=4).train()
-    assert [record for record in caplog.records if record.name == "tokenmill"] == []
-    trainer = make(tmp_path, TokenLoader(unpacked, batch_size=4), per_device_train_batch_size=2)
-    assert len(trained_tokens(trainer)) == 3
-    assert "per_device_train_batch_size is 2, but" in caplog.text
-    assert "its batch_size of 4 is used" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.finetuning.support import built, masked, numbered
 from tests.reader.support import flat
 from tests.support.manual import ROOT
 from tests.with_transformers.runs import comparing, loss_of_each_alone, make, tiny, trained_tokens
-from tests.with_transformers.two_ranks import COMPARING, RESUMED, TRAINERS
+from tests.with_transformers.two_ranks import COMPARING, RESUMED, TRAINERS, one_pair
 from tokenmill import TokenLoader, open_dataset
 
 # With two rows a rank, the last step has one example, so one rank has none.
@@ -23,6 +23,11 @@ TOKENS = flat(ids for ids, _ in EXAMPLES)
 PAIRS = [
     {"chosen": f"{number}: yes", "rejected": f"{number}: {'no' * number}"} for number in range(1, 8)
 ]
+
+MEANS_OF_PAIRS = {
+    "DPOTrainer": ["rewards/accuracies", "rewards/margins", "rewards/chosen", "logps/rejected"],
+    "RewardTrainer": ["accuracy", "margin", "mean_reward"],
+}
 
 each_trainer = pytest.mark.parametrize("kind", TRAINERS)
 each_dataset = pytest.mark.parametrize("data", ["packed", "unpacked"])
@@ -157,8 +162,19 @@ def test_every_preference_counts_once_though_the_ranks_cannot_share_them_equally
     assert sorted(flat(by_step(ranks, "seen"))) == sorted(tokens)
     alone = comparing(folder / "unused", COMPARING[kind], TokenLoader(path))
     whole = TokenLoader(path, batch_size=len(PAIRS), evaluate=True)
-    expected = pytest.approx(alone.evaluate(whole)["eval_loss"], rel=1e-4)
-    assert [(rank["loss"], rank["is_finite"]) for rank in ranks] == [(expected, True)] * 2
+    metrics = alone.evaluate(whole)
+    for name in ["loss", *MEANS_OF_PAIRS[kind]]:
+        expected = pytest.approx(metrics[f"eval_{name}"], rel=1e-4, abs=1e-5)
+        assert [rank["metrics"][f"eval_{name}"] for rank in ranks] == [expected] * 2
+    assert [rank["is_finite"] for rank in ranks] == [True] * 2
     if kind == "RewardTrainer":
         rewards = pytest.approx(alone.predict(whole).predictions.ravel().tolist(), abs=1e-4)
         assert [flat(rank["rewards"]) for rank in ranks] == [rewards] * 2
+
+
+@pytest.mark.parametrize("kind", COMPARING)
+def test_a_blank_pair_changes_neither_the_update_nor_the_log(folder, kind):
+    alone = one_pair(folder, kind)
+    for rank in by_rank(folder, f"one_pair {kind}"):
+        assert rank["log"] == pytest.approx(alone["log"], rel=1e-4)
+        torch.testing.assert_close(torch.tensor(rank["weights"]), torch.tensor(alone["weights"]))

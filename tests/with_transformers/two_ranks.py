@@ -64,11 +64,24 @@ def preferences(folder, kind):
     loader = TokenLoader(folder / "preferences", batch_size=2)
     trainer = comparing(folder / "unused", COMPARING[kind], loader)
     validation = TokenLoader(folder / "preferences", batch_size=2, evaluate=True)
-    loss = trainer.evaluate(validation)["eval_loss"]
+    metrics = trainer.evaluate(validation)
     rewards = trainer.predict(validation).predictions.tolist() if kind == "RewardTrainer" else []
     seen = trained_tokens(trainer)
     is_finite = all(weights.isfinite().all() for weights in trainer.model.parameters())
-    return {"loss": loss, "rewards": rewards, "seen": seen, "is_finite": is_finite}
+    return {"metrics": metrics, "rewards": rewards, "seen": seen, "is_finite": is_finite}
+
+
+def one_pair(folder, kind):
+    """With these losses, the blank pair of the second rank would have a gradient, or be NaN."""
+    loss = {"center_rewards_coefficient": 1}
+    if kind == "DPOTrainer":
+        loss = {"loss_type": ["sigmoid", "ipo", "sft"]}
+    settings = {"optim": "sgd", "max_grad_norm": 0, "logging_steps": 1, **loss}
+    loader = TokenLoader(folder / "preferences", epoch_samples=1)
+    trainer = comparing(folder / "unused", COMPARING[kind], loader, **settings)
+    trainer.train()
+    weights = trainer.model.model.layers[0].mlp.up_proj.weight.tolist()
+    return {"log": trainer.state.log_history[0], "weights": weights}
 
 
 def stays_finite(folder, **settings):
@@ -129,6 +142,7 @@ def run_rank(rank, folder):
     }
     results |= {"labels": predicted_labels(folder), "shardings": second_shardings(folder)}
     results |= {kind: preferences(folder, kind) for kind in COMPARING}
+    results |= {f"one_pair {kind}": one_pair(folder, kind) for kind in COMPARING}
     results["finite"] = [stays_finite(folder), stays_finite(folder, label_smoothing_factor=0.1)]
     (folder / f"rank-{rank}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()

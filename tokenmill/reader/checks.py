@@ -7,6 +7,10 @@ from typing import Any
 from tokenmill.errors import UsageError
 
 
+class Default(int):
+    """The default of an argument, told apart from the same number that a user has passed."""
+
+
 def whole(name: str, value: Any, least: int = 1) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")

@@ -1,18 +1,18 @@
 """The torch loader."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import msgspec
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.batching import BatchOptions, samples_a_token, samples_a_trained_token
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
 from tokenmill.reader.callers import calling_lightning_trainer
-from tokenmill.reader.checks import seconds, whole
+from tokenmill.reader.checks import Default, seconds, whole
 from tokenmill.reader.consumers import NOT_INDEXED, check_consumer, check_lightning_can_resume
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.outage import DEFAULT_OUTAGE_SECONDS, patiently
@@ -25,7 +25,7 @@ from tokenmill.reader.ranks import (
     process_group_rank,
 )
 from tokenmill.reader.sources import Weights, by_name, open_sources
-from tokenmill.reader.state import OrderSettings, decode_state, encode_state
+from tokenmill.reader.state import OrderSettings, State, decode_state, encode_state
 from tokenmill.reader.stream import Stream
 from tokenmill.reader.tensors import TorchBatch, delivered
 from tokenmill.reader.weights import make_timeline
@@ -38,6 +38,10 @@ if TYPE_CHECKING:
     from tokenmill.reader.worker_log import WorkerLog
 
 
+_T = TypeVar("_T")
+_DEFAULT_BATCH_SIZE, _DEFAULT_SEED = Default(1), Default(0)
+
+
 class TokenLoader:
     """Iterate over one rank's batches, in an order that depends only on the data and the seed.
 
@@ -48,8 +52,8 @@ class TokenLoader:
     Args:
         data: A dataset's path or URL, or for a mixture a dict of them and their weights.
         seq_len: The tokens in a row. Only plain text needs it.
-        batch_size: The rows that each rank gets in a step.
-        seed: Another seed gives another order.
+        batch_size: The rows that each rank gets in a step. Left out, a trainer's is taken.
+        seed: Another seed gives another order. Left out, a trainer's or a state's is taken.
         shuffle: With False, each dataset keeps its stored order.
         evaluate: Whether each loop reads all of one dataset once, in stored order.
         rank: The data-parallel rank. By default, the framework or torchrun tells it.
@@ -78,9 +82,9 @@ class TokenLoader:
         self,
         data: Location | Weights,
         seq_len: int | None = None,
-        batch_size: int = 1,
+        batch_size: int = _DEFAULT_BATCH_SIZE,
         *,
-        seed: int = 0,
+        seed: int = _DEFAULT_SEED,
         shuffle: bool = True,
         evaluate: bool = False,
         rank: int | None = None,
@@ -137,6 +141,9 @@ class TokenLoader:
         if source_ids:  # The sources are in an order of their own, which users never see.
             options = replace(options, source_ids=tuple(map(list(weights).index, sources)))
         self._stream = Stream(sources, make_timeline(scales, periods), order, options)
+        self._names_batch_size = not isinstance(batch_size, Default)
+        self._names_seed = not isinstance(seed, Default)
+        self._has_loaded_state = False
         self._given_rank = explicit_rank(rank, world_size)
         self._framework_rank: Rank | None = None
         self._inherited_rank: Rank | None = None
@@ -232,8 +239,7 @@ class TokenLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state. One that was saved for other data or settings is refused."""
-        self._stream.restore(decode_state(state))
-        self._note_placement()
+        self._load(self._stream.restore, decode_state(state))
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Resume as `load_state_dict` does, but allow other sources and another `seq_len`.
@@ -241,9 +247,20 @@ class TokenLoader:
         No token comes again before its source's pass ends. A new `seq_len` skips at most the runs
         that were in progress. It returns, and logs, how many tokens each source skips.
         """
-        skipped = self._stream.continue_from(decode_state(state))
+        return self._load(self._stream.continue_from, decode_state(state))
+
+    def _load(self, restore: Callable[[State], _T], saved: State) -> _T:
+        seed = self._stream.settings.seed
+        if not self._names_seed:
+            self._stream.set_seed(saved.settings.seed)
+        try:
+            result = restore(saved)
+        except TokenmillError:
+            self._stream.set_seed(seed)
+            raise
+        self._has_loaded_state = True
         self._note_placement()
-        return skipped
+        return result
 
     def as_dataset(self) -> "IterableDataset[TorchBatch]":
         """Give the same batches as a dataset, for `DataLoader(..., batch_size=None)`."""

@@ -84,6 +84,16 @@ class Stream:
         else:
             self.epochs = Epochs(sizes[0].samples, end, order.start - progress[0].draws(sizes[0]))
 
+    def set_batch_size(self, batch_size: int) -> None:
+        self.options = replace(self.options, batch_size=batch_size)
+        rows = replace(self.batching.rows, batch_size=batch_size)
+        self.batching = replace(self.batching, rows=rows)
+
+    def set_seed(self, seed: int) -> None:
+        if seed != self.settings.seed:
+            self.settings = msgspec.structs.replace(self.settings, seed=seed)
+            self._follow(self._timeline, self.earlier, self._carried(self.earlier))
+
     def step_size(self, rank: Rank) -> int:
         size = rank.world_size * self.options.batch_size
         available = min(self.epochs.length or LAST_POSITION, self.epochs.end)

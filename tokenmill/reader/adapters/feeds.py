@@ -18,13 +18,19 @@ from tokenmill.reader.tensors import TorchBatch, delivered
 Prepare = Callable[[TorchBatch], TorchBatch]
 
 
+class PairBatch(TorchBatch):
+    """A batch of preferences, which knows how many real pairs all ranks have in its step."""
+
+    pairs = 0
+
+
 class Feed:
     """A loader's steps up to a position. The last step has only the samples that are left."""
 
     def __init__(self, loader: TokenLoader, prepare: Prepare) -> None:
         self.loader, self.stream, self.rank = loader, loader._stream, loader._rank()
         self.batch_size = self.stream.options.batch_size
-        self.step_size = self.stream.step_size(self.rank)
+        self.step_size = self.batch_size * self.rank.world_size
         self.is_preference = self.stream.batching.rows.content.stored.is_preference
         self.own_samples = 0  # this rank's, in the latest batch
         self._prepare = prepare
@@ -51,7 +57,11 @@ class Feed:
             starts, delivered(stored, loader._pin_memory, loader._device), strict=True
         ):
             for part in self._parts(min(self.step_size, end - at)):
-                yield len(part), self._prepare(self._own_rows(batch, part))
+                inputs = self._prepare(self._own_rows(batch, part))
+                if self.is_preference:
+                    inputs = PairBatch(inputs)
+                    inputs.pairs = len(part)
+                yield len(part), inputs
 
     def _own_rows(self, batch: TorchBatch, part: range) -> TorchBatch:
         rank, ranks = self.rank

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from tokenmill.errors import UsageError
-from tokenmill.reader.adapters.packs import BOUNDARY_KEYS, kept_apart, uses_flash_attention
+from tokenmill.reader.adapters.packs import BOUNDARY_KEYS, kept_apart, takes_boundaries
 from tokenmill.reader.loader import TokenLoader
 from tokenmill.reader.tensors import TorchBatch
 
@@ -42,5 +42,5 @@ def model_inputs(
         dropped |= {"source_ids", *batching.columns} - set(wanted)
     inputs = {name: value for name, value in batch.items() if name not in dropped}
     if batching.rows.position_ids:
-        return kept_apart(inputs, uses_flash_attention(model))
+        return kept_apart(inputs, takes_boundaries(model))
     return inputs

@@ -22,8 +22,10 @@ def text_config(model: torch.nn.Module) -> Any:
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
-def uses_flash_attention(model: torch.nn.Module) -> bool:
-    return "flash" in (getattr(text_config(model), "_attn_implementation", None) or "")
+def takes_boundaries(model: torch.nn.Module) -> bool:
+    """Attention that follows a mask needs none, and such a model may refuse unknown arguments."""
+    attention = getattr(text_config(model), "_attn_implementation", None)
+    return attention not in (None, "eager", "sdpa", "flex_attention")
 
 
 def kept_apart(batch: TorchBatch, with_boundaries: bool) -> TorchBatch:
@@ -61,7 +63,7 @@ def check_attention(model: torch.nn.Module, wrapped: torch.nn.Module, device: to
 
     def change(positions: torch.Tensor) -> float:
         batch = {"input_ids": ids.to(device), "position_ids": positions.repeat(2, 1).to(device)}
-        outputs = wrapped(**kept_apart(batch, uses_flash_attention(model)))
+        outputs = wrapped(**kept_apart(batch, takes_boundaries(model)))
         logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
         one, other = logits[:, _FIRST_TOKENS:].float()
         return float((one - other).abs().mean())
