@@ -13,6 +13,7 @@ PLAIN = [
     "</tool_call>",
     "<tool_response>",
     "</tool_response>",
+    "<\uff5ctool▁call▁end\uff5c>",
 ]
 _CONTROL = re.compile(
     r"<[|\uff5c][\w▁\"]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|\[/?(?:INST|ARGS|[A-Z]+_[A-Z_]+)\]"
@@ -27,20 +28,20 @@ def templates():
 
 def control_tokens():
     found = {t for path in templates().values() for t in _CONTROL.findall(path.read_text())}
-    return [BOS, EOS, *sorted(found)]
+    return [BOS, EOS, *sorted(found - {*PLAIN})]
 
 
 def turns(*contents):
     return [{"role": ("user", "assistant")[at % 2], "content": c} for at, c in enumerate(contents)]
 
 
-def _call(number, city):
+def call(number, city):
     function = {"name": "weather", "arguments": {"city": city}}
-    return {"id": f"call0000{number}", "type": "function", "function": function}
+    return {"id": f"call{number:05}", "type": "function", "function": function}
 
 
-def _result(number, content):
-    origin = {"name": "weather", "tool_call_id": f"call0000{number}"}
+def result(number, content):
+    origin = {"name": "weather", "tool_call_id": f"call{number:05}"}
     return {"role": "tool", "content": content} | origin
 
 
@@ -58,15 +59,15 @@ _THOUGHTS[3]["reasoning_content"] = "Three threes."
 
 # By name: the messages and the tools.
 CONVERSATIONS = {
-    "one turn": (_THOUGHTS[:2], None),
+    "one turn": (turns("Is 7 prime?", "Yes, it is."), None),
     "turns": (_PLAIN_TURNS, None),
     "system": ([{"role": "system", "content": "Keep it short."}, *_PLAIN_TURNS[2:]], None),
     "reasoning": (_THOUGHTS, None),
     "tools": (
         [
             {"role": "user", "content": "Rain in Oslo?"},
-            {"role": "assistant", "content": "", "tool_calls": [_call(1, "Bergen")]},
-            _result(1, "Drizzle all day\n"),
+            {"role": "assistant", "content": "", "tool_calls": [call(1, "Bergen")]},
+            result(1, "Drizzle all day\n"),
             {"role": "assistant", "content": "Take a coat."},
             *_PLAIN_TURNS[4:],
         ],

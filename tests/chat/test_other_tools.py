@@ -2,9 +2,6 @@
 
 import json
 
-import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 import pytest
 import yaml
 
@@ -104,18 +101,6 @@ def test_wrong_variables_are_refused(tmp_path, cell, variables, message):
         shown(tmp_path, rows, source, WITH_MODE, template_variables=variables)
 
 
-@pytest.mark.parametrize("name", ["jsonl", "parquet", "csv"])
-@pytest.mark.parametrize("column", ["system", "tools", "images", "chat_template_kwargs"])
-def test_a_column_that_is_not_read_gets_a_notice(tmp_path, name, column):
-    rows = [{"messages": json.dumps([ASKED, REPLIED]), column: cell} for cell in ("", "x")]
-    if name != "jsonl":
-        write = pq.write_table if name == "parquet" else pyarrow.csv.write_csv
-        write(pa.Table.from_pylist(rows), rows := tmp_path / f"in.{name}")
-    assert shown(tmp_path, rows, CHAT) == [HI, HI]
-    (notice,) = notices(tmp_path / "out")
-    assert notice.startswith(f"in.{name}: The column {column!r} is not read.")
-
-
 def test_a_template_that_loses_nothing_gets_no_notice(tmp_path):
     jinja = "{{ tools }}" + template().replace("{{ m.content", "{{ m.thinking }}{{ m.content")
     rows = [with_first_reply(thinking="hm")[0] | {"tools": [{"name": "f"}], "system": None}]
@@ -175,12 +160,6 @@ def test_so_do_the_lines_for_prompts(tmp_path, prompt, expected):
 def test_the_error_names_the_option_that_is_enough(tmp_path):
     with pytest.raises(TokenmillError, match="Pass --messages chat, or in a recipe"):
         shown(tmp_path, [{"chat": [ASKED, REPLIED]}], {})
-
-
-def test_answers_with_a_label_get_no_lines(tmp_path):
-    with pytest.raises(TokenmillError, match="no column 'text'") as error:
-        shown(tmp_path, [{"prompt": "Hi", "completion": "No", "label": False}], {})
-    assert "these lines" not in str(error.value)
 
 
 def test_the_command_lines_options_are_the_recipes_keys(tmp_path):

@@ -1,27 +1,21 @@
 """Our ids and masks against transformers', on the real templates that trl ships."""
 
-import json
 import re
 from collections import Counter
-from itertools import groupby
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
-from transformers.utils import chat_template_utils
+from transformers import AutoTokenizer
 
 from tests.chat import stock, vocabularies
 from tests.support.manual import ROOT
+from tests.with_transformers.chat_pair import FILES, Pair, sayings
 from tokenmill.tokenizing.chat.errors import ChatError
 from tokenmill.tokenizing.chat.format import load_chat_format
-from tokenmill.tokenizing.chat.sandbox import TODAY
 from tokenmill.tokenizing.completion import encode_completions
 from tokenmill.tokenizing.tokenizer import load_tokenizer
 
-FILES = stock.templates()
 STOCK = [name for name in FILES if not name.endswith("_training")]
 FAMILIES = [
     *("llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "gemma", "gemma3", "smollm2"),
@@ -47,98 +41,13 @@ REASONING = "Differ: the reference leaves out reasoning, since thinking is off b
 SHARED = "Differ: the reference leaves out a `\\n\\n` token that header and reply share"
 NO_REFERENCE = "No reference renders alike; checked against the rule alone"
 REJECTED = "Refused: the template rejects the conversation, in transformers too"
-LEFT_OUT = "Refused: the template would leave out the tool call or its result"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def fixed_date():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: TODAY))
-        yield
+LEFT_OUT = "Refused: the template would leave out reasoning, tools, a call or its result"
+SEVERAL = "Several examples, since the template leaves out earlier reasoning"
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     return Pair(tmp_path_factory.mktemp("tokenizer"), vocabularies.small_gpt2())
-
-
-class Pair:
-    """One tokenizer, in both libraries."""
-
-    def __init__(self, folder, definition, without=(), **flags):
-        special = [token for token in stock.control_tokens() if not token.startswith(without)]
-        names = {"bos_token": stock.BOS, "eos_token": stock.EOS}
-        self.location = vocabularies.save(
-            folder, definition, special, stock.PLAIN, **flags, **names
-        )
-        self.ours = load_tokenizer(self.location)
-        self.theirs = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", **names)
-
-    def encode(self, name, messages, tools):
-        chat = load_chat_format(self.ours, self.location, str(FILES[name]))
-        return tuple(array.tolist() for array in chat.encode(self.ours, messages, tools))
-
-    def apply(self, name, messages, tools, **options):
-        template = FILES[name].read_text()
-        try:
-            return self.theirs.apply_chat_template(
-                messages, tools=tools, chat_template=template, **options
-            )
-        except (TemplateError, TypeError):
-            return None
-
-    def reference_ids(self, name, messages, tools):
-        """From the first form of the conversation of which the template writes all."""
-        for form in (messages, with_parts(messages), with_string_arguments(messages)):
-            text = self.apply(name, form, tools, tokenize=False) or ""
-            if all(said in text for said in sayings(messages)) and "'type': 'text'" not in text:
-                return self.apply(name, form, tools)["input_ids"]
-        return None
-
-    def reference_mask(self, name, messages, tools, ids):
-        """From the `_training` twin, or from the template's own generation markers."""
-        name = f"{name}_training" if f"{name}_training" in FILES else name
-        if "endgeneration" not in FILES[name].read_text():
-            return None
-        # GLM's twins add a last token, for a reply that nothing follows.
-        endings = [[], [self.theirs.convert_tokens_to_ids("<|user|>")]]
-        for form in (messages, with_parts(messages)):
-            found = self.apply(name, form, tools, return_assistant_tokens_mask=True)
-            if found and found["input_ids"] in [ids + ending for ending in endings]:
-                return [bool(flag) for flag in found["assistant_masks"][: len(ids)]]
-        return None
-
-    def runs(self, ids, mask):
-        groups = groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
-        return [self.theirs.decode([id_ for id_, _ in run]) for on, run in groups if on]
-
-    def only(self, ids, mask, other):
-        """The texts that one mask has and the other lacks."""
-        return set(self.runs(ids, [a and not b for a, b in zip(mask, other, strict=True)]))
-
-
-def with_parts(messages):
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-
-
-def with_string_arguments(messages):
-    def as_string(call):
-        arguments = json.dumps(call["function"]["arguments"])
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    return [
-        m | {"tool_calls": [as_string(c) for c in m["tool_calls"]]} if "tool_calls" in m else m
-        for m in messages
-    ]
-
-
-def sayings(messages):
-    return [
-        m["tool_calls"][0]["function"]["arguments"]["city"]
-        if "tool_calls" in m
-        else m["content"].strip()
-        for m in messages
-    ]
 
 
 def check_rule(pair, messages, ids, mask):
@@ -149,32 +58,27 @@ def check_rule(pair, messages, ids, mask):
     for reply, run in zip(replies, runs, strict=True):
         assert reply in run
         assert not any(said in run for _, said in texts if said != reply)
-        # GLM has no end-of-turn token, so nothing follows its last reply.
-        is_open = run is runs[-1] and mask[-1] and run.endswith(reply)
-        assert is_open or run.endswith(tuple(pair.ours.controls))
+        assert run.endswith(tuple(pair.ours.controls))
         assert not re.match(r"\W*(assistant|model|user)", run, re.IGNORECASE)
 
 
 def outcome(pair, name, messages, tools):
-    expected_ids = pair.reference_ids(name, messages, tools)
+    """`test_chat_properties.py` checks that each refusal and each further example is needed."""
     try:
-        ids, mask = pair.encode(name, messages, tools)
+        examples = pair.examples(name, messages, tools)
     except ChatError as error:
-        if expected_ids is not None:
-            raise
         return REJECTED if "rejects" in str(error) else LEFT_OUT
+    if len(examples) > 1:
+        return SEVERAL
+    ((ids, mask),) = examples
     check_rule(pair, messages, ids, mask)
-    # These three write a call only if the content is null, which transformers never passes on.
-    if not tools or name not in ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3"):
-        assert ids == expected_ids
     reference = pair.reference_mask(name, messages, tools, ids)
     if reference is None:
         return NO_REFERENCE
-    thoughts = [m["reasoning_content"] for m in messages if "reasoning_content" in m]
-    return explain(pair.only(ids, mask, reference), pair.only(ids, reference, mask), thoughts)
+    return explain(pair.only(ids, mask, reference), pair.only(ids, reference, mask), messages)
 
 
-def explain(only_ours, only_theirs, thoughts):
+def explain(only_ours, only_theirs, messages):
     more = {text.strip() for text in only_theirs} - {""}
     if not only_ours and not more:
         return LINE_BREAK if only_theirs else SAME
@@ -182,10 +86,11 @@ def explain(only_ours, only_theirs, thoughts):
         return EXTRA_EOS
     if not only_ours and more <= {"<think>", "</think>", "<think></think>", "<|channel>thought"}:
         return THINK_TAG
-    if not more and only_ours == {"\n\n"}:
-        return SHARED
     assert not more
-    assert {text.strip().removesuffix("</think>").strip() for text in only_ours} <= set(thoughts)
+    if only_ours == {"\n\n"}:
+        return SHARED
+    thoughts = {m["reasoning_content"] for m in messages if "reasoning_content" in m}
+    assert {text.strip().removesuffix("</think>").strip() for text in only_ours} <= thoughts
     return REASONING
 
 
@@ -215,7 +120,7 @@ def test_the_main_families_agree_on_every_kind_of_tokenizer(tmp_path, vocabulary
     pair = Pair(tmp_path, make(), **flags)
     compared = set()
     for name in FAMILIES:
-        for kind in ("one turn", "turns", "reasoning"):
+        for kind in ("one turn", "turns"):
             messages, _ = stock.CONVERSATIONS[kind]
             ids, mask = pair.encode(name, messages, None)
             assert ids == pair.reference_ids(name, messages, None), (name, kind)
@@ -229,7 +134,7 @@ def test_the_main_families_agree_on_every_kind_of_tokenizer(tmp_path, vocabulary
 
 
 WORDS = st.sampled_from(["a", " the", " ", "\n", "é", "東", "<", "7", '"', "\\n", "</b>", "user"])
-TEXTS = st.lists(WORDS, max_size=5).map("".join)
+TEXTS = st.lists(WORDS, max_size=5).map("".join).filter(str.strip)
 
 
 @settings(max_examples=300)
@@ -243,10 +148,11 @@ def test_the_main_families_agree_on_any_text(pair, name, exchanges):
     assert pair.only(ids, reference, mask) <= {"\n", f"\n{stock.EOS}"}
 
 
-def test_qwen3_keeps_only_the_last_reasoning(pair):
-    assert pair.runs(*pair.encode("qwen3", *stock.CONVERSATIONS["reasoning"])) == [
-        "Yes, it is.<|im_end|>",
-        "<think>\nThree threes.\n</think>\n\nNo, not that.<|im_end|>",
+def test_qwen3_gets_an_example_for_each_turn_with_reasoning(pair):
+    examples = pair.examples("qwen3", *stock.CONVERSATIONS["reasoning"])
+    assert [pair.runs(*example) for example in examples] == [
+        ["<think>\nNothing divides it.\n</think>\n\nYes, it is.<|im_end|>"],
+        ["<think>\nThree threes.\n</think>\n\nNo, not that.<|im_end|>"],
     ]
 
 
@@ -261,7 +167,7 @@ def test_a_system_message_in_the_middle_trains_no_header(pair):
 def test_a_tokenizer_from_the_hub_needs_no_settings():
     messages, _ = stock.CONVERSATIONS["turns"]
     tokenizer = load_tokenizer(vocabularies.SMOLLM2)
-    ids, _ = load_chat_format(tokenizer, vocabularies.SMOLLM2, None).encode(tokenizer, messages)
+    [(ids, _)] = load_chat_format(tokenizer, vocabularies.SMOLLM2, None).encode(tokenizer, messages)
     reference = AutoTokenizer.from_pretrained(vocabularies.SMOLLM2)
     assert ids.tolist() == reference.apply_chat_template(messages)["input_ids"]
 

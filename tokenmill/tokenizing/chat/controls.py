@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ class Controls:
         self._initials = sorted({name[0] for name in names})
         self._spelled = re.compile(f"(?={any_of([*names, STEM])}).", re.DOTALL)
         self._beginnings = {name[:size] for name in names for size in range(1, len(name))}
+        self._escaped_key = lru_cache(maxsize=1024)(self.escaped)  # Few keys recur in every row.
 
     def escaped_plain(self, message: Message) -> Message:
         """As `escaped`, but quicker, for a message that has only a role and a text."""
@@ -29,7 +31,7 @@ class Controls:
         if isinstance(value, str):
             return self._escaped_text(value) if self._may_spell(value) else value
         if isinstance(value, dict):
-            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+            return {self._escaped_key(key): self.escaped(item) for key, item in value.items()}
         return [self.escaped(item) for item in value] if isinstance(value, list) else value
 
     def sealed(self, text: str) -> str:

@@ -61,10 +61,13 @@ class ChatEncoder:
 
     def examples(self, messages: list[Message], tools: Tools, train_on: TrainOn) -> list[Encoded]:
         """Train each reply once, in the longest start of the conversation that shows it whole."""
-        messages, tools = list(map(self._escaped, messages)), self._forbidden.escaped(tools)
+        messages, tools = (
+            list(map(self._escaped, messages)),
+            tools and self._forbidden.escaped(tools),
+        )
         if train_on == "none":
             return [self._tokens.encode(self._prompt(messages, tools), [])]
-        waiting, examples = _trained_replies(messages, train_on), list[Encoded]()
+        waiting, examples = _trained_replies(messages, train_on), []
         if not waiting:
             return [self._tokens.encode(self._unchecked_text(messages, tools), [])]
         while waiting:
@@ -171,16 +174,16 @@ def _without(controls: Controls, tokens: Set[str]) -> Controls:
 
 def _trained_replies(messages: list[Message], train_on: TrainOn) -> list[int]:
     """A reply teaches nothing good if it is empty, or if its question is."""
-    replies = {}
     # A reply may open a conversation, but not be all of it.
-    has_question = any(message["role"] != REPLY for message in messages)
+    trained, last, has_question = [], None, len(messages) > 1
     for index, message in enumerate(messages):
         if message["role"] == "user":
             has_question = not is_empty(message)
         elif message["role"] == REPLY:
-            replies[index] = has_question and message.get("weight", 1) and not is_empty(message)
-    chosen = list(replies)[-1:] if train_on == "last" else replies
-    return [index for index in chosen if replies[index]]
+            last = index
+            if has_question and message.get("weight", 1) and not is_empty(message):
+                trained.append(index)
+    return [index for index in trained if index == last] if train_on == "last" else trained
 
 
 @lru_cache(maxsize=2)

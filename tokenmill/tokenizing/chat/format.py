@@ -27,6 +27,7 @@ from tokenmill.wording import excerpt, listing, suggestion
 Variables = tuple[tuple[str, str], ...]
 
 _SET_BY_US = ("messages", "tools", "add_generation_prompt")
+_UNREAD = "To do without them, set template_variables to false in the source"
 _REMEDY = "Set chat_template to a Jinja file, or use the tokenizer of an instruction-tuned model."
 
 
@@ -119,9 +120,11 @@ class ChatFormat:
             given = json.loads(self.row_variables)
         if not isinstance(given, dict):
             shown = excerpt(self.row_variables, 40)
-            raise ChatError(f"the template's variables are {shown}, not an object")
+            raise ChatError(f"the template's variables are {shown}, not an object. {_UNREAD}")
         for name in sorted(given.keys() & {*_SET_BY_US, *dict(self.variables)}):
-            raise ChatError(f"the template's variables hold {name}, which a row may not set")
+            raise ChatError(
+                f"the template's variables hold {name}, which a row may not set. {_UNREAD}"
+            )
         return {name: value for name, value in given.items() if name in _words(source)}
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from itertools import accumulate, takewhile
 
 from tokenmill.tokenizing.chat import probes
@@ -42,6 +42,7 @@ class Grammar:
         self._word = re.compile(rf"{any_of({*controls, *added})}|<[^<>\s]+>|\w+|.", re.DOTALL)
         # Some tokenizers do not flag the tokens that separate turns as special.
         self.controls = {*controls, *self._turn_tokens(added)}
+        self.is_stop = cache(self._ends_in_control)
 
     def headers(self, before: Kinds, tools: Tools) -> list[str]:
         """Each text, longest first, that can lie between the last of such messages and a reply."""
@@ -100,12 +101,8 @@ class Grammar:
         rest = final.partition(closer)[2] if closer else ""
         return rest if rest.strip() else ""
 
-    def is_stop(self, closer: str) -> bool:
-        return closer.endswith(self._controls)
-
-    @cached_property
-    def _controls(self) -> tuple[str, ...]:
-        return tuple(self.controls)
+    def _ends_in_control(self, text: str) -> bool:
+        return text.endswith(tuple(self.controls))
 
     @cached_property
     def _openers(self) -> tuple[str, ...]:
@@ -145,7 +142,7 @@ class Grammar:
         cue = prompt[len(self._shared(prompt, idle)) :]
         if cue.strip() and cue in header:
             return [header[: header.rindex(cue) + len(cue)].lstrip()]
-        if self.trailer and (prompted := self._shared(header, ending)).endswith(self._controls):
+        if self.trailer and self._ends_in_control(prompted := self._shared(header, ending)):
             return [ending.lstrip(), prompted.lstrip()]
         return [header.rstrip(" ").lstrip()]
 

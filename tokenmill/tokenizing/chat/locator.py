@@ -30,7 +30,7 @@ class Locator:
         if tools and not renderer.shows_tools(messages, tools, text):
             raise ChatError(
                 "the chat template leaves out tool definitions. Set chat_template to one that "
-                "writes them, or give the source tools: false if the messages describe them"
+                "writes them. If the messages describe them, set tools to false in the source"
             )
         places = self._frames.places(messages, text, prompt) if are_plain and not tools else None
         return text, places or self._marked_places(messages, tools, prompt, text)
@@ -50,9 +50,9 @@ class Locator:
                     f"the chat template cannot write the tool calls of message {index + 1}, "
                     "since it has several"
                 )
-        if unsealed := Counter(self._controls.pattern.findall(marks.without_marks(sealed))):
+        if unsealed := self._controls.pattern.findall(marks.without_marks(sealed)):
             built = self._built_tokens(tuple(map(probes.kind_of, messages)), bool(tools), prompt)
-            for token, count in unsealed.items():
+            for token, count in Counter(unsealed).items():
                 # Only the number of a role's tokens does not depend on what the messages say.
                 if not built[token] or (count > built[token] and _ROLE.search(token)):
                     raise ChatError(

@@ -23,7 +23,7 @@ _CLOSING_TAG = re.compile(r"</\w+>")
 _UP_TO_WORDS = re.compile(r"(?:\s*+(?:<[^<>\s]+>|\[/?[A-Z_ ]+\]))*+\s*+(?=\S)")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Places:
     """Positions in a rendered conversation."""
 
@@ -36,20 +36,21 @@ class Places:
 
     def lost(self, reply: Message, index: int, start: int, end: int) -> str | None:
         """Name what the template leaves out of a reply that it writes from `start` to `end`."""
-
-        def count(starts: dict[int, list[int]]) -> int:
-            return sum(start <= at <= end for at in starts.get(index, ()))
-
         if self.is_verbatim:
             return None
-        if has_reasoning(reply) and not count(self.reasoning):
+        if has_reasoning(reply) and not _count(self.reasoning.get(index), start, end):
             return "the reasoning"
         passages = [passage for part in _parts(reply) for passage in part.split(THINK_END)]
-        if count(self.passages) >= sum(bool(_UP_TO_WORDS.match(each)) for each in passages):
+        marked = list(filter(_UP_TO_WORDS.match, passages))
+        if _count(self.passages.get(index), start, end) >= len(marked):
             return None
         if len(passages) > len(_parts(reply)):
             return "the reasoning"
         return "the text beside the tool calls" if "tool_calls" in reply else "some of the text"
+
+
+def _count(positions: list[int] | None, start: int, end: int) -> int:
+    return len([at for at in positions or () if start <= at <= end])
 
 
 def marked(messages: list[Message]) -> list[Message]:
@@ -101,25 +102,21 @@ def _parts(message: Message) -> list[str]:
 
 
 def _marked(message: Message, index: int) -> Message:
-    number, parts = f"{index:07}", list(_parts(message))
+    number, parts, changed = f"{index:07}", list(_parts(message)), dict(message)
     if message["role"] == REPLY:
         # Templates cut a reply at the end of its reasoning, so each passage gets a mark.
         mark = STEM + _PASSAGE + number
-        parts = [THINK_END.join(_opened(p, mark) for p in part.split(THINK_END)) for part in parts]
+        parts = [THINK_END.join([_opened(p, mark) for p in x.split(THINK_END)]) for x in parts]
+        for key in message.keys() & REASONING_KEYS:
+            if thought := message[key].lstrip():
+                changed[key] = _inserted(message[key], -len(thought), STEM + _REASONING + number)
     if takes_mark(message):
         parts[-1] = _inserted(parts[-1], len(parts[-1]) - len(tail(message)), STEM + _END + number)
     if message["role"] != REPLY:
         opening = _OPENING_TAG.match(parts[0])
         parts[0] = _inserted(parts[0], opening.end() if opening else 0, STEM + _START + number)
-    changed = dict(message)
     if "content" in message:
         changed["content"] = parts[0] if isinstance(message["content"], str) else parts
-    if has_reasoning(message):
-        for key in message.keys() & REASONING_KEYS:
-            text = message[key]
-            if text.strip():
-                space = len(text) - len(text.lstrip())
-                changed[key] = _inserted(text, space, STEM + _REASONING + number)
     return changed
 
 

@@ -66,6 +66,13 @@ def _joins(earlier: list[Message], call: Message) -> bool:
 
 
 def read_tools(cell: object) -> Tools:
+    try:
+        return _definitions(cell)
+    except ChatError as error:
+        raise ChatError(f"{error}. To do without them, set tools to false in the source") from None
+
+
+def _definitions(cell: object) -> Tools:
     """Definitions in OpenAI's form; a bare function, as ShareGPT data has them, is put in it."""
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return None
@@ -99,9 +106,8 @@ def is_plain(message: Message) -> bool:
 def is_empty(message: Message) -> bool:
     """Whether it says nothing, reasons about nothing and calls no tool."""
     content = message.get("content", "")
-    if not _BLANK.fullmatch(content if isinstance(content, str) else "".join(content)):
-        return False
-    return "tool_calls" not in message and not has_reasoning(message)
+    is_blank = _BLANK.fullmatch(content if type(content) is str else "".join(content))
+    return is_blank is not None and "tool_calls" not in message and not has_reasoning(message)
 
 
 def is_asked(prompt: list[Message]) -> bool:

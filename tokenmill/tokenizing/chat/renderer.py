@@ -136,9 +136,10 @@ class Renderer:
 
     @cached_property
     def _shows_text_beside_calls(self) -> bool:
-        question, call = probes.conversation("user", probes.CALL)
-        messages = [question, call | {"content": probes.REASONING}]
-        return probes.REASONING in self._tried(list(map(self._adapted, messages)))
+        question, call, result = probes.conversation("user", probes.CALL, "tool")
+        messages = [question, call | {"content": probes.REASONING}, result]
+        text = self._tried(list(map(self._adapted, messages)))
+        return probes.REASONING in text.partition(result["content"])[0]
 
     @cached_property
     def _reasoning_form(self) -> _Form:

@@ -19,6 +19,7 @@ from tokenmill.wording import printable
 
 TODAY = datetime(2024, 7, 26)  # the date that Llama 3's templates assume when there is no clock
 
+_SCOPES = {"_loop_vars", "_block_vars"}  # Jinja adds these to the arguments of a call.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS: dict[type, frozenset[str]] = {
     LoopContext: frozenset({"first", "last", "index", "index0"}),
@@ -44,7 +45,9 @@ def compile_template(source: str, rewrite: Callable[[str], str] | None = None) -
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
     try:
-        return template.render(variables)
+        # `Template.render` would copy the variables twice more.
+        context = template.new_context({**template.globals, **variables}, shared=True)
+        return "".join(template.root_render_func(context))
     except Exception as error:  # a template is a program, and can fail in any way
         reason = printable(" ".join(str(error).split()).rstrip(".")[:300]) or type(error).__name__
         raise ChatError(f"the chat template rejects the conversation: {reason}") from None
@@ -67,7 +70,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is BuiltinMethodType and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
+        if function is _PublicNamespace:
+            return function(*args, **{k: v for k, v in kwargs.items() if k not in _SCOPES})
+        if type(function) is BuiltinMethodType and kwargs.keys() <= _SCOPES:
             owner = type(function.__self__)
             if function.__name__ in _HARMLESS.get(owner, ()):
                 return function(*args)
@@ -87,15 +92,20 @@ class _GenerationTags(Extension):
 class _PublicNamespace(Namespace):
     """Python looks up some underscored names by itself, past the sandbox."""
 
+    # Jinja's own look-up is written in Python, and templates use it for every message.
+    __getattribute__ = object.__getattribute__
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise TemplateError(f"a namespace cannot hold the private name {name!r}")
-        Namespace.__setitem__(self, name, value)
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
 
 
 def _to_json(

@@ -3,10 +3,8 @@
 import json
 import re
 from bisect import bisect_right
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tokenmill.tokenizing.chat import marks, probes
 from tokenmill.tokenizing.chat.errors import ChatError
@@ -14,19 +12,16 @@ from tokenmill.tokenizing.chat.grammar import Closers, Grammar, Kinds
 from tokenmill.tokenizing.chat.messages import REPLY, Message, Tools
 
 TextRange = tuple[int, int]
+# A reply's start and end, and None if it ends in a stop token. Otherwise the third is the stop
+# token that the template writes elsewhere, or no text if there is none.
+Reply = tuple[int, int, str | None]
 _Closing = tuple[int, str]  # where a reply ends, and with which closer
 
+_NOWHERE: _Closing = -1, ""
 _SPACE = re.compile(r"\s*")
 
 
-class Reply(NamedTuple):
-    start: int
-    end: int
-    # None if it ends in a stop token. Else the one that the template uses elsewhere, or no text.
-    missing_stop: str | None
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Rendering:
     grammar: Grammar
     messages: list[Message]
@@ -41,7 +36,7 @@ class Rendering:
         for index, message in enumerate(self.messages):
             if message["role"] == REPLY:
                 replies[index] = self._reply(index, self._start(index, floor))
-                floor = replies[index].end
+                floor = replies[index][1]
         return replies
 
     def _start(self, index: int, floor: int) -> int:
@@ -89,82 +84,69 @@ class Rendering:
         return None
 
     def _reply(self, index: int, start: int) -> Reply:
-        message, context = self.messages[index], self.places.context
-        following = bisect_right(context, start)
-        if following < len(context):
-            limit = context[following]
+        message, places, grammar = self.messages[index], self.places, self.grammar
+        following = bisect_right(places.context, start)
+        if following < len(places.context):
+            limit = places.context[following]
         else:
-            limit = len(self.text) - len(self.grammar.trailer) * self.text.endswith(
-                self.grammar.trailer
-            )
-        content_end = self.places.ends.get(index)
-        closers = (
-            self._call_closers(index, start, limit)
-            if "tool_calls" in message
-            else self.grammar.closers
-        )
-        options = closers.options(is_final=index == len(self.messages) - 1)
+            limit = len(self.text.removesuffix(grammar.trailer))
+        content_end, is_final = places.ends.get(index), index == len(self.messages) - 1
+        closers = grammar.closers
         if "tool_calls" in message:
-            found = self._closer_of_calls(message, options, start, limit)
+            closers = self._call_closers(index, start, limit)
+            end, closer = self._closer_of_calls(message, closers.options(is_final), start, limit)
         elif content_end is None:
-            found = self._only_closer(options, start, limit)
+            end, closer = self._only_closer(closers.options(is_final), start, limit)
         else:
-            found = self._adjacent_closer(options, content_end)
-        if found is None or not start <= (content_end or start) <= found[0] <= limit:
+            end, closer = self._adjacent_closer(closers.options(is_final), content_end)
+        last_mark = content_end or places.passages.get(index, [start])[-1]
+        if not start <= last_mark <= end <= limit:
             raise ChatError(f"cannot tell where the chat template ends message {index + 1}")
-        end, closer = found
-        if self.grammar.is_stop(closer):
-            return Reply(start, end, None)
-        return Reply(start, end, closers.ending if self.grammar.is_stop(closers.ending) else "")
+        if grammar.is_stop(closer):
+            return start, end, None
+        return start, end, closers.ending if grammar.is_stop(closers.ending) else ""
 
     def _call_closers(self, index: int, start: int, limit: int) -> Closers:
-        with suppress(ChatError):
-            if self._shows_calls(self.messages[index], start, limit):
+        names = [call["function"]["name"] for call in self.messages[index]["tool_calls"]]
+        if all(self.text.count(name, start, limit) >= names.count(name) for name in {*names}):
+            with suppress(ChatError):
                 return self.grammar.call_closers
         raise ChatError(f"the chat template cannot write the tool calls of message {index + 1}")
 
-    def _shows_calls(self, reply: Message, start: int, end: int) -> bool:
-        names = Counter(call["function"]["name"] for call in reply["tool_calls"])
-        return all(self.text.count(name, start, end) >= count for name, count in names.items())
-
     def _closer_of_calls(
         self, reply: Message, closers: list[str], start: int, limit: int
-    ) -> _Closing | None:
+    ) -> _Closing:
         """Text and calls may be turns of their own, so take the last, if it follows a call."""
-        closer = next((each for each in closers if self.text.find(each, start, limit) >= 0), None)
-        if closer is None:
-            return None
-        at = self.text.rfind(closer, start, limit)
-        end, usual = at + len(closer), self.grammar.closers.inner.strip()
-        last_turn = max(self.text.rfind(closer, start, at), start) if closer else start
-        ends_call = reply["tool_calls"][-1]["function"]["name"] in self.text[last_turn:end]
-        is_last = not usual or usual not in self.text[end:limit]
-        return (
-            (end, closer)
-            if ends_call and is_last and self._shows_calls(reply, start, end)
-            else None
-        )
+        usual = self.grammar.closers.inner.strip()
+        for closer in closers:
+            if (at := self.text.rfind(closer, start, limit)) >= 0:
+                end, name = at + len(closer), reply["tool_calls"][-1]["function"]["name"]
+                last_turn = max(self.text.rfind(closer, start, at), start) if closer else start
+                is_last = not usual or usual not in self.text[end:limit]
+                if is_last and name in self.text[last_turn:end]:
+                    return end, closer
+        return _NOWHERE
 
-    def _adjacent_closer(self, closers: list[str], content_end: int) -> _Closing | None:
+    def _adjacent_closer(self, closers: list[str], content_end: int) -> _Closing:
         position = self._past_space(content_end)
         for closer in closers:
             if not closer.strip():
                 # White space ends the reply, and a header may begin with more of it.
                 found = self.text.rfind(closer, content_end, position)
-                return (found + len(closer), closer) if found >= 0 else None
+                return (found + len(closer), closer) if found >= 0 else _NOWHERE
             if self.text.startswith(closer, position):
                 return position + len(closer), closer
-        return None
+        return _NOWHERE
 
-    def _only_closer(self, closers: list[str], start: int, limit: int) -> _Closing | None:
+    def _only_closer(self, closers: list[str], start: int, limit: int) -> _Closing:
         """With two closers before the next message, either might be the reply's."""
         for closer in closers:
             if not closer:
                 return limit, closer
             if count := self.text.count(closer, start, limit):
                 end = self.text.index(closer, start) + len(closer)
-                return (end, closer) if count == 1 else None
-        return None
+                return (end, closer) if count == 1 else _NOWHERE
+        return _NOWHERE
 
     def _past_space(self, position: int) -> int:
         space = _SPACE.match(self.text, position)
