@@ -1,6 +1,8 @@
 """Times in templates and under `where`."""
 
 import io
+import subprocess
+import sys
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
@@ -39,6 +41,17 @@ def test_a_template_writes_nanoseconds(tmp_path, cell, kind, field, expected):
     data = parquet_of(text=["a", "b"], when=pa.array([cell, None], kind))
     found = read(tmp_path, "in.parquet", data, text=f"{{text}} {{{field}}}")
     assert found == [f"a {expected}", "b "]
+
+
+@pytest.mark.slow
+def test_nanoseconds_need_no_pandas(tmp_path):
+    (tmp_path / "pandas.py").write_text("raise ImportError")  # It hides the installed one.
+    code = (
+        "import pyarrow as pa; from tokenmill.cells import to_values; "
+        f"print(*to_values(pa.array([{NANOSECONDS}], pa.timestamp('ns'))))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert done.stdout.decode().strip() == WRITTEN
 
 
 def test_a_function_gets_a_datetime_whether_or_not_it_has_nanoseconds():
