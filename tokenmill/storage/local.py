@@ -190,8 +190,8 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _version(status: os.stat_result) -> str:
-    # The change time catches an edit whose modification time was put back.
-    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+    # The change time also moves with the owner and the mode, so `edits.py` looks after that.
+    return str(status.st_mtime_ns)
 
 
 def _check_unchanged(file: FileInfo, stream: BinaryIO) -> None:
