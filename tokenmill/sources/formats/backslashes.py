@@ -15,9 +15,9 @@ _IN_QUOTES = re.compile(r'(\\["\\])|\\')
 
 
 def seem_left(text: str, lines: Sequence[str], reading: Reading) -> bool:
-    """Whether cells that parsed without an error, from these lines, seem to hold escapes."""
+    """Whether what looks like an escape, in the cells that these lines gave, seems to be one."""
     if _NAMED_BY_SPARK.search(reading.file.name):
-        return '\\"' in text or "\\\\" in text
+        return True
     # A writer that doubles its quotes has no need of escapes.
     is_doubled = any('\\""' in line for line in lines)
     return not is_doubled and 0 < text.count('\\"') == text.count('"')

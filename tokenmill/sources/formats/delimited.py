@@ -67,7 +67,9 @@ def _records(stream: BinaryIO, reading: Reading, usual: str) -> Iterator[Record]
             parser.check_bad_row_for_escapes()
             yield parser.number, row, len(text) + len(cells)
         else:
-            if "\\" in text:
+            if "\\" in text and (
+                '\\"' in text or "\\\\" in text
+            ):  # The first test is the quickest.
                 parser.check_cells_for_escapes(cells, header)
             yield parser.number, row, len(text) + len(cells)
 
