@@ -91,7 +91,7 @@ def _item_texts(batch: Batch, kind: Kind) -> tuple[list[str], list[str]]:
         return whole_texts(batch, kind).to_pylist(), questions
     chats = list(_chats(batch))
     systems = [_spoken([each for each in chat if each["role"] in SYSTEM_ROLES]) for chat in chats]
-    counts, wholes, questions = Counter(filter(None, systems)), [], []
+    counts, wholes, questions = Counter(filter(None, systems)), list[str](), list[str]()
     # Where most items have a system message of their own, those hold the questions or passages.
     are_distinct = len(counts) > max(1, len(chats) / 2)
     for chat, system in zip(chats, systems, strict=True):
