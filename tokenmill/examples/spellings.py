@@ -20,6 +20,7 @@ from tokenmill.cells import TEXT
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.file_formats import format_of_name
 from tokenmill.tokenizing.chat.controls import any_of
+from tokenmill.tokenizing.chat.messages import THINK, THINK_END
 from tokenmill.tokenizing.tokenizer import Tokenizer
 from tokenmill.trail import READ
 
@@ -69,7 +70,7 @@ def check_spellings(
     columns = [batch.rows[name] for name in names if name in batch.rows.schema.names]
     columns = [column for column in columns if column.type in (TEXT, pa.string())]
     weigh = _weigh_messages if is_chat else _weigh_text
-    found = _too_common(batch, columns, _patterns(tokenizer), weigh, _SHARE_OF_DOCUMENTS)
+    found = _too_common(batch, columns, _patterns(tokenizer, is_chat), weigh, _SHARE_OF_DOCUMENTS)
     if not found:
         return
     start = (
@@ -90,10 +91,12 @@ def check_spellings(
 
 
 @lru_cache(maxsize=2)
-def _patterns(tokenizer: Tokenizer) -> list[str]:
+def _patterns(tokenizer: Tokenizer, is_chat: bool) -> list[str]:
     """A search is many times quicker where all that it may find starts with one character."""
     # Single characters and spaces are ordinary text too, and corpora spell rare words as unknown.
     tokens = [t for t in tokenizer.controls if t.strip()[1:] and t.strip("<|[]>").lower() != "unk"]
+    if is_chat:  # A reply gets these as real tokens.
+        tokens = [token for token in tokens if token not in (THINK, THINK_END)]
     tags, others = ([t[is_tag:] for t in tokens if (t[0] == "<") == is_tag] for is_tag in (1, 0))
     own_tags = f"{any_of(tags)}|" if tags else ""
     return [f"<(?:{own_tags}{_END_TOKEN[1:]})", *([any_of(others)] if others else [])]
