@@ -28,6 +28,7 @@ BLANK_LINE = "__blank_line__"  # Dropped rows with this column only stood betwee
 KEPT = "keep."  # starts the name of a column that is stored beside the tokens
 MATCH = "match."  # starts the name of a column that says what a dropped row matches
 QUOTE = f"{MATCH}quote"  # This is text of the dropped row, so it is never stored.
+MEASURED = "measured."  # starts the name of a column that says how a dropped row missed a limit
 BAD_ROW = "bad_row"
 MOST_PROBLEMS = 100  # This many of a batch's bad rows are at hand for messages.
 DEFAULT_DOCUMENT_BYTES = 10 << 20  # With GPT-2's tokenizer, a worker then stays under 500 MB.
@@ -88,7 +89,7 @@ class Drops(NamedTuple):
     """Rows that were dropped for one reason, without their content."""
 
     reason: str
-    rows: pa.RecordBatch  # `ROW`, and where they are known, `RAW_ROW`, `CAUSE` and what they match
+    rows: pa.RecordBatch  # `ROW`, and where they are known, `RAW_ROW`, `CAUSE` and other details
 
 
 class TrailStep(NamedTuple):
@@ -223,9 +224,11 @@ def drop_by_rule(
     codes: NDArray[Any],
     reasons: Sequence[str],
     matches: pa.RecordBatch | None = None,
+    measured: Mapping[str, pa.Array] | None = None,
 ) -> Batch:
     """Drop rows for several reasons at once. The code 0 keeps a row, and n is `reasons[n - 1]`."""
     details = {MATCH + name: matches[name] for name in matches.schema.names} if matches else {}
+    details |= {MEASURED + name: column for name, column in (measured or {}).items()}
     return _without(batch, codes, reasons, details)
 
 

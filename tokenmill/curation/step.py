@@ -1,11 +1,18 @@
 """The base of the steps that a recipe lists under `clean`."""
 
-from typing import Any, ClassVar, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from tokenmill.batch import METADATA, Batch
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenmill.batch import METADATA, Batch, drop_by_rule
 from tokenmill.settings import Location, Settings
 from tokenmill.storage import Options
 from tokenmill.trail import off_default
+
+_DECIMALS = 4  # of a recorded measure
 
 
 class Identified(Protocol):
@@ -20,6 +27,9 @@ class CleaningStep(Settings, frozen=True):
 
     needs_text: ClassVar[bool] = True  # If so, other kinds of example are refused before any work.
     needs_words: ClassVar[bool] = False  # If so, kinds without any text, such as ids, are refused.
+    # If so, `dropped --text` makes the step from `written` and applies it again, to show a row as
+    # later steps saw it. It must then run no code of the user's.
+    edits_text: ClassVar[bool] = False
 
     @property
     def provides(self) -> tuple[str, ...]:
@@ -49,3 +59,44 @@ def with_metadata(batch: Batch, name: str, values: Any) -> Batch:
     """Store a score, if the user has listed its name under `metadata`."""
     is_wanted = METADATA + name in batch.rows.schema.names
     return batch.with_column(METADATA + name, values) if is_wanted else batch
+
+
+class Limit(NamedTuple):
+    """A measure of each row, and the range that it must lie in, which includes both ends.
+
+    An end may differ from row to row. NaN, as a value or as an end, breaks nothing.
+    """
+
+    values: NDArray[Any] | float = np.nan
+    least: NDArray[Any] | float | None = None
+    most: NDArray[Any] | float | None = None
+    fails: NDArray[np.bool_] | bool = False  # These rows break the rule whatever their values.
+
+
+def drop_by_limits(
+    batch: Batch, limits: Mapping[str, Limit], languages: Sequence[str] | None = None
+) -> Batch:
+    """Drop each row for the first limit that it breaks, whose key is the reason.
+
+    The dataset records the row's value, the end that it passed, and its entry in `languages`.
+    """
+    codes = np.zeros(len(batch), np.min_scalar_type(len(limits)))
+    value, least, most = np.full((3, len(batch)), np.nan)
+    for code, limit in enumerate(limits.values(), 1):
+        low, high = (np.nan if end is None else end for end in (limit.least, limit.most))
+        is_low, is_high = limit.values < low, limit.values > high
+        if (is_broken := (is_low | is_high | limit.fails) & (codes == 0)).any():
+            codes[is_broken] = code
+            np.copyto(value, limit.values, where=is_broken)
+            np.copyto(least, low, where=is_broken & is_low)
+            np.copyto(most, high, where=is_broken & is_high)
+    gone = np.flatnonzero(codes)
+    value, least, most = value[gone], least[gone], most[gone]
+    # A value that rounding would bring within its limit keeps all its digits.
+    rounded = value.round(_DECIMALS)
+    value = np.where((rounded >= least) | (rounded <= most), value, rounded)
+    numbers = {"value": value, "least": least, "most": most}
+    measured = {name: pa.array(each, mask=~np.isfinite(each)) for name, each in numbers.items()}
+    if languages is not None:
+        measured["language"] = pa.array([languages[row] for row in gone.tolist()], pa.string())
+    return drop_by_rule(batch, codes, list(limits), measured=measured)

@@ -130,7 +130,8 @@ class _Record:
         details.pop("match.quote", None)  # Earlier releases stored quotes, here and in causes.
         if (cause := details.pop("cause", None)) is not None:
             found["cause"] = without_quotes(str(cause))
-        match = {n.removeprefix("match."): v for n, v in details.items() if v is not None}
+        match, measured = _under("match.", details), _under("measured.", details)
+        found |= {"measured": measured} if measured else {}
         if "source" in match and "dataset" not in match:
             place = (match.pop(name, None) for name in ("source", "file", "row", "raw_row"))
             match = self._place(*place) | match
@@ -157,6 +158,11 @@ class _Record:
             "file": file,
             "row": row,
         }
+
+
+def _under(prefix: str, details: Row) -> Row:
+    known = ((name, value) for name, value in details.items() if value is not None)
+    return {name.removeprefix(prefix): value for name, value in known if name.startswith(prefix)}
 
 
 def _entries(group: Group) -> Iterator[tuple[int, Group, Row]]:

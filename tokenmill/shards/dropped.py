@@ -19,7 +19,7 @@ from tokenmill.shards.ledger import Count
 from tokenmill.storage import Folder
 
 Rows = NDArray[np.integer[Any]]
-Value = str | int | None
+Value = str | int | float | None
 _Run = Annotated[int, msgspec.Meta(ge=-1, lt=2**32)]
 _ROWS_A_RUN = 24  # As bits, this many rows take about as much room as one run.
 _PIECE = 1 << 18
