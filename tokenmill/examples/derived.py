@@ -76,6 +76,12 @@ def splitter_for(splitter: Splitter, tables: Tables, setting: str) -> Splitter:
     if not any(tables):
         return splitter
     check_can_compare(setting, tables)
+    if splitter.split_by in (None, "prompt") and any(s.has_split_chats for s in _taken(tables)):
+        raise UsageError(
+            f"{setting} would part the examples that the chat template has made of one chat, "
+            "since their ids start with different prompts. Set split_into on the dataset that "
+            "reads the chats, or set split_by to a column of the metadata."
+        )
     earlier = max(source.splits for source in _taken(tables))
     return replace(splitter, seed=int(hashed(splitter.seed, earlier)[0])) if earlier else splitter
 

@@ -15,7 +15,13 @@ from tokenmill.shards.inputs import OTHER_SPLIT, SourceRecord, read_inputs
 from tokenmill.shards.raw import RawFile, RawFiles, RawSource
 
 _CUTS = {"split_documents", "truncated_examples"}  # as the ledger counts them
-_NO_EDITS = {"damaged_files", "replaced_characters", "shared_boundary_tokens", *_CUTS}
+_NO_EDITS = {
+    "damaged_files",
+    "replaced_characters",
+    "shared_boundary_tokens",
+    "split_chats",
+    *_CUTS,
+}
 
 
 class Stretch(NamedTuple):
@@ -93,5 +99,6 @@ def _after(source: RawSource, record: SourceRecord, last_split: int) -> RawSourc
         budgets=source.budgets + ("over_budget" in dropped),
         splits=last_split + 1 if OTHER_SPLIT in dropped else source.splits,
         is_cut=source.is_cut or not _CUTS.isdisjoint(changes),
+        has_split_chats=source.has_split_chats or "split_chats" in changes,
         is_edited=source.is_edited or has_function or not _NO_EDITS.issuperset(changes),
     )
