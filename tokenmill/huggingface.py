@@ -21,11 +21,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from tokenmill.dataset import Dataset
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.adapters.arguments import settle_batch_size, settle_seed
+from tokenmill.reader.adapters.blanks import counting_real_samples
 from tokenmill.reader.adapters.feeds import EvaluationFeed, Feed, Prepare, TrainingFeed
 from tokenmill.reader.adapters.model_inputs import check_loader, model_inputs, shares_rows
 from tokenmill.reader.adapters.packs import check_attention, check_layers
 from tokenmill.reader.adapters.preferences import as_trl_collates, check_kind, compares_pairs
-from tokenmill.reader.adapters.trl import counting_real_pairs, stand_in_dataset
 from tokenmill.reader.adapters.vocabulary import check_ids, check_tokenizer, embedded_ids
 from tokenmill.reader.loader import TokenLoader
 from tokenmill.reader.tensors import TorchBatch
@@ -55,7 +55,7 @@ class TokenLoaderMixin(Trainer):
         self._is_trl = hasattr(super(), "_prepare_dataset")
         self._stand_in = None
         if isinstance(loader, TokenLoader) and self._is_trl:
-            kwargs["train_dataset"] = self._stand_in = stand_in_dataset(loader)
+            kwargs["train_dataset"] = self._stand_in = _stand_in_dataset(loader)
         super().__init__(*args, **kwargs)
         if self._stand_in is not None:
             self.train_dataset = loader
@@ -162,7 +162,7 @@ class TokenLoaderMixin(Trainer):
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_attention(self._progress.feed, model)
-        with counting_real_pairs(self, inputs, "train"):
+        with counting_real_samples(self, inputs, "train"):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -224,7 +224,7 @@ class TokenLoaderMixin(Trainer):
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_attention(self._evaluation, model)
-        with counting_real_pairs(self, inputs, "eval"):
+        with counting_real_samples(self, inputs, "eval"):
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and loss is not None:
             self._evaluation.add_loss(loss)
@@ -331,3 +331,18 @@ def _refuse_lookalike(name: str, data: object) -> None:
             f"{name} is a {type(data).__name__}. Give the loader itself, as in "
             "TokenLoader(path, batch_size=8)."
         )
+
+
+def _stand_in_dataset(loader: TokenLoader) -> Any:
+    """TRL's trainers insist on a `datasets.Dataset` while they are made, and read its first row.
+
+    Only if that is a conversation do they let the template's end of turn stop generation.
+    """
+    import datasets
+
+    row: dict[str, Any] = {"input_ids": [0], "labels": [0]}
+    contents = (source.shards.content for source in loader._stream.sources)
+    # Examples that have no record of their framing may be chats, and so count as such.
+    if any(c.framing.chat_template if c.framing else c.stored.has_mask for c in contents):
+        row["messages"] = [{"role": "user", "content": ""}]
+    return datasets.Dataset.from_list([row])

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 
 import pytest
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.reader.support import epoch_after_epoch, firsts, numbered
 from tests.reader.test_workers import epochs_of, with_workers
@@ -105,3 +106,27 @@ def test_a_state_from_before_the_workers_began_stands(make):
     batches = with_workers(loader, 1)
     assert loader.state_dict()["step"] == 25
     assert firsts(batches) == firsts(epoch_after_epoch(make()), 40)[25:]
+
+
+class Wrapped(IterableDataset):
+    def __init__(self, open_batches):
+        self.open_batches = open_batches
+
+    def __iter__(self):
+        yield from self.open_batches()
+
+
+def test_a_dataset_of_the_users_own_is_refused_unless_it_wraps_ours(make):
+    def batches(open_batches, workers):
+        return DataLoader(Wrapped(open_batches), batch_size=None, num_workers=workers)
+
+    loader = make()
+    refused(batches(lambda: loader, 1), "as_dataset")
+    refused(batches(make, 2), "as_dataset")
+    dataset = loader.as_dataset()
+    assert epochs(batches(lambda: dataset, 2), 2) == epochs(make(), 2)
+
+
+def test_a_dataset_is_not_made_within_a_worker(make):
+    loader = make()
+    refused(DataLoader(Wrapped(loader.as_dataset), batch_size=None, num_workers=1), "outside")

@@ -131,3 +131,13 @@ def test_other_examples_get_no_end_of_turn_and_no_assistant_only_loss(tmp_path):
     assert sft(tmp_path, TokenSFTTrainer, texts).model.generation_config.eos_token_id == 0
     with pytest.raises(ValueError, match="not conversational"):
         sft(tmp_path, TokenSFTTrainer, texts, assistant_only_loss=True)
+
+
+def test_a_decoder_starts_with_the_id_that_its_model_generates_from(tmp_path):
+    data = built(tmp_path, [{"q": "a b"}], {"encoder_text": "{q}", "decoder_text": "{q}"})
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=512, decoder_start_token_id=7, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    batch = next(iter(make(tmp_path, TokenLoader(data), model=model).get_train_dataloader()))
+    expected = model.prepare_decoder_input_ids_from_labels(batch["labels"])
+    assert batch["decoder_input_ids"].tolist() == expected.tolist()

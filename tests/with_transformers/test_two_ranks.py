@@ -126,6 +126,10 @@ def test_a_rank_without_a_sample_does_not_spoil_a_loss_that_is_its_own_mean(fold
     assert by_rank(folder, "finite") == [[True, True]] * 2
 
 
+def test_a_rank_without_a_sample_adds_nothing_to_a_loss_of_the_users_own(folder):
+    assert by_rank(folder, "padding is trained") == [False, False]
+
+
 def test_predictions_come_in_stored_order_without_filler(folder):
     expected = [ids[len(ids) // 2 :] for ids, _ in EXAMPLES]
     for rows in by_rank(folder, "labels"):

@@ -84,6 +84,20 @@ def one_pair(folder, kind):
     return {"log": trainer.state.log_history[0], "weights": weights}
 
 
+class SquaredLogits(TokenTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return model(**inputs).logits.square().mean()
+
+
+def padding_is_trained(folder):
+    """A loss of the user's own need not heed the labels, so only a blank could train the id 0."""
+    loader = TokenLoader(folder / "unpacked", batch_size=1, epoch_samples=3)
+    trainer = make(folder / "unused", loader, SquaredLogits, optim="sgd")
+    trainer.train()
+    before, after = (model.model.embed_tokens.weight[0] for model in (tiny(), trainer.model))
+    return not torch.equal(before, after)
+
+
 def stays_finite(folder, **settings):
     loader = TokenLoader(folder / "unpacked", batch_size=2)
     trainer = make(folder / "unused", loader, average_tokens_across_devices=False, **settings)
@@ -143,6 +157,7 @@ def run_rank(rank, folder):
     results |= {"labels": predicted_labels(folder), "shardings": second_shardings(folder)}
     results |= {kind: preferences(folder, kind) for kind in COMPARING}
     results |= {f"one_pair {kind}": one_pair(folder, kind) for kind in COMPARING}
+    results["padding is trained"] = padding_is_trained(folder)
     results["finite"] = [stays_finite(folder), stays_finite(folder, label_smoothing_factor=0.1)]
     (folder / f"rank-{rank}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()

@@ -35,6 +35,18 @@ def check_consumer(stream: Stream, rank: Rank) -> None:
         )
 
 
+def check_worker(is_copy: bool, takes_a_share: bool) -> None:
+    """A dataset of the user's own may loop over a loader within a DataLoader's worker."""
+    from torch.utils.data import get_worker_info
+
+    worker = get_worker_info()
+    if worker and (is_copy or (worker.num_workers > 1 and not takes_a_share)):
+        raise UsageError(
+            "Each worker of a DataLoader would read the same batches from this loader, in every "
+            "epoch. Loop over loader.as_dataset() in its place, and make that outside the workers."
+        )
+
+
 def check_lightning_can_resume(loader: object, is_untouched: bool) -> None:
     """Lightning restores a loader that is not in our data module, except in these two cases."""
     trainer = calling_lightning_trainer()

@@ -1,6 +1,7 @@
 """The torch loader."""
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,12 @@ from tokenmill.reader.batching import BatchOptions, samples_a_token, samples_a_t
 from tokenmill.reader.cache import DEFAULT_CACHE_BYTES, cache_in
 from tokenmill.reader.callers import calling_lightning_trainer
 from tokenmill.reader.checks import Default, seconds, whole
-from tokenmill.reader.consumers import NOT_INDEXED, check_consumer, check_lightning_can_resume
+from tokenmill.reader.consumers import (
+    NOT_INDEXED,
+    check_consumer,
+    check_lightning_can_resume,
+    check_worker,
+)
 from tokenmill.reader.mixture import LAST_POSITION
 from tokenmill.reader.outage import DEFAULT_OUTAGE_SECONDS, patiently
 from tokenmill.reader.ranks import (
@@ -147,6 +153,7 @@ class TokenLoader:
         self._given_rank = explicit_rank(rank, world_size)
         self._framework_rank: Rank | None = None
         self._inherited_rank: Rank | None = None
+        self._made_in_process = os.getpid()
         self._worker_log: WorkerLog | None = None
         self._pin_memory = pin_memory
         self._device = device
@@ -158,6 +165,7 @@ class TokenLoader:
         """Yield the rest of this epoch. A seek or a loaded state takes effect at the next batch."""
         stream, rank = self._current_stream(), self._rank()
         check_consumer(stream, rank)
+        check_worker(self._made_in_process != os.getpid(), self._given_rank is not None)
         check_lightning_can_resume(self, is_untouched=not (stream.step or self._is_placed))
         if stream.settings.evaluate and not self._is_placed:
             stream.position = stream.step = 0
@@ -267,7 +275,9 @@ class TokenLoader:
         from tokenmill.reader.torch_dataset import BatchDataset
         from tokenmill.reader.worker_log import WorkerLog
 
-        self._worker_log = self._worker_log or WorkerLog()
+        if self._worker_log is None:
+            check_worker(self._made_in_process != os.getpid(), takes_a_share=True)
+            self._worker_log = WorkerLog()
         return BatchDataset(self, self._worker_log)
 
     def _note_placement(self) -> None:

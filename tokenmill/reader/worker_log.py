@@ -29,16 +29,14 @@ class WorkerLog:
     def __init__(self) -> None:
         self._placement = 1  # This counts the times that the loader was told where it is.
         self._owner: int | None = None
-        self._rows: torch.Tensor | None = None
+        self._rows = torch.zeros(_MOST_WORKERS + 1, 3, dtype=torch.int64)
         _LOGS.add(self)
 
     def share(self) -> None:
         """Each process that starts workers needs rows of its own, since it may be another rank."""
         if get_worker_info() is None and self._owner != os.getpid():
-            self._rows = torch.zeros(_MOST_WORKERS + 1, 3, dtype=torch.int64)
-            self._owner = os.getpid()
-        if self._rows is not None:
-            self._rows.share_memory_()  # type: ignore[no-untyped-call]
+            self._rows, self._owner = torch.zeros_like(self._rows), os.getpid()
+        self._rows.share_memory_()  # type: ignore[no-untyped-call]
 
     def note_placement(self, position: int) -> None:
         if get_worker_info() is None:
@@ -79,7 +77,6 @@ class WorkerLog:
         self._row(worker.id)[:] = self._placement, worker.num_workers, next_step
 
     def _row(self, number: int) -> Any:
-        assert self._rows is not None
         return self._rows.numpy()[number]
 
     def __getstate__(self) -> dict[str, Any]:

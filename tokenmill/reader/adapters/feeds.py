@@ -18,10 +18,11 @@ from tokenmill.reader.tensors import TorchBatch, delivered
 Prepare = Callable[[TorchBatch], TorchBatch]
 
 
-class PairBatch(TorchBatch):
-    """A batch of preferences, which knows how many real pairs all ranks have in its step."""
+class StepBatch(TorchBatch):
+    """One rank's batch, which knows how many real samples all ranks have in its step."""
 
-    pairs = 0
+    samples = 0
+    holds_pairs = False
 
 
 class Feed:
@@ -49,19 +50,16 @@ class Feed:
         even = samples - samples % self.rank.world_size if self.is_preference else samples
         return [part for part in (range(even), range(even, samples)) if part]
 
-    def steps(self, start: int, end: int) -> Iterator[tuple[int, TorchBatch]]:
-        """Each batch, with the number of samples that all ranks together have in that step."""
+    def steps(self, start: int, end: int) -> Iterator[StepBatch]:
         loader, starts = self.loader, range(start, end, self.step_size)
         stored = self.stream.batches(self.rank, starts)
         for at, batch in zip(
             starts, delivered(stored, loader._pin_memory, loader._device), strict=True
         ):
             for part in self._parts(min(self.step_size, end - at)):
-                inputs = self._prepare(self._own_rows(batch, part))
-                if self.is_preference:
-                    inputs = PairBatch(inputs)
-                    inputs.pairs = len(part)
-                yield len(part), inputs
+                inputs = StepBatch(self._prepare(self._own_rows(batch, part)))
+                inputs.samples, inputs.holds_pairs = len(part), self.is_preference
+                yield inputs
 
     def _own_rows(self, batch: TorchBatch, part: range) -> TorchBatch:
         rank, ranks = self.rank
@@ -105,9 +103,9 @@ class TrainingFeed(Feed):
     def __iter__(self) -> Iterator[TorchBatch]:
         stream = self.stream
         while self.samples_left:
-            for samples, batch in self.steps(stream.position, self.end):
+            for batch in self.steps(stream.position, self.end):
                 self._state_before_update = self.state_dict()
-                stream.position = position = stream.position + samples
+                stream.position = position = stream.position + batch.samples
                 stream.step += 1
                 yield batch
                 if stream.position != position:  # A callback has moved the loader.
@@ -142,8 +140,8 @@ class EvaluationFeed(Feed):
 
     def __iter__(self) -> Iterator[TorchBatch]:
         first_target = int(self.stream.batching.rows.content.stored.is_causal)
-        for step, (samples, batch) in enumerate(self.steps(0, self.samples), 1):
-            self._samples_in_step, self.end_of_dataloader = samples, step == len(self)
+        for step, batch in enumerate(self.steps(0, self.samples), 1):
+            self._samples_in_step, self.end_of_dataloader = batch.samples, step == len(self)
             if self.is_preference:
                 self._targets_in_batch = self.own_samples
             elif isinstance(labels := batch.get("labels"), torch.Tensor) and labels.ndim == 2:

@@ -41,6 +41,9 @@ def model_inputs(
     if wanted is not None:
         dropped |= {"source_ids", *batching.columns} - set(wanted)
     inputs = {name: value for name, value in batch.items() if name not in dropped}
+    start_id = getattr(getattr(model, "config", None), "decoder_start_token_id", None)
+    if "decoder_input_ids" in inputs and isinstance(start_id, int):
+        inputs["decoder_input_ids"][:, 0] = start_id  # The tokenizer's folder may have had none.
     if batching.rows.position_ids:
         return kept_apart(inputs, takes_boundaries(model))
     return inputs
