@@ -83,6 +83,21 @@ def test_the_examples_of_a_chat_share_a_split(tmp_path):
     assert sorted(first + second) == sorted([*range(1, 31)] * 2)
 
 
+def test_a_derived_dataset_does_not_part_them(tmp_path):
+    rows = [{"messages": thinking(n), "id": n} for n in range(30)]
+    shown(tmp_path, rows, SOURCE, FORGETFUL, metadata=["id"])
+    source = {"from": str(tmp_path / "out")}
+    halves = {"tokenizer": tmp_path / "t", "split_into": {"a": 0.5, "b": 0.5}}
+    with pytest.raises(
+        TokenmillError, match=r"would part the examples .* set split_by to a column"
+    ):
+        build(tmp_path / "both", source, **halves)
+    build(tmp_path / "both", source, **halves, split_by="id")
+    sides = [open_dataset(tmp_path / "both" / name) for name in "ab"]
+    first, second = ({side.origin(n)["row"] for n in range(len(side))} for side in sides)
+    assert first ^ second == set(range(1, 31))
+
+
 @pytest.mark.parametrize(
     ("jinja", "last", "lost"),
     [
@@ -195,3 +210,14 @@ def test_special_tags_of_reasoning_are_real_in_replies_alone(tmp_path):
     ids, mask = model.encode(chats.TURNS, turns("<think>?", "<think>x</think>b"))
     tags = {model.library.token_id(tag) for tag in ("<think>", "</think>")}
     assert [on for id_, on in zip(ids, mask, strict=True) if id_ in tags] == [True, True]
+
+
+def test_such_replies_are_not_taken_for_rendered_text(tmp_path):
+    vocabularies.save(
+        tmp_path, vocabularies.small_gpt2(), chats.SPECIAL + chats.PLAIN, chat_template=chats.TURNS
+    )
+    path = write_jsonl(tmp_path / "in.jsonl", [{"messages": thinking(n)} for n in range(20)])
+    assert (
+        len(open_dataset(build(tmp_path / "out", {"path": path, **SOURCE}, tokenizer=tmp_path)))
+        == 20
+    )

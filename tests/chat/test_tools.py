@@ -111,6 +111,18 @@ def test_the_nulls_that_arrow_adds_are_dropped_even_after_an_export(tmp_path, na
     assert shown(tmp_path, path if name == "parquet" else table.to_pylist(), source) == expected
 
 
+def unchanged(row):
+    return row
+
+
+def test_they_are_dropped_after_a_function_that_passes_them_on(tmp_path):
+    rows = [{"prompt": [user("a")], "chosen": [calling({key: 1})], "no": "no"} for key in "qr"]
+    source = {"messages": "prompt", "chosen": "chosen", "rejected": "no", "map": unchanged}
+    expected = shown(tmp_path, rows, source, WITH_CALLS)
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "in.parquet")
+    assert shown(tmp_path, path, source) == expected
+
+
 KEYS = "{% for t in tools or [] %}{% for k in t.function %}<{{ k }}>{% endfor %}{% endfor %}"
 ARGUMENTS = (
     "{% for c in m.tool_calls %}{{ c.function.name }}{% for k, v in c.function.arguments.items() %}"

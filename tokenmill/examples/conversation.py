@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -150,7 +151,9 @@ def padding_remover(field: Field, batch: Batch) -> Callable[[Any], Any]:
     """Arrow gives every struct the keys of all the others, and those must not reach a template."""
     schema = batch.rows.schema
     is_json = any(schema.field(name).type == JSON for name in field.columns if name in schema.names)
-    return without_padding if is_json else without_nulls
+    # A function's results are held as JSON, even if it passes Arrow's structs on.
+    is_from_arrow = batch.origin.spans[0].name.endswith((".parquet", ".arrow"))
+    return partial(without_padding, is_from_arrow=is_from_arrow) if is_json else without_nulls
 
 
 def _column_messages(field: Field, batch: Batch, causes: dict[int, str]) -> list[Any]:

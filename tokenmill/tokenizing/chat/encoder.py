@@ -1,6 +1,6 @@
 """One template and one tokenizer, ready to encode conversations."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -52,10 +52,11 @@ class ChatEncoder:
         self.controls = self._tokens.controls
         self._forbidden = _without(self.controls, allowed)
         # Some tokenizers flag the tags of reasoning as special, but a reply is made to hold them.
-        self._in_replies = _without(self._forbidden, {THINK, THINK_END})
+        self._in_replies = _without(self._forbidden, frozenset({THINK, THINK_END}))
         self._locator = Locator(self._renderer, self._in_replies)
         self._eos = eos
-        self._eos_token = eos if isinstance(eos, str) else variables.get("eos_token")
+        named = variables.get("eos_token")
+        self._eos_token = eos if isinstance(eos, str) else named if str(named) in ids else None
         self._left_out = tokenizer.left_out
         self._without_ids = Controls(tokenizer.left_out)
 
@@ -168,7 +169,8 @@ class ChatEncoder:
             )
 
 
-def _without(controls: Controls, tokens: Set[str]) -> Controls:
+@lru_cache(maxsize=8)
+def _without(controls: Controls, tokens: frozenset[str]) -> Controls:
     return controls if controls.names.isdisjoint(tokens) else Controls(controls.names - tokens)
 
 

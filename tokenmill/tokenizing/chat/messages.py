@@ -270,16 +270,18 @@ def _parsed(text: str, subject: str) -> Any:
         raise ChatError(f"{subject} is not valid JSON ({error})") from None
 
 
-def without_padding(cell: Any) -> Any:
-    """Drop the nulls of messages or tools that were read as JSON, unless they mean something.
+def without_padding(cell: Any, is_from_arrow: bool) -> Any:
+    """Drop the nulls of messages or tools that are held as JSON, unless they mean something.
 
-    JSON that was exported from Arrow is padded all the same. It shows in the null calls of a
-    question, or in other nulls than a tool's defaults.
+    JSON that was made of Arrow's structs is padded all the same. That shows in the null calls of a
+    question, or in other nulls than a tool's defaults. Replies alone do not show it, so they go by
+    `is_from_arrow`.
     """
     entries = cell if isinstance(cell, list) else [cell]
     if not all(isinstance(entry, dict) and role_of(entry) for entry in entries):
         return cell if without_nulls(cell, "default") == cell else without_nulls(cell)
-    if any(entry.get("tool_calls", ()) is None and not is_reply(entry) for entry in entries):
+    signs = [entry.get("tool_calls", ()) is None for entry in entries if not is_reply(entry)]
+    if any(signs) if signs else is_from_arrow:
         return without_nulls(cell)
     kept = [without_nulls(entry, "arguments") | _result_of(entry) for entry in entries]
     return kept if isinstance(cell, list) else kept[0]

@@ -24,7 +24,7 @@ Render = Callable[[list[Message], Tools, bool], str]
 _Form = Callable[[Message], Message]
 
 _OPEN_THOUGHT = re.compile(rf"{THINK}\s*\Z")
-_THOUGHT = re.compile(rf"\s*{THINK}\s*(.*?)\s*{THINK_END}\s*", re.DOTALL)
+_THOUGHT = re.compile(rf"\s*{THINK}(.*){THINK_END}\s*", re.DOTALL)
 
 
 class _CallForm(NamedTuple):
@@ -132,7 +132,8 @@ class Renderer:
         thought = _THOUGHT.fullmatch(content) if isinstance(content, str) else None
         if not thought or has_reasoning(call) or self._shows_text_beside_calls:
             return call
-        return call | {"content": "", "reasoning_content": thought[1], "thinking": thought[1]}
+        reasoning = thought[1].strip()
+        return call | {"content": "", "reasoning_content": reasoning, "thinking": reasoning}
 
     @cached_property
     def _shows_text_beside_calls(self) -> bool:
