@@ -68,7 +68,7 @@ def test_each_slot_has_a_process_and_stopping_the_command_cancels_the_job(
 def test_every_stage_of_dedup_and_shuffle_gives_the_local_bytes_despite_a_dead_worker(
     flink, s3, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("PYTHONPATH", str(flink.hook))
+    monkeypatch.setenv("PYTHONPATH", str(flink.hook), prepend=":")
     datasets = recipe_keys(tmp_path / "in", 1000, length=8, chunk_tokens=1000)
     text = json.dumps({"datasets": datasets, "storage": s3.options})
     (recipe := tmp_path / "recipe.yaml").write_text(

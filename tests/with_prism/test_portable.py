@@ -26,7 +26,7 @@ def test_the_manuals_command_gives_the_local_runners_bytes(endpoint, tmp_path, m
 
 
 def test_every_round_of_dedup_and_the_shuffle_runs_and_resumes(endpoint, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", write_hook(tmp_path / "hook"))
+    monkeypatch.setenv("PYTHONPATH", write_hook(tmp_path / "hook"), prepend=":")
     keys = {"datasets": recipe_keys(tmp_path, 2000, length=8, chunk_tokens=1000)}
     (recipe := tmp_path / "recipe.json").write_text(json.dumps(keys))
     assert cli("run", recipe, "--output", tmp_path / "local").returncode == 0

@@ -108,7 +108,7 @@ class WebPlace(HttpPlace):
         if (file := self._stated(path)) is None or file.version:
             return file
         with self.open(file) as stream:
-            content = hashlib.file_digest(stream, "sha256")  # type: ignore[arg-type]
+            content = hashlib.file_digest(stream, "sha256")  # type: ignore[call-overload]
         return file._replace(version=content.hexdigest())
 
     def may_have_changed(self, file: FileInfo) -> bool:

@@ -27,7 +27,7 @@ from tokenmill.runners.internals import flink_job_server_jar
 from tokenmill.storage.temporary import TemporaryFolder
 
 _MAIN = "org.apache.beam.runners.flink.FlinkPipelineRunner"
-_JOB_FAILED = re.compile(r'^Exception in thread "main" \S+ Job \S+ failed\..*', re.M | re.S)
+_JOB_FAILED = re.compile(r"java\.lang\.RuntimeException: Job \S+ failed\..*", re.S)
 _JOB_SUCCEEDED = re.compile(r"FlinkPipelineRunner - Job \S+ finished successfully\.$", re.M)
 _LINES_KEPT = 5000
 _SECONDS_TO_PRINT = 1
@@ -95,7 +95,7 @@ def _run(command: list[str]) -> tuple[str, int]:
             for line in java.stdout or ():
                 lines.append(line)
                 # The idle threads of a Flink inside Java would keep it alive for another minute.
-                if _JOB_FAILED.match(line) or _JOB_SUCCEEDED.search(line):
+                if _JOB_FAILED.search(line) or _JOB_SUCCEEDED.search(line):
                     threading.Timer(_SECONDS_TO_PRINT, java.kill).start()
             java.wait()
         finally:
