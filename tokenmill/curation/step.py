@@ -36,6 +36,11 @@ class CleaningStep(Settings, frozen=True):
         """List the names under which it can store scores in a document's metadata."""
         return ()
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """List the source's columns that it needs beside the example. A recipe passes them on."""
+        return ()
+
     def loaded(self, folder: Location, storage: Options = None) -> Identified:
         """Fetch whatever the settings name, before any work. Relative paths start at `folder`."""
         return self

@@ -31,6 +31,9 @@ _RULES = {
     "gopher_repetition": "empty duplicate_paragraphs duplicate_paragraph_characters "
     "duplicate_lines duplicate_line_characters top_2gram top_3gram top_4gram "
     + " ".join(f"repeated_{size}grams" for size in range(5, 11)),
+    "url_filter": "no_url domain url word soft_words substring",
+    "fix_text": "empty",
+    "dclm_lines": "empty removed_words",
     "c4": "lorem_ipsum curly_bracket too_few_sentences empty",
     "fineweb": "empty too_few_punctuated_lines short_lines duplicate_line_characters newlines",
 }
