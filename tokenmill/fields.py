@@ -10,6 +10,7 @@ import pyarrow as pa
 from tokenmill.batch import ROW, Batch, no_such_column, opening_spans
 from tokenmill.cells import TEXT, to_column, to_json
 
+FOR_STEPS = "__for_steps__."  # starts the name of a column that only cleaning steps see
 USUAL_JOIN = ", "  # stands between the items of a list
 _STEP = re.compile(r"\[(-?\d{1,9})\]|\[([^\]]*)\]|([^.\[]+)")
 _ABSENT = object()  # a key that is not there

@@ -41,7 +41,7 @@ from tokenmill.examples.special import CHAT_DATA, PIECES, RECIPE_TEXTS, SETTING,
 from tokenmill.examples.spellings import check_separators
 from tokenmill.examples.structures import Structures
 from tokenmill.examples.template import Template
-from tokenmill.fields import USUAL_JOIN, Field, respellings
+from tokenmill.fields import FOR_STEPS, USUAL_JOIN, Field, respellings
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
@@ -78,6 +78,7 @@ class Formatter:
     written: tuple[tuple[str, Any], ...] = ()  # its keys as a recipe gives them
     side_columns: tuple[str, ...] = ()  # those that it looks for, though no key names them
     group: Field | None = None  # the column that `split_by` names
+    for_steps: tuple[Field, ...] = ()  # columns that cleaning steps read, and that are not stored
 
     @classmethod
     def create(
@@ -188,7 +189,8 @@ class Formatter:
 
     @property
     def _all_fields(self) -> list[Field]:
-        return [*self._example_fields, *self.keep, *self.metadata, *filter(None, [self.group])]
+        passed_on = [*self.keep, *self.metadata, *self.for_steps, *filter(None, [self.group])]
+        return [*self._example_fields, *passed_on]
 
     @property
     def _example_fields(self) -> list[Field]:
@@ -229,6 +231,7 @@ class Formatter:
         columns |= example
         texts = [column for column in columns.values() if column.type == TEXT]
         columns |= {METADATA + own.name: _metadata(batch, own, causes) for own in self.metadata}
+        columns |= {FOR_STEPS + own.name: _metadata(batch, own, causes) for own in self.for_steps}
         columns |= self._for_special_tokens(batch, beside)
         if self.group:
             self.group.check_present(batch)
