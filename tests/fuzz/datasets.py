@@ -1,6 +1,7 @@
 """Damage a dataset, seal it again as a faulty writer would, and give it to every consumer."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -78,6 +79,8 @@ def windows(folder):
 def exported(folder):
     shards = Shards(open_folder(folder))
     is_packed = shards.index.content and shards.index.content.pack_length
+    # NeMo's metadata would also describe what an earlier case left there.
+    shutil.rmtree(folder.parent / "export", ignore_errors=True)
     return [
         path.read_bytes()
         for format_ in (["nemo-npy", "nemo-parquet"] if is_packed else ["megatron"])

@@ -210,3 +210,13 @@ def test_a_crawl_beside_other_data_asks_which(tmp_path):
         build(tmp_path / "out", tmp_path / "in")
     source = {"path": tmp_path / "in", "format": "jsonl"}
     assert texts_of(tmp_path / "out", source) == ["made from it"]
+
+
+def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
+    for name in ("a.jsonl", "a.jsonl.zst", "b.jsonl"):
+        write_jsonl(tmp_path / name, [{"text": name[0]}])
+    with pytest.raises(TokenmillError, match=r"a\.jsonl'? both compressed and not") as error:
+        find_files([str(tmp_path)])
+    once, both = offered(error)
+    assert found_in(tmp_path, once) == ["a.jsonl.zst", "b.jsonl"]
+    assert found_in(tmp_path, both) == ["a.jsonl", "a.jsonl.zst", "b.jsonl"]

@@ -17,6 +17,7 @@ from tokenmill.examples.kinds.kind import Kind
 from tokenmill.examples.lengths import SPLIT_NEEDS_TEXT, Limits
 from tokenmill.examples.packing import Packer
 from tokenmill.examples.splits import Splitter, split_column
+from tokenmill.fields import Field
 from tokenmill.inspection.source_text import pins_of
 from tokenmill.pipelines import identity
 from tokenmill.pipelines.comparisons import with_comparisons
@@ -64,6 +65,7 @@ def plan_jobs(
 
     With `as_built`, a finished dataset is planned without the files that it has gained since.
     """
+    root.place.check_writable(root.path)
     location, tokenizer = os.fspath(recipe.tokenizer or ""), None
     if location:
         beside = located(recipe.folder, location)
@@ -214,7 +216,9 @@ def _sink(
     overwrite: bool,
     seed: int,
 ) -> ChunkSink:
-    inputs = [Input([own.record(n) for n, own in sources.items()], settings.max_bad_rows)]
+    records = [source.record(number) for number, source in sources.items()]
+    required = [field.name for field in map(Field.parse, settings.metadata) if not field.optional]
+    inputs = [Input(records, settings.max_bad_rows, required)]
     if settings.store != "tokens":
         return TextSink(workspace, settings.chunk_tokens, overwrite, None, inputs, settings.store)
     shuffle_seed = seed if settings.shuffle else None

@@ -32,6 +32,7 @@ class Waves:
         as_built: bool = False,
         is_part: bool = False,
     ) -> None:
+        root.place.check_writable(root.path)
         self.recipe, self.root, self._scratch = recipe, root, scratch
         self._as_built, self._is_part = as_built, is_part
         named = {_dataset_of(recipe, name) for name in only} or set(recipe.datasets)

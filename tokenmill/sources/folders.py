@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from tokenmill.errors import UsageError
 from tokenmill.shards.layout import DATASET_FILE
 from tokenmill.sources.file_formats import (
+    COMPRESSED_NAME,
     IMPORT_FORMATS,
     FormatName,
     format_of_name,
@@ -85,6 +86,7 @@ def data_files(
             f"rest. To read them too, write {path_line(folder, names + unread, present)}{stated}. "
             f"To leave them out, write {path_line(folder, names, present)}."
         )
+    _check_no_unpacked_copies(folder, names, present)
     if others:
         _LOG.warning("Not reading these files in %s: %s.", folder, listing(others))
     return data
@@ -99,6 +101,17 @@ def several_splits(
         f"them out, write {path_line(folder, set(names).difference(held_out), present)}. To read "
         f"every split, write {path_line(folder, names, present)}."
     )
+
+
+def _check_no_unpacked_copies(folder: str, names: Sequence[str], present: Collection[str]) -> None:
+    """Refuse `a.jsonl` beside `a.jsonl.gz`, which would give each row twice."""
+    unpacked = {COMPRESSED_NAME.sub("", name) for name in names if COMPRESSED_NAME.search(name)}
+    if copies := sorted(unpacked.intersection(names)):
+        raise UsageError(
+            f"{folder} holds {listing(copies)} both compressed and not. To read each once, write "
+            f"{path_line(folder, set(names) - unpacked, present)}. To read both, write "
+            f"{path_line(folder, names, present)}."
+        )
 
 
 def _name_in(folder: str, info: FileInfo) -> str:

@@ -55,7 +55,16 @@ def check_complete(receipts: Sequence[ChunkReceipt], inputs: Sequence[Input]) ->
         for _, group in groupby(arrived, lambda receipt: receipt.key[0]):
             _check_losses([r for r in group if r.key[1] == 0], ledger, each.max_bad_rows)
     _check_documents(receipts)
-    column_types(receipts)
+    _check_metadata(column_types(receipts), [name for each in inputs for name in each.metadata])
+
+
+def _check_metadata(types: dict[str, ColumnType], required: Sequence[str]) -> None:
+    for name in required:
+        if METADATA + name not in types or types[METADATA + name].leaf == "none":
+            raise TokenmillError(
+                f"No source or step gives a value for the metadata {name!r}. Check its spelling, "
+                f"or write {name}? if it may be empty throughout."
+            )
 
 
 def _check_losses(receipts: Sequence[ChunkReceipt], dataset: Ledger, max_bad_rows: int) -> None:
@@ -151,7 +160,7 @@ def _metadata_names(receipts: Iterable[ChunkReceipt]) -> list[str]:
 
 
 def _lacking(receipts: Sequence[ChunkReceipt]) -> list[str]:
-    """Point out the metadata that a whole source lacks, since its name may be misspelled."""
+    """Point out the metadata that a whole source lacks."""
     names, notices = _metadata_names(receipts), []
     for source, group in groupby(receipts, lambda receipt: receipt.key[0]):
         types = column_types(own := list(group)) if names else {}

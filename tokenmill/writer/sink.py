@@ -15,6 +15,7 @@ class Input(NamedTuple):
 
     records: Sequence[SourceRecord]  # Their counts are filled in at the commit.
     max_bad_rows: int
+    metadata: Sequence[str] = ()  # the columns that at least one of its sources must fill
 
     @property
     def sources(self) -> list[int]:
