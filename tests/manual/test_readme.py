@@ -31,7 +31,7 @@ def test_pretraining():
     assert documents("data/web") == with_gpt2(texts)
     ran = run_python(
         example("README.md", "for batch in loader"),
-        model=lambda input_ids, labels, use_cache: SimpleNamespace(loss=labels.shape),
+        model=lambda input_ids, labels: SimpleNamespace(loss=labels.shape),
     )
     assert (ran.loss, ran.state["step"]) == ((8, 2048), 1)
 
