@@ -113,9 +113,14 @@ def held_in(output):
             "ledger": json.loads(path.read_bytes())["tokenmill"]["ledger"],
             "chunks": {n: own for n, own in contents(folder).items() if n.startswith("chunk-")},
             "documents": rows_in(folder) if is_text else [_brief(*d) for d in everything(folder)],
-            "dropped": list(dropped_rows(open_folder(folder))),
+            "dropped": [_unmeasured(row) for row in dropped_rows(open_folder(folder))],
         }
     return json.loads(json.dumps(held))
+
+
+def _unmeasured(row):
+    """The release recorded no measures, and work that is done again does."""
+    return {key: value for key, value in row.items() if key != "measured"}
 
 
 def _brief(file, row, ids, mask, columns, metadata):
