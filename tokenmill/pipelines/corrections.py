@@ -26,6 +26,7 @@ CORRECTIONS: dict[str, tuple[str, ...]] = {
         "a stated encoding or format is final",
         "a tokenizer follows what its settings state, such as legacy: false",
     ),
+    "classifier": ("classifier rounds its scores to six decimals, not four",),
     "mask_pii": ("mask_pii masks metadata, and addresses that are escaped",),
     "extract_html": ("extract_html keeps the lines of text without tags",),
     "decontaminate": (
