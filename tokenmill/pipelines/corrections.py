@@ -19,22 +19,42 @@ from tokenmill.sources.source import PinnedSource
 from tokenmill.storage import Folder
 from tokenmill.work.workspace import BuildRecord, Workspace
 
+_NO_QUESTION = "an answer to an empty question is not trained"
+_OF_CHATS = (
+    "replies that are empty, or have a flag such as train: false, are not trained",
+    _NO_QUESTION,
+    "every trained reply ends in a trained stop token",
+    "the columns system, history, tools and chat_template_kwargs are read",
+    "reasoning that a template drops from earlier turns gets examples of its own",
+    "null arguments of tool calls are kept",
+)
 # To correct something, add a line under its name: that of a cleaning step, a kind of example, a key
 # of a dataset, or else "read" or "write". Its revision is the number of its lines.
 CORRECTIONS: dict[str, tuple[str, ...]] = {
     "read": (
         "a stated encoding or format is final",
         "a tokenizer follows what its settings state, such as legacy: false",
+        "the control tokens that a recipe itself writes are real",
+        "optional columns match other spellings, and a date under where stands for its whole span",
+        "cut WARC pages are read, and those that do not decode are dropped",
+        "Parquet and Arrow are cut into batches by their decoded size",
     ),
+    "chat": _OF_CHATS,
+    "chat_preference": _OF_CHATS,
+    "chat_prompt": _OF_CHATS,
+    "completion": (_NO_QUESTION,),
+    "prompted_preference": (_NO_QUESTION,),
+    "split_into": ("chats and preferences are split by their prompt",),
     "classifier": ("classifier rounds its scores to six decimals, not four",),
     "mask_pii": ("mask_pii masks metadata, and addresses that are escaped",),
     "extract_html": ("extract_html keeps the lines of text without tags",),
+    "language": ("language has another built-in detector",),
     "decontaminate": (
         "decontaminate takes longer runs in scripts such as Thai, and questions in system messages",
     ),
     "ids": ("imported corpora get the BOS and EOS that are asked for, and lose every header",),
     "exclude": ("exclude finds the copies that a parent's cleaning has edited",),
-    "write": (),
+    "write": ("the records hold no text of dropped rows",),
 }
 
 Revisions = dict[str, str]
