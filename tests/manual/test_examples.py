@@ -1,6 +1,5 @@
 """The manual's examples of building datasets, as they are written."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -93,8 +92,7 @@ def test_the_export_commands():
 
 
 def test_the_chat_recipe_trains_what_the_brackets_show():
-    agent = {"conversations": TURNS * 2, "tools": json.dumps([{"name": "find"}])}
-    Path("agents.parquet").write_bytes(as_parquet([agent]))
+    Path("sharegpt.parquet").write_bytes(as_parquet([{"conversations": TURNS * 2}]))
     run_without_beam(recipe_file(example("docs/chat.md", "train_on:")), output="data")
     tokens, mask = targets("data/sft")
     pieces = np.split(tokens, np.flatnonzero(np.diff(mask)) + 1)
