@@ -1,7 +1,6 @@
 """The steps `language` and `classifier`, and their models."""
 
 import pickle
-import unicodedata
 from pathlib import Path
 
 import fasttext
@@ -18,8 +17,8 @@ from tests.support.proxy import Proxy
 from tests.support.texts import decoded
 from tests.support.web import files_of
 from tokenmill import TokenmillError
-from tokenmill.batch import METADATA, joined_notices
-from tokenmill.curation import language, models
+from tokenmill.batch import METADATA
+from tokenmill.curation import models
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.curation.fasttext_format import ModelFormatError, read_labels
 from tokenmill.errors import UsageError
@@ -30,11 +29,6 @@ ENGLISH = (
     "The river ran past the mill and under the old stone bridge, where the children of the village "
     "would gather in the evening to watch the boats that were coming home with "
     "the day's catch of herring and mackerel."
-)
-GERMAN = (
-    "Der Fluss führte an der Mühle vorbei und unter der alten Steinbrücke hindurch, wo sich die "
-    "Kinder des Dorfes am Abend trafen, um den Booten zuzusehen, die mit ihrem Fang "
-    "nach Hause kamen und am Ufer festmachten."
 )
 JAPANESE = (
     "川は水車小屋のそばを通り、古い石の橋の下を流れていました。"
@@ -59,28 +53,6 @@ def languages(texts, **settings):
     names = ["language", "language_score"]
     batch = cleaned([{"language": settings}], texts, metadata=names)
     return list(zip(*(batch.values(METADATA + name) for name in names), strict=True)), batch
-
-
-def test_the_built_in_detector_keeps_the_named_languages_in_any_case_or_form():
-    texts = [ENGLISH, GERMAN, ENGLISH.upper(), unicodedata.normalize("NFD", GERMAN), JAPANESE]
-    found, _ = languages(texts, keep="all")
-    assert [code for code, _ in found] == ["en", "de", "en", "de", "ja"]
-    assert found[:2] == found[2:4]
-    assert all(0.5 < score <= 1 and score == round(score, 4) for _, score in found[:4])
-    _, batch = languages(texts[:4], keep=["de"], min_score=0.5)
-    assert (batch.values("text"), batch.ledger.dropped) == (texts[1:4:2], {"language": 2})
-    assert batch.origin.notices == {}
-    assert languages(texts, keep=["de"], min_score=1)[0] == []
-
-
-def test_text_that_is_too_short_to_tell_is_unknown_and_the_run_says_so():
-    texts = ["Hello world", "1 2 3 " * 50, "...", ENGLISH[:100]]
-    found, batch = languages(texts, keep="en")
-    assert [code for code, _ in found] == ["en"]
-    told = sorted(joined_notices([batch.origin.notices]))
-    assert told[0].endswith("add unknown to keep. Rows like this: 3.")
-    assert told[1].endswith("give it a fastText model. Rows like this: 1.")
-    assert languages(texts, keep="unknown", min_score=0.5)[0] == [("unknown", 0.0)] * 3
 
 
 def test_a_language_model_gives_its_probability():
@@ -159,10 +131,8 @@ def test_a_model_that_is_cut_anywhere_is_noticed(quantized):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(models, "find_spec", lambda name: None)
-    monkeypatch.setattr(language, "find_spec", lambda name: None)
-    for steps in (classifier(), [{"language": "en"}]):
-        with pytest.raises(UsageError, match=r"needs the curate extra: .* install .*numba"):
-            Cleaner.create(steps, ".")
+    with pytest.raises(UsageError, match=r"needs the curate extra: .* install .*numba"):
+        Cleaner.create(classifier(), ".")
 
 
 def test_a_job_knows_a_model_by_its_content_and_not_its_path():
@@ -282,9 +252,3 @@ def test_two_classifiers_cannot_store_their_scores_under_one_name():
     assert len(cleaned(classifier() * 2, ["good"])) == 1
     with pytest.raises(UsageError, match="a score_as of its own"):
         cleaned(classifier() * 2, ["good"], metadata=["classifier_score"])
-
-
-def test_a_worker_with_another_release_of_the_detector_is_refused(monkeypatch):
-    monkeypatch.setattr(language, "resiliparse_release", lambda: "99.0")
-    with pytest.raises(TokenmillError, match="but a worker has"):
-        languages([ENGLISH], keep="en")

@@ -20,7 +20,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 _DECISIVE = ("apache-beam", "cloudpickle", "jinja2", "msgspec", "numpy", "pyarrow", "tokenizers")
 _OPTIONAL = (
     *("boto3", "google-cloud-storage", "pandas"),
-    *("numba", "llvmlite", "fasttext-predict"),  # the extra `curate`
+    *("numba", "llvmlite", "fasttext-predict", "pycld2"),  # the extra `curate`
     *("resiliparse", "fastwarc"),  # the extra `crawl`
 )
 
