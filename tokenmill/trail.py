@@ -20,10 +20,17 @@ OWN_STEP = "beam"  # It stands for whatever a user's pipeline does between two o
 
 
 def in_step(
-    batch: Batch, name: str, settings: Mapping[str, Any], apply: Callable[[Batch], Batch]
+    batch: Batch,
+    name: str,
+    settings: Mapping[str, Any],
+    apply: Callable[[Batch], Batch],
+    keeps_nulls: bool = False,
 ) -> Batch:
-    """Apply a step, and enter it in the trail with the name and settings that a recipe gives."""
-    return ended(apply(settled(batch)), name, settings)
+    """Apply a step, and enter it in the trail with the name and settings that a recipe gives.
+
+    A setting of None is left out as not given, unless `keeps_nulls` says that the user wrote it.
+    """
+    return ended(apply(settled(batch)), name, settings, keeps_nulls)
 
 
 def settled(batch: Batch) -> Batch:
@@ -33,7 +40,9 @@ def settled(batch: Batch) -> Batch:
     return checked if last.drops or last.added else batch
 
 
-def ended(batch: Batch, name: str, settings: Mapping[str, Any] | None = None) -> Batch:
+def ended(
+    batch: Batch, name: str, settings: Mapping[str, Any] | None = None, keeps_nulls: bool = False
+) -> Batch:
     """Enter a step that has just been applied, with all the rows that have gone since the last.
 
     A user's step may have removed or added rows without telling the ledger, so this tells it.
@@ -45,7 +54,7 @@ def ended(batch: Batch, name: str, settings: Mapping[str, Any] | None = None) ->
     ledger += Ledger(rows_added=max(surplus, 0), dropped={"filtered": max(-surplus, 0)})
     drops += (Drops("filtered", lost),) if lost.num_rows else ()
     added = ledger.rows_added - sum(step.added for step in trail.steps)
-    given = {key: value for key, value in (settings or {}).items() if value is not None}
+    given = {k: v for k, v in (settings or {}).items() if keeps_nulls or v is not None}
     steps = (*trail.steps, TrailStep(name, given, drops, added))
     return replace(batch, ledger=ledger, trail=Trail(steps, numbers))
 

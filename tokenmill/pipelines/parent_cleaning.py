@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from tokenmill.curation.cleaning import STEPS, Cleaner
 from tokenmill.errors import UsageError
-from tokenmill.hashing import fingerprint
 from tokenmill.pipelines.contamination import Reading
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.recipe import Recipe, parents_of
+from tokenmill.shards.lineage import settings_digest
 from tokenmill.shards.raw import RawSource
 
 Cleaning = tuple[tuple[str, str], ...]  # each step's name, and the digest of its settings
@@ -57,8 +57,4 @@ def _recorded(source: RawSource) -> Cleaning | None:
 
 
 def _planned(cleaner: Cleaner) -> Cleaning:
-    """Digest the settings as the trail records them, which is without the nulls."""
-    return tuple(
-        (name, fingerprint({key: v for key, v in settings.written.items() if v is not None}))
-        for name, settings, _ in cleaner.steps
-    )
+    return tuple((name, settings_digest(settings.written)) for name, settings, _ in cleaner.steps)

@@ -1,5 +1,6 @@
 """Work out the raw files behind a dataset, for a dataset that is derived from it."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ def lineage_of(shards: Shards) -> Lineage:
     first_row = first_raw_row = 0
     for number, group in groupby(inputs.files, lambda file: file.source):
         record, own = records[number], [RawFile(0, file.path, file.rows) for file in group]
-        steps = tuple((step.name, fingerprint(step.settings)) for step in record.steps)
+        steps = tuple((step.name, settings_digest(step.settings)) for step in record.steps)
         raw = record.raw or RawFiles([RawSource(hub=record.hub, steps=steps)], own)
         files += [RawFile(len(sources) + file.source, file.path, file.rows) for file in raw.files]
         sources += [_after(source, record, last_split) for source in raw.sources]
@@ -86,6 +87,11 @@ def lineage_of(shards: Shards) -> Lineage:
         stretches.append(Stretch(first_row, rows, first_raw_row, raw_rows, bool(record.raw)))
         first_row, first_raw_row = first_row + rows, first_raw_row + raw_rows
     return Lineage(RawFiles(sources, files), inputs.first_rows, stretches, inputs.sources)
+
+
+def settings_digest(settings: Mapping[str, object]) -> str:
+    """Nulls are left out, since released datasets did not record them."""
+    return fingerprint({key: value for key, value in settings.items() if value is not None})
 
 
 def _after(source: RawSource, record: SourceRecord, last_split: int) -> RawSource:
