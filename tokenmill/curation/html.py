@@ -31,6 +31,7 @@ _ENTITY = re.compile(r"&#?\w+;")
 class ExtractHtml(CleaningStep, frozen=True):
     """Replace HTML with its text. By default that is the main content, without menus or footers."""
 
+    edits_text = True
     main_content: bool = True
 
     def loaded(self, folder: Location, storage: Options = None) -> "_Extractor":
