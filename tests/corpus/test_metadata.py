@@ -89,10 +89,11 @@ def test_a_source_that_lacks_a_column_is_pointed_out(tmp_path):
 
 
 def test_a_column_that_no_source_has_is_refused_unless_it_is_optional(tmp_path):
-    files = [write_jsonl(tmp_path / name, ROWS[:2]) for name in ("a.jsonl", "b.jsonl")]
+    files = [{"path": write_jsonl(tmp_path / name, ROWS[:2])} for name in ("a.jsonl", "b.jsonl")]
     with pytest.raises(TokenmillError, match=r"metadata 'scor'\. .* write scor\? if"):
-        build(tmp_path / "out", *files, metadata=["scor"])
-    assert cells(build(tmp_path / "out", *files, metadata=["scor?"]), "scor") == [None] * 4
+        build(tmp_path / "out", files, metadata=["scor"])
+    build(tmp_path / "out", files, metadata=["scor?"])
+    assert cells(tmp_path / "out", "scor") == [None] * 4
 
 
 def test_a_lone_source_must_have_the_column_and_in_one_type(tmp_path):

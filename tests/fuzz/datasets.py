@@ -79,8 +79,6 @@ def windows(folder):
 def exported(folder):
     shards = Shards(open_folder(folder))
     is_packed = shards.index.content and shards.index.content.pack_length
-    # NeMo's metadata would also describe what an earlier case left there.
-    shutil.rmtree(folder.parent / "export", ignore_errors=True)
     return [
         path.read_bytes()
         for format_ in (["nemo-npy", "nemo-parquet"] if is_packed else ["megatron"])
@@ -108,6 +106,8 @@ def verified(folder):
 def consume(folder, files, is_text):
     """What each consumer makes of these files."""
     write_files(folder, files)
+    # NeMo's metadata would also describe what an earlier case left there.
+    shutil.rmtree(folder.parent / "export", ignore_errors=True)
     consumers = [verified, documents, batches, exported, inspected, *[windows] * is_text]
     with confined(folder, folder.parent / "export"):
         return {each.__name__: outcome(each, folder) for each in consumers}

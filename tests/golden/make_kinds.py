@@ -32,13 +32,15 @@ SOURCES = {
 }
 
 
-def build_kind(folder, name):
+def build_kind(folder, name, **settings):
     """Both splits of a dataset, so that an example's split is pinned too."""
     path = write_jsonl(folder / "in.jsonl", ROWS)
     (template := folder / "chat.jinja").write_text(CHAT)
     sources = [{"path": path, **keys} for keys in SOURCES[name]]
     shares = {"train": 0.7, "val": 0.3}
-    return build(folder / name, *sources, chat_template=template, keep=["n"], split_into=shares)
+    return build(
+        folder / name, *sources, chat_template=template, keep=["n"], split_into=shares, **settings
+    )
 
 
 def loader_of(folder):

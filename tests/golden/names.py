@@ -92,10 +92,10 @@ def _recipe_keys():
         yield from (f"{path}: {value}" for value in shape.get("enum", []))
         if "default" in shape:
             yield f"{path} defaults to {json.dumps(shape['default'])}"
-        if isinstance(shape.get("type"), str):
-            # Every integer is a number, so a key that comes to take fractions has lost nothing.
-            kinds = ["integer", "number"] if shape["type"] == "number" else [shape["type"]]
-            yield from (f"{path} takes {kind}" for kind in kinds)
+        kinds = [kind] if isinstance(kind := shape.get("type", []), str) else kind
+        # Every integer is a number, so a key that comes to take fractions has lost nothing.
+        kinds = [*kinds, "integer"] if "number" in kinds else kinds
+        yield from (f"{path} takes {kind}" for kind in kinds)
 
     return walk(schema, "recipe")
 

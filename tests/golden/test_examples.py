@@ -8,6 +8,7 @@ import pytest
 from tests.golden import make_examples as golden
 from tests.golden.make_examples import FOLDER, UNCHANGED, go_on
 from tests.support.datasets import contents
+from tokenmill import TokenmillError
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 
@@ -30,3 +31,33 @@ def test_what_no_correction_changes_is_accepted_and_its_state_still_replays(name
     assert replayed(tmp_path, name) == EXPECTED[name]["next"]
     go_on(name, tmp_path / "fresh")
     assert contents(tmp_path / name) == contents(tmp_path / "fresh" / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "correction"),
+    [
+        ("empty-replies", "replies that are empty"),
+        ("control-tokens", "control tokens that a recipe itself writes"),
+        ("split-preferences", "split by their prompt"),
+    ],
+)
+def test_what_a_correction_changes_stays_until_it_is_overwritten(name, correction, tmp_path):
+    shutil.copytree(FOLDER / name, tmp_path / name)
+    with pytest.raises(TokenmillError, match=f"(?s){correction}.*--overwrite"):
+        go_on(name, tmp_path)
+    assert contents(tmp_path / name) == contents(FOLDER / name)
+    assert replayed(tmp_path, name) == EXPECTED[name]["next"]
+    go_on(name, tmp_path, overwrite=True)
+    go_on(name, tmp_path / "fresh")
+    assert contents(tmp_path / name) == contents(tmp_path / "fresh" / name)
+
+
+def test_the_same_command_removes_the_text_of_a_dropped_row(tmp_path):
+    def holders():
+        files = (path for path in tmp_path.rglob("*") if path.is_file())
+        return [path for path in files if golden.PRIVATE.encode() in path.read_bytes()]
+
+    shutil.copytree(FOLDER / "functions", tmp_path / "functions")
+    assert len(holders()) == 2
+    go_on("functions", tmp_path)
+    assert holders() == []

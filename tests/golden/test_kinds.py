@@ -25,4 +25,5 @@ def test_its_recipe_still_gives_the_same_chunks(tmp_path, name):
     def chunks(folder):
         return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/chunk-*")}
 
-    assert chunks(build_kind(tmp_path, name)) == chunks(FOLDER / name) != {}
+    settings = {"split_by": "example"} if name == "preferences" else {}  # as the release split them
+    assert chunks(build_kind(tmp_path, name, **settings)) == chunks(FOLDER / name) != {}

@@ -57,6 +57,10 @@ def test_no_released_name_argument_flag_or_recipe_key_is_gone():
     lists = [work.FOLDER.parents[1] / version / "names.txt" for version in ("v1", "v2")]
     released = [name for path in lists for name in path.read_text().splitlines()]
     assert len(released) > 1400
-    # This default became None, which means the same for every argument that was released.
-    widened = ["tokenmill.transforms.Read(text_by) defaults to 'file'"]
+    # These defaults became None, which depends on the input.
+    widened = [
+        "recipe.datasets[].decontaminate.words defaults to 13",
+        "tokenmill.transforms.Decontaminate(words) defaults to 13",
+        "tokenmill.transforms.Read(text_by) defaults to 'file'",
+    ]
     assert sorted(set(released) - set(public_names())) == widened

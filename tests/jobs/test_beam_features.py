@@ -13,7 +13,6 @@ from apache_beam.testing.util import assert_that, equal_to
 from apache_beam.transforms.display import DisplayData
 
 from tests.corpus.support import stored as with_places
-from tests.golden.as_released import contents_as_released
 from tests.support.datasets import (
     SMALL_TOKENIZER,
     build,
@@ -87,7 +86,11 @@ def test_dedup_after_a_step_of_ones_own_gives_a_recipes_bytes(pipeline, tmp_path
     settings = {"dedup": True, "shuffle": True, "split_into": {"x": 0.5, "y": 0.5}}
     recipe = build(tmp_path / "recipe", *sources, **settings)
     # Only the trails differ, since the recipe's has a map function.
-    assert contents_as_released(tmp_path / "out") == contents_as_released(recipe)
+    ours, theirs = (
+        {name: digest for name, digest in contents(each).items() if "chunk-" in name}
+        for each in (tmp_path / "out", recipe)
+    )
+    assert (ours, ledger(tmp_path / "out/x")) == (theirs, ledger(recipe / "x"))
     found = documents(tmp_path / "out/x") + documents(tmp_path / "out/y")
     assert sorted(found) == sorted(stored(text.lower() for text in TEXTS))
     assert list((tmp_path / "scratch").iterdir()) == []

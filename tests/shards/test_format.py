@@ -80,7 +80,9 @@ def test_provenance_leads_to_the_true_line(tmp_path):
         path = write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": text} for text in texts])
         path.write_text("\n" + path.read_text())
         lines[f"{name}.jsonl"] = [None, *texts]
-    folder = build(tmp_path / "out", tmp_path / "in", chunk_tokens=200_000, eos=False)
+    folder = build(
+        tmp_path / "out", tmp_path / "in", chunk_tokens=200_000, eos=False, max_bad_rows=5000
+    )
     inputs = json.loads((folder / index_of(folder)["tokenmill"]["inputs"]).read_text())
     rows = [lines[file["path"]][row] for file in inputs["files"] for row in range(file["rows"])]
     chunks = zip(inputs["first_rows"], format_reader.read_chunks(folder), strict=True)

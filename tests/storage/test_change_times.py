@@ -3,6 +3,8 @@
 import os
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.jobs.schedulers import InProcess, PartWorkers, built
@@ -96,6 +98,18 @@ def test_an_edit_is_found_behind_a_mount(tmp_path, digested, source, settings):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     built(recipe, tmp_path / "out")
     assert contents(tmp_path / "out") == original
+
+
+@pytest.mark.parametrize(("word", "status"), [(b"used", "built"), (b"wide", "up_to_date")])
+def test_of_parquet_only_the_columns_in_use_are_examined(tmp_path, word, status):
+    table = pa.table({"wide": ["a wide cell " * 100_000], "text": ["a used cell"]})
+    pq.write_table(table, path := tmp_path / "a.parquet", compression=None, write_statistics=False)
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets={"web": {"sources": [{"path": path}]}})
+    built(recipe, tmp_path / "out")
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"a " + word, b"A " + word, 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert built(recipe, tmp_path / "out")[1]["status"] == status
 
 
 def test_a_damaged_note_has_the_work_done_again(tmp_path):

@@ -42,6 +42,8 @@ def is_grouped_by_default(batch: Batch) -> bool:
         assert batch.content is not None
         framing = batch.content.framing  # An earlier release did not record whether they are chats.
         return bool(framing.chat_template if framing else batch.content.tokenizer)
+    if kind.stored_as == "prompts":  # Such an example is its prompt.
+        return False
     return kind.uses_chat_template or STORED_KINDS[kind.stored_as].is_preference
 
 

@@ -6,9 +6,9 @@ reads, and they are read again only when their change times have moved.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import xxhash
@@ -34,6 +34,8 @@ class Watched(NamedTuple):
     name: str
     files: Sequence[FileInfo]
     is_used_whole: bool  # The rest of a file of which only the start is used is not worth reading.
+    # It gives where the used parts of a file start and stop, or None if all of it is used.
+    used_ranges: Callable[[FileInfo, BinaryIO], list[tuple[int, int]] | None] = lambda *_: None
 
     def note(self) -> None:
         """Record what the files hold before work on them begins, unless that is known."""
@@ -71,6 +73,8 @@ class Watched(NamedTuple):
                 content.update(LocalPlace().read_small(file))
                 continue
             with LocalPlace().open(file) as stream:
-                while piece := stream.read(_PIECE_BYTES):
-                    content.update(piece)
+                for start, stop in self.used_ranges(file, stream) or [(0, file.size)]:
+                    stream.seek(start)
+                    for at in range(start, stop, _PIECE_BYTES):
+                        content.update(stream.read(min(_PIECE_BYTES, stop - at)))
         return content.hexdigest()

@@ -16,9 +16,11 @@ from tokenmill.sources.formats.parquet_slices import (
     plan_slices,
     stored_slices,
 )
+from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading
+from tokenmill.storage import FileInfo
 
-_ENCRYPTED_END = b"PARE"
+_MAGIC, _ENCRYPTED_END = b"PAR1", b"PARE"
 _SMALL_FILE_BYTES = 4 << 20
 _CAUTIOUS_ROWS = 128  # These are decoded at a time while their size is unknown.
 
@@ -41,6 +43,25 @@ def read_footer(stream: BinaryIO, path: str) -> tuple[Any, list[str]]:
             stream, buffer_size=BYTES_AT_A_TIME, pre_buffer=False, page_checksum_verification=True
         )
         return file, file.schema_arrow.names
+
+
+def used_ranges(rules: ReadRules, file: FileInfo, stream: BinaryIO) -> list[tuple[int, int]] | None:
+    """Say where a Parquet file keeps its footer and the columns in use. Other files give None."""
+    stream.seek(0)
+    if stream.read(len(_MAGIC)) != _MAGIC:
+        return None
+    try:
+        parquet, names = read_footer(stream, file.path)
+    except TokenmillError:
+        return None  # Reading it explains what is wrong.
+    used, footer = tuple(rules.columns_among(names)), parquet.metadata
+    ranges = [(max(file.size - footer.serialized_size - 8, 0), file.size)]
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            start = column.dictionary_page_offset or column.data_page_offset
+            if column.path_in_schema.startswith(used) and 0 <= start < file.size:
+                ranges.append((start, min(start + column.total_compressed_size, file.size)))
+    return ranges
 
 
 def slice_file(file: Any, used: Sequence[str], reading: Reading) -> SlicedFile:
