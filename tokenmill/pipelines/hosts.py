@@ -27,10 +27,11 @@ def check_hosts(datasets: Mapping[str, Any], storage: Options, folder: Location)
 def _locations(source: SourceSettings, folder: Location) -> list[str]:
     if source.hub and not os.path.isdir(located(folder, source.hub)):
         return [f"hf://datasets/{source.hub}"]
-    return [*listed(source.path), *listed(source.from_)]
+    return [*listed(source.path), *listed(source.files_under), *listed(source.from_)]
 
 
 def _models(steps: list[Any], folder: Location) -> Iterator[str]:
     for _, step in parse_steps(steps):
         if model := getattr(step, "model", None):
             yield model_address(model, folder)
+        yield from getattr(step, "locations", ())

@@ -16,6 +16,7 @@ from tokenmill.sources.leftovers import without_leftovers, without_own_output
 from tokenmill.sources.partitions import Cell, Cells, partitions_of, wanted_partitions
 from tokenmill.sources.tables import check_no_table
 from tokenmill.storage import FileInfo, Options, Place, place_of
+from tokenmill.storage.base import UNSEEN
 from tokenmill.storage.tokens import check_one_host
 
 _HUB_ID = re.compile(r"[\w-]+/[\w-]+")
@@ -30,6 +31,11 @@ class InputFile(NamedTuple):
     partitions: Cells = ()  # what the folders in its name say, such as `lang=de`
     checksums: FileInfo | None = None  # Hadoop's side file
     idx: FileInfo | None = None  # the index that goes with Megatron's `.bin`
+
+    @property
+    def is_unseen(self) -> bool:
+        """Tell whether it is known only by its name, so that its size is a guess."""
+        return self.info.version == UNSEEN
 
     def partition_cells(self, wanted: Collection[str] | None) -> dict[str, Cell]:
         """The cells that its folders add to each row. A column in the file itself comes first."""
@@ -79,10 +85,20 @@ def find_files(
     for place, infos in named.items():
         for path in _check_named_files(place, infos):
             found.pop(path)
+    shared = len(posixpath.commonprefix([root.rstrip("/").split("/") for root in roots]))
+    return as_input_files(found, listed, shared, wanted)
+
+
+def as_input_files(
+    found: dict[str, tuple[FileInfo, Place]],
+    listed: dict[str, FileInfo],
+    shared: int,
+    wanted: FormatName | None,
+) -> list[InputFile]:
+    """Name the files without the first `shared` parts of their paths, and sort them."""
     indexes = _pair_up(found, listed) if wanted == "megatron" else {}
     if any((wanted or format_of_name(path)) in CRAWL_FORMATS for path in found):
         check_crawl_extra("A WARC or WET file")
-    shared = len(posixpath.commonprefix([root.rstrip("/").split("/") for root in roots]))
     names = [_relative(path, shared) for path in found]
     files = (
         InputFile(name, info, place, None, None, cells, listed.get(checksum_path(info.path)))

@@ -28,6 +28,7 @@ from tokenmill.sources.imports import (
     import_rules,
 )
 from tokenmill.sources.limit import first_rows
+from tokenmill.sources.listed_files import find_listed_files, refuse_lists
 from tokenmill.sources.memory import stage_dataset
 from tokenmill.sources.parent import Parent, ParentRules, chunk_files, open_parent
 from tokenmill.sources.rules import ReadRules, TextBy
@@ -45,6 +46,7 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
 
     name: Text | None = None
     path: Texts | None = None
+    files_under: Text | None = None
     hub: Text | None = None
     dataset: Any = None
     from_: Text | None = msgspec.field(default=None, name="from")
@@ -80,6 +82,8 @@ class SourceSettings(Settings, frozen=True, kw_only=True):
             raise UsageError("A source needs exactly one of path, hub, dataset and from.")
         if self.from_ is None and self.from_sources is not None:
             raise UsageError("from_sources goes with from.")
+        if self.path is None and self.files_under is not None:
+            raise UsageError("files_under goes with path, which then names a list of files.")
         if self.hub is None and (stray := self.given("config", "data_dir", "split", "revision")):
             raise UsageError(f"{stray[0]} goes with hub.")
         for key in (
@@ -232,6 +236,10 @@ def _files(
         return find_hub_files(source.hub, source.revision, selection, storage, scratch)
     if source.path:
         patterns = [located(base, path) for path in listed(source.path)]
+        if source.files_under:
+            under = located(base, source.files_under)
+            return find_listed_files(patterns, under, storage, source.file_format), None
+        refuse_lists(() if source.format else patterns)
         tested = Where.parse(source.where).columns if source.where else ()
         return find_files(patterns, storage, source.file_format, tested), None
     return stage_dataset(source.dataset, scratch), None

@@ -108,7 +108,7 @@ def _groups(files: Sequence[InputFile], rules: ReadRules) -> Iterator[tuple[Inpu
     """A group ends by a hash of the name, so that a new file changes only its own group."""
     group: list[InputFile] = []
     for file in files:
-        is_large = rules.is_large(file.info.size)
+        is_large = file.is_unseen or rules.is_large(file.info.size)
         if is_large and group:
             yield tuple(group)
             group = []
@@ -124,6 +124,8 @@ def _groups(files: Sequence[InputFile], rules: ReadRules) -> Iterator[tuple[Inpu
 def _lanes(unit: Unit, workers: int, total: int) -> int:
     file, rules = unit.files[0], unit.rules
     named = rules.format or format_of_name(file.name)
+    if file.place.is_rate_limited(file.info.path):  # Each lane would download all of it.
+        return 1
     # Each lane of a pickle would hold all of it in memory.
     if not rules.is_large(file.info.size) or file.stop_row is not None or named == "pickle":
         return 1
@@ -150,7 +152,10 @@ def _file_weight(file: InputFile) -> int:
 
 
 def _fingerprint(files: Sequence[InputFile], rules: ReadRules, *settings: object) -> str:
-    pins = [(f.name, f.info.size, f.content or f.info.version, f.stop_row) for f in files]
+    pins = [
+        (f.name, 0 if f.is_unseen else f.info.size, f.content or f.info.version, f.stop_row)
+        for f in files
+    ]
     pins += [(f.name, f.idx.size, f.idx.version, None) for f in files if f.idx]
     # A page that is too large is no bad row but dropped, so the bound changes what a crawl gives.
     if rules.max_document_bytes != DEFAULT_DOCUMENT_BYTES and any(

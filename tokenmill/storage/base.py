@@ -10,7 +10,9 @@ from typing import BinaryIO, ClassVar, NamedTuple
 from tokenmill.errors import TokenmillError
 
 WORK_FOLDER = ".tokenmill"
+UNSEEN = "unseen"  # the version of a file that is known only by its name; its size is a guess
 Bytes = bytes | memoryview
+_LONGEST_WAIT_SECONDS = 600
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s@]+@|\?[^\s'\"]*=[^\s'\"]*")
 
 
@@ -21,6 +23,20 @@ def without_secrets(text: str) -> str:
 
 class OutageError(TokenmillError):
     """Every try of a request failed for a reason that may pass: no reply, 408, 429 or 5xx."""
+
+
+class RequestError(Exception):
+    """A failed request, in terms that every kind of storage shares. No status means no reply."""
+
+    def __init__(self, status: int | None, reason: str, wait: str | None = None) -> None:
+        super().__init__(reason)
+        self.status = status
+        asked = int(wait) if wait and wait.isdecimal() and self.is_outage else 0
+        self.wait = min(asked, _LONGEST_WAIT_SECONDS)
+
+    @property
+    def is_outage(self) -> bool:
+        return self.status is None or self.status in (408, 429) or self.status >= 500
 
 
 class FileInfo(NamedTuple):
@@ -36,6 +52,10 @@ class Place(ABC):
 
     def check_writable(self, path: str) -> None:  # noqa: B027
         """Raise if this kind of storage can only be read."""
+
+    def is_rate_limited(self, path: str) -> bool:
+        """Tell whether the server counts requests. One worker then fetches a file, in one."""
+        return False
 
     def may_have_changed(self, file: FileInfo) -> bool:
         return self.info(file.path) != file

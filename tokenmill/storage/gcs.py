@@ -10,13 +10,12 @@ from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption
 from urllib3.exceptions import HTTPError
 
-from tokenmill.storage.base import FileInfo
+from tokenmill.storage.base import FileInfo, RequestError
 from tokenmill.storage.remote import (
     CONNECTIONS,
     TIMEOUT_SECONDS,
     Page,
     RemotePlace,
-    RequestError,
     bucket_and_key,
 )
 

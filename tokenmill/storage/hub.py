@@ -19,8 +19,8 @@ from huggingface_hub import constants, errors
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage import remote
-from tokenmill.storage.base import FileInfo
-from tokenmill.storage.remote import Page, RequestError
+from tokenmill.storage.base import FileInfo, RequestError
+from tokenmill.storage.remote import Page
 from tokenmill.storage.tokens import check_encrypted
 from tokenmill.storage.web import HttpPlace, refusal
 

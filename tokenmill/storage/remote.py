@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from io import BufferedReader
 from time import monotonic
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
@@ -17,7 +18,15 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, Self, TypeVar
 import msgspec
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.base import Bytes, FileInfo, OutageError, Place, without_secrets
+from tokenmill.storage.base import (
+    Bytes,
+    FileInfo,
+    OutageError,
+    Place,
+    RequestError,
+    without_secrets,
+)
+from tokenmill.storage.download import Body, Download
 from tokenmill.storage.lease import leased
 from tokenmill.storage.ranges import RangeReader
 from tokenmill.wording import duration_text, listing, printable, suggestion
@@ -25,7 +34,8 @@ from tokenmill.wording import duration_text, listing, printable, suggestion
 TIMEOUT_SECONDS = 60
 CONNECTIONS = 32
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)
-_LONGEST_WAIT_SECONDS = 600
+# Common Crawl asks for many tries, and at most one a second. These take half an hour.
+_PATIENT_PAUSES = (1.5, 2, 4, 8, *[15] * 119)
 _DENIALS = 3  # each is followed by a new look for credentials, in case they were renewed
 _QUIET_SECONDS = 5  # the longest that retries may take without a word to the user
 _DELETING_THREADS = 16
@@ -38,20 +48,6 @@ _JITTER = random.SystemRandom()
 _clients: dict[tuple[int, "RemotePlace"], Any] = {}
 _creating: dict[int, threading.Lock] = {}
 _announced_until: dict["RemotePlace", float] = {}
-
-
-class RequestError(Exception):
-    """A failed request, in terms that every kind of storage shares. No status means no reply."""
-
-    def __init__(self, status: int | None, reason: str, wait: str | None = None) -> None:
-        super().__init__(reason)
-        self.status = status
-        asked = int(wait) if wait and wait.isdecimal() and self.is_outage else 0
-        self.wait = min(asked, _LONGEST_WAIT_SECONDS)
-
-    @property
-    def is_outage(self) -> bool:
-        return self.status is None or self.status in (408, 429) or self.status >= 500
 
 
 class Page(NamedTuple):
@@ -93,6 +89,14 @@ class RemotePlace(Place):
 
     @abstractmethod
     def _get(self, client: Any, path: str, start: int, stop: int | None) -> bytes: ...
+
+    def _body(self, client: Any, path: str, start: int) -> Body:
+        """Ask for a file from `start` to its end. Only a place with a limited rate needs this."""
+        raise NotImplementedError
+
+    def _denies_when_busy(self, path: str) -> bool:
+        """Tell whether 403 means that requests came too fast."""
+        return False
 
     def _put(self, client: Any, path: str, data: bytes) -> None:
         self.check_writable(path)
@@ -141,6 +145,10 @@ class RemotePlace(Place):
 
     @contextmanager
     def open(self, file: FileInfo) -> Iterator[BinaryIO]:
+        if self.is_rate_limited(file.path):
+            with Download(file, partial(self._request, "read", file.path), self._body) as whole:
+                yield BufferedReader(whole)
+            return
         with RangeReader(self, file) as ranges:
             yield BufferedReader(ranges)
             ranges.check_unchanged()
@@ -187,7 +195,7 @@ class RemotePlace(Place):
 
     def _request(self, action: str, path: str, send: Callable[[Any], _T]) -> _T | None:
         """Send a request, with retries. Return None if there is nothing at the path."""
-        pauses, denials, started = iter(_PAUSES), 0, monotonic()
+        pauses, denials, started = iter(self._pauses(path)), 0, monotonic()
         while True:
             try:
                 return send(self._client())
@@ -197,6 +205,8 @@ class RemotePlace(Place):
                 )
                 if failure is None:
                     raise
+            if failure.status == 403 and self._denies_when_busy(path):
+                failure = RequestError(429, str(failure))
             if failure.status == 404 and action != "write":
                 return None
             pause, status = next(pauses, None), failure.status
@@ -210,6 +220,9 @@ class RemotePlace(Place):
             seconds = max(failure.wait, pause * _JITTER.uniform(0.75, 1.25))
             self._announce(f"{action} {path}", failure, started, seconds)
             time.sleep(seconds)
+
+    def _pauses(self, path: str) -> Sequence[float]:
+        return _PATIENT_PAUSES if self.is_rate_limited(path) else _PAUSES
 
     def _announce(self, what: str, failure: RequestError, started: float, seconds: float) -> None:
         """Tell of a long wait, unless another thread has just told of one as long."""
@@ -227,14 +240,25 @@ class RemotePlace(Place):
         return reason
 
     def _explained(self, action: str, path: str, failure: RequestError) -> TokenmillError:
+        tries = f"It failed {len(self._pauses(path)) + 1} times."
         if failure.status in (401, 403):
             remedy = "Check the credentials, and that they may do this."
+        elif failure.status in (429, 503) and self.is_rate_limited(path):
+            remedy = f"{tries} The server limits its rate, so try again later, with fewer workers."
         elif failure.is_outage:
-            remedy = f"It failed {len(_PAUSES) + 1} times. Check the network, and try again."
+            remedy = f"{tries} Check the network, and try again."
         else:
             remedy = "Check the path and the storage options."
         kind = OutageError if failure.is_outage else TokenmillError
         return kind(f"Cannot {action} {path}: {self._reason(failure)}. {remedy}")
+
+
+def needs_aws_account(path: str) -> TokenmillError:
+    return TokenmillError(
+        f"Cannot read {path}: Common Crawl's bucket answers only requests that an AWS account has "
+        "signed. Use s3://commoncrawl/ with the credentials of any account and without anon, or "
+        "https://data.commoncrawl.org/, which needs none."
+    )
 
 
 def bucket_and_key(path: str) -> tuple[str, str]:

@@ -11,17 +11,20 @@ from botocore import exceptions
 from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
-from tokenmill.storage.base import FileInfo
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.base import FileInfo, RequestError
+from tokenmill.storage.download import Body
 from tokenmill.storage.remote import (
     CONNECTIONS,
     TIMEOUT_SECONDS,
     Page,
     RemotePlace,
-    RequestError,
     bucket_and_key,
+    needs_aws_account,
     range_header,
 )
 
+_COMMON_CRAWL = "commoncrawl"
 _DIRECTORY_BUCKET = "--x-s3"  # how the names of S3 Express's buckets end
 _STATUS_OF_CODE = {
     "ExpiredToken": 403,
@@ -80,6 +83,17 @@ class S3Place(RemotePlace):
         client.meta.events.register("before-sign.s3.DeleteObjects", _check_by_md5)
         return client
 
+    def is_rate_limited(self, path: str) -> bool:
+        return bucket_and_key(path)[0] == _COMMON_CRAWL
+
+    def _explained(self, action: str, path: str, failure: RequestError) -> TokenmillError:
+        if bucket_and_key(path)[0] == _COMMON_CRAWL:
+            if failure.status == 401 or (failure.status == 403 and self.anon):
+                return needs_aws_account(path)
+            # Its readers pay nothing, so the usual hint would mislead.
+            failure = RequestError(failure.status, str(failure).partition(";")[0])
+        return super()._explained(action, path, failure)
+
     def _in(self, bucket: str) -> dict[str, str]:
         return {"Bucket": bucket} | ({"RequestPayer": "requester"} if self.requester_pays else {})
 
@@ -126,6 +140,12 @@ class S3Place(RemotePlace):
                 raise RequestError(404, "there is no such key") from None
             raise
         return bytes(reply["Body"].read())
+
+    def _body(self, client: Any, path: str, start: int) -> Body:
+        bucket, key = bucket_and_key(path)
+        reply = client.get_object(**self._in(bucket), Key=key, **range_header(start, None))
+        file = FileInfo(path, start + reply["ContentLength"], reply["ETag"].strip('"'))
+        return Body(file, start, reply["Body"])
 
     def _is_missing(self, client: Any, bucket: str, key: str) -> bool:
         """S3 denies a request for a missing key to those who may list only part of the bucket."""

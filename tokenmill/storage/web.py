@@ -12,19 +12,23 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.base import FileInfo
+from tokenmill.storage.base import FileInfo, RequestError
+from tokenmill.storage.download import Body
 from tokenmill.storage.remote import (
     CONNECTIONS,
     TIMEOUT_SECONDS,
     Page,
     RemotePlace,
-    RequestError,
+    needs_aws_account,
     range_header,
 )
 from tokenmill.storage.tokens import check_encrypted
 
 _MOST_BYTES_TO_SKIP = 1 << 28
 _PIECE_BYTES = 1 << 20
+# The host of Common Crawl, or a mirror or proxy with its folders.
+_COMMON_CRAWL = re.compile(r"https?://(data\.commoncrawl\.org/|.*/crawl-data/CC-)", re.IGNORECASE)
+_COMMON_CRAWLS_BUCKET = re.compile(r"https?://commoncrawl\.s3[\w.-]*\.amazonaws\.com/")
 # The hub sends `RateLimit` with every reply. `r` counts the requests left, and `t` the seconds.
 _QUOTA_SPENT = re.compile(r";\s*r=0\s*;\s*t=(\d+)")
 
@@ -86,6 +90,7 @@ class WebPlace(HttpPlace):
     token: str | None = None
     query: str = ""
     login: tuple[str, str] | None = None
+    rate_limited: bool | None = None  # By default, only Common Crawl is.
 
     @classmethod
     def for_url(cls, url: str, options: Mapping[str, Any]) -> Self:
@@ -97,6 +102,23 @@ class WebPlace(HttpPlace):
 
     def _secrets(self) -> Sequence[str | None]:
         return self.token, self.query, self.login and self.login[1]
+
+    def is_rate_limited(self, path: str) -> bool:
+        return bool(_COMMON_CRAWL.match(path)) if self.rate_limited is None else self.rate_limited
+
+    def _denies_when_busy(self, path: str) -> bool:
+        """A request with a key may be denied for good, since the key may be wrong or too old."""
+        has_key = any(self._secrets())
+        return self.is_rate_limited(path) and not has_key and not _COMMON_CRAWLS_BUCKET.match(path)
+
+    def _explained(self, action: str, path: str, failure: RequestError) -> TokenmillError:
+        if failure.status == 403 and _COMMON_CRAWLS_BUCKET.match(path):
+            return needs_aws_account(path)
+        error = super()._explained(action, path, failure)
+        if failure.status in (403, 429, 503) and not self.is_rate_limited(path):
+            hint = "If the server limits its rate, set the storage option rate_limited to true."
+            return type(error)(f"{error} {hint}")
+        return error
 
     def normalize(self, path: str) -> str:
         parts = urlsplit(path)
@@ -128,17 +150,25 @@ class WebPlace(HttpPlace):
     def _head(self, client: Any, path: str) -> FileInfo | None:
         # Not HEAD, which a signed URL does not allow.
         with self._open(client, self._url(path), range_header(0, 1)) as reply:
-            headers, status = reply.headers, reply.status_code
-        if headers.get("Content-Type", "").startswith("text/html"):
-            raise UsageError(f"{path} is a web page, not a data file. Give each file's own URL.")
-        size = headers.get("Content-Range" if status in (206, 416) else "Content-Length", "")
-        size = size.rpartition("/")[2] or ("0" if status == 416 else "")
-        if not size.isdecimal():
-            raise TokenmillError(f"{path}: the server gives no size. Download the file.")
-        return FileInfo(path, int(size), headers.get("ETag") or headers.get("Last-Modified", ""))
+            return _described(path, reply)
+
+    def _body(self, client: Any, path: str, start: int) -> Body:
+        reply = self._open(client, self._url(path), range_header(start, None))
+        return Body(_described(path, reply), start if reply.status_code == 206 else 0, reply.raw)
 
     def _list(self, client: Any, folder: str, prefix: str, recursive: bool, cursor: str) -> Page:
         return Page([])  # the web has no listings
+
+
+def _described(path: str, reply: Any) -> FileInfo:
+    headers, status = reply.headers, reply.status_code
+    if headers.get("Content-Type", "").startswith("text/html"):
+        raise UsageError(f"{path} is a web page, not a data file. Give each file's own URL.")
+    size = headers.get("Content-Range" if status in (206, 416) else "Content-Length", "")
+    size = size.rpartition("/")[2] or ("0" if status == 416 else "")
+    if not size.isdecimal():
+        raise TokenmillError(f"{path}: the server gives no size. Download the file.")
+    return FileInfo(path, int(size), headers.get("ETag") or headers.get("Last-Modified", ""))
 
 
 def refusal(reply: Any, hint: str = "") -> RequestError:

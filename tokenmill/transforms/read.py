@@ -35,6 +35,7 @@ class Read(Transform):
 
     Args:
         path: A file, folder, glob or URL, or a list of them.
+        files_under: Where the files lie, if `path` is a list of them with one on each line.
         hub: Instead of `path`, a dataset of the Hugging Face hub, or a local copy of one.
         dataset: Instead of `path`, a `datasets.Dataset`. Workers must be on this machine.
         from_: Instead of `path`, a finished dataset. Its batches need no `Format` or `Tokenize`.
@@ -76,6 +77,7 @@ class Read(Transform):
         self,
         path: Location | Sequence[Location] | None = None,
         *,
+        files_under: Location | None = None,
         hub: Location | None = None,
         dataset: Any = None,
         from_: Location | None = None,

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import BinaryIO
 
@@ -55,8 +56,12 @@ def read_file(reading: Reading) -> Generator[Segment]:
         except DamagedFileError as error:
             yield from _left_out(error, reading)
             return
-    if file.info.size > _SMALL_FILE_BYTES:
+    if file.is_unseen or file.info.size > _SMALL_FILE_BYTES:
         with file.place.open(file.info) as stream:
+            if file.is_unseen:
+                info = file.info._replace(size=stream.seek(0, io.SEEK_END))
+                reading = replace(reading, file=file._replace(info=info))
+                stream.seek(0)
             yield from _segments(stream, reading)
         return
     data = file.place.read_small(file.info)
