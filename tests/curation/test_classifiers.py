@@ -18,7 +18,7 @@ from tests.support.texts import decoded
 from tests.support.web import files_of
 from tokenmill import TokenmillError
 from tokenmill.batch import METADATA
-from tokenmill.curation import models
+from tokenmill.curation import models, pinned
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.curation.fasttext_format import ModelFormatError, read_labels
 from tokenmill.errors import UsageError
@@ -81,9 +81,15 @@ def test_each_classifier_can_name_its_score():
     )
     batch = cleaned(steps, ["good"], metadata=["fine", "poor"])
     assert (batch.values(METADATA + "fine"), batch.values(METADATA + "poor")) == (
-        [0.9526],
-        [0.0474],
+        [0.952574],
+        [0.047426],
     )
+
+
+def test_a_limit_counts_to_its_sixth_decimal():
+    assert round(probability(0, 1), 6) == 0.047426
+    kept = [len(cleaned(classifier(min_score=least), ["bad"])) for least in (0.047426, 0.047427)]
+    assert kept == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +196,8 @@ def test_a_key_in_a_small_models_url_is_declared_to_the_engine(tmp_path):
     with Proxy(files_of(tmp_path)) as server:
         url = f"{server.url}/quality.bin"
         plain, signed = (Cleaner.create(classifier(url + end), ".") for end in ("", "?sig=secret"))
-    assert models.places_of([plain.steps[0].step]) == {}
-    assert [place.query for place in models.places_of([signed.steps[0].step])] == ["sig=secret"]
+    assert pinned.places_of([plain.steps[0].step]) == {}
+    assert [place.query for place in pinned.places_of([signed.steps[0].step])] == ["sig=secret"]
 
 
 def test_a_hub_id_leads_to_its_model():

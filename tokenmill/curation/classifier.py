@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from tokenmill.batch import Batch
 from tokenmill.curation.models import LABEL_PREFIX, Model, check_known, open_model
-from tokenmill.curation.step import CleaningStep, with_metadata
+from tokenmill.curation.step import CleaningStep, Limit, drop_by_limits, with_metadata
 from tokenmill.errors import UsageError
 from tokenmill.settings import Location, Text
 from tokenmill.storage import Options
@@ -61,8 +61,7 @@ class _Loaded:
         return [self.model.digest, self.label, self.min_score, self.max_score, self.score_as]
 
     def apply(self, batch: Batch) -> Batch:
-        # A model with a hierarchical softmax leaves out the labels that are all but impossible.
-        found = (self.model.predict(text or "", -1) for text in batch.values("text"))
-        scores = np.array([each.get(self.label, 0.0) for each in found], np.float64)
-        keep = (self.min_score <= scores) & (scores <= self.max_score)
-        return with_metadata(batch, self.score_as, scores).filter(keep, "classifier")
+        texts = batch.values("text")
+        scores = np.array([self.model.probability(text or "", self.label) for text in texts], float)
+        limits = {"classifier": Limit(scores, self.min_score, self.max_score)}
+        return drop_by_limits(with_metadata(batch, self.score_as, scores), limits)

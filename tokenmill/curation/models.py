@@ -1,10 +1,8 @@
 """fastText models: find one, know it by its content, and load it once in each worker."""
 
-import hashlib
 import mmap
 import os
 import re
-import shutil
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.curation.fasttext_format import ModelFormatError, read_labels
+from tokenmill.curation.pinned import PinnedFile, cache_folder, on_disk
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.hashing import fingerprint
 from tokenmill.installing import missing_extra
 from tokenmill.settings import Location, located
-from tokenmill.storage import FileInfo, Folder, Options, Place, open_folder
+from tokenmill.storage import FileInfo, Options, Place, open_folder
 from tokenmill.storage.base import without_secrets
-from tokenmill.storage.local import writing
-from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.wording import excerpt, listing, suggestion
 
-MOST_CARRIED_BYTES = 2 << 20  # A model up to this size travels in the job's graph.
 DECIMALS = 4  # of a score. Its last digits may differ between processors.
+_FINE_DECIMALS = 6
+_ADDED_BY_FASTTEXT = 1e-5  # to every probability, before it takes the logarithm
 LABEL_PREFIX = "__label__"
 _ENDINGS = (".bin", ".ftz")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
@@ -36,24 +34,31 @@ _loading = threading.Lock()  # A cluster's worker runs many threads.
 
 @dataclass(frozen=True)
 class Model:
-    """A small model carries its `content`. Workers fetch a large one from its `origin`."""
-
-    digest: str
+    file: PinnedFile
     labels: tuple[str, ...] = field(compare=False)  # without their prefix
-    content: bytes | None = field(compare=False, repr=False)
-    origin: tuple[Place, FileInfo] | None = field(compare=False, repr=False)
+
+    @property
+    def digest(self) -> str:
+        return self.file.digest
 
     def predict(self, text: str, most: int) -> dict[str, float]:
         """Give the likeliest labels with their probabilities, best first. -1 asks for all."""
+        found = self._scores(text, most)
+        return {label: round(min(score, 1.0), DECIMALS) for label, score in found.items()}
+
+    def probability(self, text: str, label: str) -> float:
+        """Give one label's probability, finely enough for a limit such as DCLM's 0.018112."""
+        # A model with a hierarchical softmax leaves out the labels that are all but impossible.
+        score = self._scores(text, -1).get(label, 0.0) - _ADDED_BY_FASTTEXT
+        return round(min(max(score, 0.0), 1.0), _FINE_DECIMALS)
+
+    def _scores(self, text: str, most: int) -> dict[str, float]:
         with _loading:
             loaded = _load(self)
         # fastText would stop reading at a line's end, and also where the text spells its sign.
         line = text.replace("\n", " ").replace("</s>", " ")
         labels, scores = loaded.predict(line, most, 0.0, "replace")
-        return {
-            label.removeprefix(LABEL_PREFIX): round(min(score, 1.0), DECIMALS)
-            for label, score in zip(labels, scores, strict=True)
-        }
+        return dict(zip((each.removeprefix(LABEL_PREFIX) for each in labels), scores, strict=True))
 
 
 def open_model(location: str, folder: Location, storage: Options) -> Model:
@@ -63,27 +68,15 @@ def open_model(location: str, folder: Location, storage: Options) -> Model:
     address = model_address(location, folder)
     is_on_hub = address.startswith("hf://")
     place, file = _find(_cached(address) if is_on_hub and _is_offline() else address, storage)
-    path = _on_disk(place, file)
+    path = on_disk(place, file)
     if is_on_hub and not place.is_local:
         with suppress(TokenmillError):  # A cache that cannot be written still serves online.
-            _cache().write(f"{fingerprint(address)}.latest", path.name.encode())
-    status = path.stat()
+            cache_folder().write(f"{fingerprint(address)}.latest", path.name.encode())
+    pinned = PinnedFile.create("model", address, place, file)
     try:
-        digest, labels, content = _examine(path, status.st_size, status.st_ctime_ns)
+        return Model(pinned, _labels(pinned, path))
     except ModelFormatError as error:
         raise UsageError(f"The model {file.path} cannot be used: {error}.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read the model {file.path}: {error.strerror}.") from None
-    # A step's settings travel with the job, and so does any key in this URL.
-    is_self_contained = content and without_secrets(address) == address
-    return Model(digest, labels, content, None if is_self_contained else (place, file))
-
-
-def places_of(steps: Iterable[object]) -> dict[Place, str]:
-    """Give the places of these loaded steps' models that are large, or have a key in their URL."""
-    used = (getattr(step, "model", None) for step in steps)
-    origins = (each.origin for each in used if isinstance(each, Model) and each.origin)
-    return {place: file.path for place, file in origins}
 
 
 def check_known(names: Iterable[str], known: Iterable[str], owner: str, noun: str) -> None:
@@ -115,19 +108,14 @@ def _cached(url: str) -> str:
     """Find what a URL of the hub gave last, in our own cache or in that of the hub's client."""
     from tokenmill.storage.hub import cached_path
 
-    name = _cache().read(f"{fingerprint(url)}.latest")
-    ours = name and _cache().file(name.decode(errors="replace"))
+    name = cache_folder().read(f"{fingerprint(url)}.latest")
+    ours = name and cache_folder().file(name.decode(errors="replace"))
     for path in (each for each in (ours, cached_path(url)) if each and os.path.exists(each)):
         return path
     raise UsageError(
         f"The model {url} is not in this machine's cache. Run once without HF_HUB_OFFLINE, or "
         "give the model's file."
     )
-
-
-def _cache() -> Folder:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return open_folder(Path(home, "tokenmill", "models"))
 
 
 def _find(path: str, storage: Options) -> tuple[Place, FileInfo]:
@@ -149,51 +137,20 @@ def _find(path: str, storage: Options) -> tuple[Place, FileInfo]:
     return found.place, files[0]
 
 
-def _on_disk(place: Place, file: FileInfo) -> Path:
-    """Download a remote file once on each machine, into the user's cache."""
-    if place.is_local:
-        return Path(file.path)
-    cache, name = _cache(), fingerprint(*file)
-    path = Path(cache.file(f"{name}.bin"))
-    with cache.lock(f"{name}.lock", wait=True):
-        if cache.sizes().get(path.name) != file.size:
-            with writing(path) as copy, place.open(file) as stream:
-                shutil.copyfileobj(stream, copy, 1 << 20)
-            cache.sync([path.name])
-    return path
-
-
 @lru_cache(_MODELS_KEPT)
-def _examine(path: Path, size: int, _changed: int) -> tuple[str, tuple[str, ...], bytes | None]:
-    """Each source of each dataset asks for the model, which may be gigabytes."""
-    if size <= MOST_CARRIED_BYTES:
-        labels = read_labels(content := path.read_bytes())
+def _labels(pinned: PinnedFile, path: Path) -> tuple[str, ...]:
+    """Each source of each dataset asks for the model, which may have millions of words."""
+    if pinned.content is not None:
+        labels = read_labels(pinned.content)
     else:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            labels, content = read_labels(data), None
-    return _digest(path), tuple(label.removeprefix(LABEL_PREFIX) for label in labels), content
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+            labels = read_labels(data)
+    return tuple(label.removeprefix(LABEL_PREFIX) for label in labels)
 
 
 @lru_cache(_MODELS_KEPT)
 def _load(model: Model) -> Any:
     import fasttext
 
-    if model.content or model.origin is None:
-        with TemporaryFolder() as folder:  # fastText reads only files.
-            (copy := Path(folder, "model.bin")).write_bytes(model.content or b"")
-            return fasttext.load_model(str(copy))
-    place, file = model.origin
-    if not (path := _on_disk(place, file)).is_file():
-        raise TokenmillError(
-            f"A worker finds no model at {file.path}. Mount it there on every worker, or give a "
-            "URL or a hub id."
-        )
-    if _digest(path) != model.digest:
-        remedy = "Run the command again." if place.is_local else f"Delete {path} on the worker."
-        raise TokenmillError(f"The model {file.path} has changed since the job began. {remedy}")
-    return fasttext.load_model(str(path))
+    with model.file.local_path() as path:  # fastText reads only files.
+        return fasttext.load_model(str(path))

@@ -6,8 +6,8 @@ from typing import Any
 from tokenmill.batch import Step
 from tokenmill.curation.cleaning import Cleaner
 from tokenmill.curation.contamination import Decontaminator
-from tokenmill.curation.models import places_of
 from tokenmill.curation.passes import CorpusPass
+from tokenmill.curation.pinned import places_of
 from tokenmill.examples.encoding import ExampleEncoder
 from tokenmill.examples.formatting import Formatter
 from tokenmill.examples.splits import Splitter
@@ -69,7 +69,7 @@ class Job:
 
     @property
     def model_places(self) -> dict[Place, str]:
-        """Where workers must fetch the models that are too large to travel with the job."""
+        """Where workers must fetch the files that are too large to travel with the job."""
         return places_of(each.step for own in self.cleaners.values() for each in own.steps)
 
     def indexed(self) -> "Job":
