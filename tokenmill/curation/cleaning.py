@@ -1,7 +1,7 @@
 """The table of cleaning steps, and the list of them that a recipe or `Clean` is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,25 +9,32 @@ import msgspec
 from tokenmill.batch import METADATA, Batch
 from tokenmill.curation.c4 import C4
 from tokenmill.curation.classifier import Classifier
+from tokenmill.curation.dclm import DclmLines
 from tokenmill.curation.fineweb import FineWeb
+from tokenmill.curation.fix_text import FixText
 from tokenmill.curation.function import Function
 from tokenmill.curation.gopher import GopherQuality, GopherRepetition
 from tokenmill.curation.html import ExtractHtml
 from tokenmill.curation.language import Language
 from tokenmill.curation.pii import MaskPii
 from tokenmill.curation.step import CleaningStep, Identified
+from tokenmill.curation.url_filter import UrlFilter
 from tokenmill.errors import UsageError
+from tokenmill.fields import FOR_STEPS, Field
 from tokenmill.settings import Location, convert
 from tokenmill.storage import Options
 from tokenmill.trail import in_step
 from tokenmill.wording import excerpt, listing, suggestion
 
 STEPS: dict[str, type[CleaningStep]] = {
+    "url_filter": UrlFilter,
     "extract_html": ExtractHtml,
+    "fix_text": FixText,
     "gopher_quality": GopherQuality,
     "gopher_repetition": GopherRepetition,
     "c4": C4,
     "fineweb": FineWeb,
+    "dclm_lines": DclmLines,
     "language": Language,
     "classifier": Classifier,
     "mask_pii": MaskPii,
@@ -56,6 +63,17 @@ class Cleaner:
     def identity(self) -> object:
         return [(each.name, each.step.identity) for each in self.steps]
 
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        """Give the source's columns that the steps read beside the example."""
+        names = (name for each in self.steps for name in each.settings.reads)
+        return tuple(map(Field.parse, dict.fromkeys(names)))
+
+    @property
+    def for_bare_examples(self) -> "Cleaner":
+        """Leave out the steps that judge a row by its source's other columns."""
+        return Cleaner(tuple(each for each in self.steps if not each.settings.reads))
+
     def may_provide(self, name: str) -> bool:
         """Tell whether a step can fill this column of metadata. A user's function can fill any."""
         return any(name in own.provides or isinstance(own, Function) for _, own, _ in self.steps)
@@ -67,8 +85,10 @@ class Cleaner:
     def apply(self, batch: Batch) -> Batch:
         self._check_scores(batch)
         for each in self.steps:
-            batch = in_step(batch, each.name, each.settings.written, each.step.apply)
-        return batch
+            written = each.settings.written  # A null in it switches a rule off.
+            batch = in_step(batch, each.name, written, each.step.apply, keeps_nulls=True)
+        used = [name for name in batch.rows.schema.names if name.startswith(FOR_STEPS)]
+        return replace(batch, rows=batch.rows.drop_columns(used)) if used else batch
 
     def _check_scores(self, batch: Batch) -> None:
         """Refuse to store one classifier's score over another's."""

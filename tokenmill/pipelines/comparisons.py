@@ -130,7 +130,7 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
             if is_stored:
                 as_stored = AsStored(other.encoding)
                 cleaners = cleaners_of_parents(job, reading, recipe, place)
-                steps = [as_stored, *(InTurn(cleaner, as_stored) for cleaner in cleaners)]
+                steps = [as_stored, *(InTurn(c.for_bare_examples, as_stored) for c in cleaners)]
             for then in steps:
                 references.add(source, units, replace(selection, then=then))
             for added in references.sources.keys() - references.datasets.keys():
@@ -140,9 +140,10 @@ def _references(job: Job, jobs: Mapping[str, Job], recipe: Recipe) -> References
 
 def _other_cleaners(job: Job, selection: Selection) -> list[Cleaner]:
     """Find the job's steps that could edit a copy of these examples until it matches no longer."""
+    cleaners = {number: each.for_bare_examples for number, each in job.cleaners.items()}
     found = {
         fingerprint(cleaner.identity): cleaner
-        for number, cleaner in job.cleaners.items()
+        for number, cleaner in cleaners.items()
         if cleaner.steps and job.formatters[number].kind.name == selection.formatter.kind.name
     }
     found.pop(fingerprint(selection.cleaner.identity), None)
