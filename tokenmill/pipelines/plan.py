@@ -162,6 +162,7 @@ def _formatter(name: str, derivation: Derivation, number: int, cleaner: Cleaner)
     takes_text = settings.store != "tokens" or bool(tokenizer)
     metadata = _metadata(settings, cleaner)
     formatter = settings.sources[number].formatter(settings.keep, takes_text, metadata)
+    formatter = replace(formatter, for_steps=cleaner.fields)
     _check_text(name, settings, number, formatter, cleaner)
     group = split_column(settings.split_by)
     if group and cleaner.may_provide(group.name) and f"{group.name}?" in metadata:
