@@ -19,3 +19,14 @@ def cleaned(steps, rows, metadata=(), **keys):
     formatter = Formatter.create(metadata=[f"{name}?" for name in metadata], **keys)
     batch = formatter.apply(Batch(key, pa.record_batch(columns), origin, ledger))
     return Cleaner.create(steps, ".").apply(batch)
+
+
+def measures(batch):
+    """Give each dropped row's reason and what was measured of it, in the order of the rows."""
+    found = {}
+    for drops in (drops for step in batch.trail.steps for drops in step.drops):
+        for row in drops.rows.to_pylist():
+            number = row.pop(ROW)
+            known = {k.removeprefix("measured."): v for k, v in row.items() if v is not None}
+            found[number] = drops.reason, known
+    return [found[number] for number in sorted(found)]
