@@ -97,7 +97,7 @@ def check_fineweb(rows, short, enough):
 
 
 def check_c4(rows, rules):
-    drops, texts, changes = c4.cleaned(column_of(rows), rules)
+    drops, texts, changes, _ = c4.cleaned(column_of(rows), rules)
     expected = [c4_plain.cleaned(as_text(row), rules) for row in rows]
     kept = [each for each in expected if isinstance(each, tuple)]
     reasons = [each if isinstance(each, str) else None for each in expected]

@@ -1,7 +1,8 @@
 """The rules of C4 (Raffel et al., 2020), with datatrove's defaults."""
 
-from tokenmill.batch import Batch, drop_by_rule, with_counts
-from tokenmill.curation.heuristic import MOST, Count, Heuristic
+from tokenmill.batch import Batch, with_counts
+from tokenmill.curation.heuristic import MOST, Count, Heuristic, texts_of
+from tokenmill.curation.step import Limit, drop_by_limits
 
 
 class C4(Heuristic, frozen=True):
@@ -11,6 +12,7 @@ class C4(Heuristic, frozen=True):
     """
 
     name = "c4"
+    edits_text = True
 
     min_sentences: Count | None = 5
     min_words_per_line: Count | None = 3
@@ -33,8 +35,12 @@ class C4(Heuristic, frozen=True):
             min_words_per_line=self.min_words_per_line or 0,
             max_word_length=MOST if self.max_word_length is None else self.max_word_length,
         )
-        drops, texts, changes = cleaned(self.texts_of(batch), rules)
+        drops, texts, changes, sentences = cleaned(texts_of(batch, self.name), rules)
+        limits = {rule: Limit(fails=drops == code) for code, rule in enumerate(DROPS, 1)}
+        limits["too_few_sentences"] = Limit(sentences, least=self.min_sentences)
         # The rows go first, so that samples of them show the text as the rules found it.
-        batch = drop_by_rule(batch, drops, [f"{self.name}.{reason}" for reason in DROPS])
+        batch = drop_by_limits(
+            batch, {f"{self.name}.{rule}": each for rule, each in limits.items()}
+        )
         counts = {f"{self.name}.removed_{what}": count for what, count in changes.items() if count}
         return with_counts(batch.with_column("text", texts), counts)

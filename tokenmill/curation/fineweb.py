@@ -2,7 +2,9 @@
 
 import pyarrow as pa
 
-from tokenmill.curation.heuristic import MOST, Count, Heuristic, Limit, Ratio, Share
+from tokenmill.curation.heuristic import MOST, Count, Heuristic, Ratio, Share
+from tokenmill.curation.kernels import ENGLISH, Splitter
+from tokenmill.curation.step import Limit
 
 
 class FineWeb(Heuristic, frozen=True):
@@ -16,12 +18,12 @@ class FineWeb(Heuristic, frozen=True):
     max_duplicate_line_characters: Share | None = 0.01
     max_newlines_per_word: Ratio | None = 0.3
 
-    def limits(self, texts: pa.Array) -> dict[str, Limit]:
+    def limits(self, texts: pa.Array, splitter: Splitter = ENGLISH) -> dict[str, Limit]:
         from tokenmill.curation.kernels.fineweb import measures
 
         # A text with so many words for each newline passes, however many more it has.
         enough = int(min(1 / (self.max_newlines_per_word or 1), MOST)) + 1
-        found = measures(texts, self.short_line_length, enough)
+        found = measures(texts, self.short_line_length, enough, splitter)
         lines = found["lines"]
         duplicated = found["duplicate_line_characters"] / found["other_characters"]
         newlines = found["newlines"] / found["words"].clip(1)

@@ -2,10 +2,12 @@
 
 import pyarrow as pa
 
-from tokenmill.curation.heuristic import Count, Heuristic, Limit, Ratio, Share
+from tokenmill.curation.heuristic import Count, Heuristic, Ratio, Share
+from tokenmill.curation.kernels import ENGLISH, Splitter
+from tokenmill.curation.step import Limit
 from tokenmill.wording import excerpt
 
-_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 
 
 class GopherQuality(Heuristic, frozen=True):
@@ -23,7 +25,7 @@ class GopherQuality(Heuristic, frozen=True):
     max_ellipsis_lines: Share | None = 0.3
     min_words_with_letters: Share | None = 0.8
     min_stop_words: Count | None = 2
-    stop_words: tuple[str, ...] = _STOP_WORDS
+    stop_words: tuple[str, ...] = STOP_WORDS
 
     def __post_init__(self) -> None:
         """Refuse settings that no text could pass."""
@@ -36,13 +38,13 @@ class GopherQuality(Heuristic, frozen=True):
                 f"min_stop_words asks for {self.min_stop_words} different words, but stop_words "
                 f"has {len(set(self.stop_words))}"
             )
-        if self.stop_words != _STOP_WORDS:
+        if self.stop_words != STOP_WORDS:
             _check_single_words(self.stop_words)
 
-    def limits(self, texts: pa.Array) -> dict[str, Limit]:
+    def limits(self, texts: pa.Array, splitter: Splitter = ENGLISH) -> dict[str, Limit]:
         from tokenmill.curation.kernels.gopher import quality
 
-        found = quality(texts, self.stop_words, self.min_stop_words or 0)
+        found = quality(texts, self.stop_words, self.min_stop_words or 0, splitter)
         words, real_words, lines = found["words"], found["real_words"], found["lines"]
         mean_length = found["real_word_characters"] / real_words
         return {
@@ -68,7 +70,8 @@ def _check_single_words(stop_words: tuple[str, ...]) -> None:
         if words(word) != [word]:
             raise ValueError(
                 f"stop_words has {excerpt(word)}, which would never be found, since a text is "
-                f"split into the words {excerpt(words(word))} there. List single words"
+                f"split into the words {excerpt(words(word))} there. List single words, or "
+                "use the step fineweb2, which splits each language in its own way"
             )
 
 
@@ -92,10 +95,10 @@ class GopherRepetition(Heuristic, frozen=True):
     max_repeated_9grams: Share | None = 0.11
     max_repeated_10grams: Share | None = 0.1
 
-    def limits(self, texts: pa.Array) -> dict[str, Limit]:
+    def limits(self, texts: pa.Array, splitter: Splitter = ENGLISH) -> dict[str, Limit]:
         from tokenmill.curation.kernels.gopher import repetition
 
-        found = repetition(texts)
+        found = repetition(texts, splitter)
         wholes = {"duplicate_paragraphs": "paragraphs", "duplicate_lines": "lines"}
         limits = {"empty": Limit(found["characters"], least=1)}
         for key in self.__struct_fields__:

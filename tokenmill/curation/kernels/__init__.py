@@ -4,8 +4,23 @@ Steps import a kernel's module only when they apply it, so a job without them st
 """
 
 from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from tokenmill.installing import missing_extra
+
+
+class Splitter(NamedTuple):
+    """How the quality filters find the words in a column of texts."""
+
+    traits: NDArray[np.uint32] | None = None  # by code point, in place of those of English
+    spaced: pa.Array | None = None  # the same texts with more spaces, to be split in their place
+
+
+ENGLISH = Splitter()
 
 
 def require_numba(feature: str) -> None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from tokenmill.curation.kernels import c4_plain as plain
 from tokenmill.curation.kernels import texts as text
@@ -55,39 +54,42 @@ class Cleaned(NamedTuple):
     drops: Bytes  # for each row, 0 or the number of its reason in DROPS, from 1
     texts: pa.Array  # of the rows that are kept
     changes: dict[str, int]  # to those rows
+    sentences: Integers  # for each row; exact only where there are too few
 
 
 def cleaned(column: pa.Array, rules: Rules) -> Cleaned:
-    drops, kept, changes = zip(*(_part(each, rules) for each in text.decoded(column)), strict=True)
+    parts = (_part(each, rules) for each in text.decoded(column))
+    drops, kept, changes, sentences = zip(*parts, strict=True)
     totals = dict(zip(CHANGES, np.sum(changes, axis=0).tolist(), strict=True))
-    return Cleaned(np.concatenate(drops), pa.concat_arrays(kept), totals)
+    return Cleaned(np.concatenate(drops), pa.concat_arrays(kept), totals, np.concatenate(sentences))
 
 
-def _part(texts: Texts, rules: Rules) -> tuple[Bytes, pa.Array, Integers]:
+def _part(texts: Texts, rules: Rules) -> tuple[Bytes, pa.Array, Integers, Integers]:
     # Each line that is left ends in a newline, which a text's last line may have lacked.
     left = Texts(np.empty(len(texts.codes) + texts.rows, np.uint32), np.zeros_like(texts.bounds))
     drops, lines = np.zeros(texts.rows, np.uint8), np.zeros(texts.rows, np.int64)
     changes = np.zeros((texts.rows, len(CHANGES)), np.int64)
     _clean(texts, TRAITS, rules, left, drops, lines, changes)
     left = Texts(left.codes[: left.bounds[-1]], left.bounds)
-    drops[(drops == 0) & _lacks_sentences(left, lines, rules.min_sentences)] = _TOO_FEW_SENTENCES
+    sentences = _sentences(left, lines, rules.min_sentences)
+    drops[(drops == 0) & (sentences < rules.min_sentences)] = _TOO_FEW_SENTENCES
     data, offsets = np.empty(4 * len(left.codes), np.uint8), np.zeros_like(texts.bounds)
     _encode(left, TRAITS, drops, data, offsets)
     is_kept = drops == 0
     kept = text_column(data[: offsets[-1]].copy(), offsets[np.r_[True, is_kept]])
-    return drops, kept, changes[is_kept].sum(axis=0)
+    return drops, kept, changes[is_kept].sum(axis=0), sentences
 
 
-def _lacks_sentences(left: Texts, lines: Integers, least: int) -> NDArray[np.bool_]:
+def _sentences(left: Texts, lines: Integers, least: int) -> Integers:
     """A line is at least one sentence, so only texts of few lines are split into words."""
     is_short = lines < least
     if not lines[is_short].any():
-        return is_short
+        return lines
     ends = np.flatnonzero(left.codes == NEWLINE)
     is_split = np.repeat(is_short, lines)
     words = split(left.codes, np.r_[0, ends[:-1] + 1][is_split], ends[is_split])
     rows = np.repeat(np.flatnonzero(is_short), lines[is_short])
-    return is_short & (np.bincount(rows, count_sentences(words), len(lines)) < least)
+    return np.maximum(lines, np.bincount(rows, count_sentences(words), len(lines)).astype(np.int64))
 
 
 @kernel

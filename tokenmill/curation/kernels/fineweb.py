@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.curation.kernels import ENGLISH, Splitter
 from tokenmill.curation.kernels import texts as text
 from tokenmill.curation.kernels.characters import Integers
 from tokenmill.curation.kernels.compiling import kernel
-from tokenmill.curation.kernels.splitting import split
+from tokenmill.curation.kernels.splitting import words_of
 from tokenmill.curation.kernels.texts import Measures, Pieces, Texts, Traits
 from tokenmill.curation.kernels.traits import TRAITS
 from tokenmill.curation.kernels.unicode import TERMINAL
@@ -19,7 +20,9 @@ _NAMES = (
 _NEWLINES, _WORDS = _NAMES.index("newlines"), _NAMES.index("words")
 
 
-def measures(column: pa.Array, short_line_length: int, words_a_newline: int) -> Measures:
+def measures(
+    column: pa.Array, short_line_length: int, words_a_newline: int, splitter: Splitter = ENGLISH
+) -> Measures:
     """Words are counted only up to `words_a_newline` for each newline."""
 
     def measure(texts: Texts, table: Integers) -> None:
@@ -27,7 +30,7 @@ def measures(column: pa.Array, short_line_length: int, words_a_newline: int) -> 
         # White space alone shows that most texts have enough, and splitting them costs far more.
         enough = words_a_newline * table[:, _NEWLINES]
         if len(few := np.flatnonzero(table[:, _WORDS] < enough)):
-            words = split(texts.codes, texts.bounds[few], texts.bounds[few + 1])
+            words = words_of(texts, splitter, few)
             table[few, _WORDS] = np.minimum(np.diff(words.bounds), enough[few])
 
     return text.measured(column, _NAMES, measure)

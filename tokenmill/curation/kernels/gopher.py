@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.curation.kernels import ENGLISH, Splitter
 from tokenmill.curation.kernels import texts as text
 from tokenmill.curation.kernels.characters import Bytes, Integers, as_int
 from tokenmill.curation.kernels.compiling import kernel, subroutine
@@ -52,21 +53,23 @@ class _Grams(NamedTuple):
     salt: np.uint64
 
 
-def quality(column: pa.Array, stop_words: Collection[str], enough: int) -> Measures:
+def quality(
+    column: pa.Array, stop_words: Collection[str], enough: int, splitter: Splitter = ENGLISH
+) -> Measures:
     """Measure each text for the quality rules. Stop words are counted only up to `enough`."""
     wanted = np.array(sorted(set(map(word_hash, stop_words))), np.uint64)
 
     def measure(texts: Texts, table: Integers) -> None:
         found_in = np.full(len(wanted), -1, np.int64)
-        _measure_quality(texts, TRAITS, words_of(texts), wanted, enough, found_in, table)
+        _measure_quality(texts, TRAITS, words_of(texts, splitter), wanted, enough, found_in, table)
 
     return text.measured(column, _QUALITY, measure)
 
 
-def repetition(column: pa.Array) -> Measures:
+def repetition(column: pa.Array, splitter: Splitter = ENGLISH) -> Measures:
     def measure(texts: Texts, table: Integers) -> None:
         _measure_pieces(texts, TRAITS, Pieces.of(texts), table)
-        words = words_of(texts)
+        words = words_of(texts, splitter)
         most = int(np.diff(words.bounds).max(initial=0))
         places, links = np.empty(most, np.int32), np.empty(most, np.int32)
         grams = _Grams(places, links, np.empty(most, np.uint8), text.slots_for(most), text.SALT)

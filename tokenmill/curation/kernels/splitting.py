@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.curation.kernels import ENGLISH, Splitter
 from tokenmill.curation.kernels import traits as trait
-from tokenmill.curation.kernels.characters import Bytes, Integers, as_int
+from tokenmill.curation.kernels.characters import Bytes, Integers, as_int, text_arrays
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.texts import (
     DOT,
@@ -17,6 +18,7 @@ from tokenmill.curation.kernels.texts import (
     Texts,
     Traits,
     code_at,
+    decoded_rows,
     traits_at,
 )
 from tokenmill.curation.kernels.traits import EXCEPTIONS, LONGEST_EXCEPTION, TRAITS
@@ -27,6 +29,7 @@ _APOSTROPHE, _CURLY_APOSTROPHE, _SMALL_S, _CAPITAL_S = map(ord, "'\u2019sS")
 _MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
 _TABLE_BITS = 12
 _NO_EXCEPTION = -1
+_ALL = slice(None)
 
 
 class Words(NamedTuple):
@@ -38,17 +41,21 @@ class Words(NamedTuple):
     bounds: Integers
 
 
-def split(codes: Codes, starts: Integers, stops: Integers) -> Words:
+def split(codes: Codes, starts: Integers, stops: Integers, traits: Traits = TRAITS) -> Words:
     """Split the texts between these starts and stops, which must not overlap."""
     room, bounds = len(codes), np.zeros(len(starts) + 1, np.int64)
     hashes, lengths = np.empty(room, np.uint64), np.empty(room, np.int32)
     words = Words(hashes, lengths, np.empty(room, np.uint16), bounds)
-    _split(codes, starts, stops, TRAITS, np.zeros(room + 1, np.uint8), words)
+    _split(codes, starts, stops, traits, np.zeros(room + 1, np.uint8), words)
     return words
 
 
-def words_of(texts: Texts) -> Words:
-    return split(texts.codes, texts.bounds[:-1], texts.bounds[1:])
+def words_of(texts: Texts, splitter: Splitter = ENGLISH, rows: Integers | slice = _ALL) -> Words:
+    if splitter.spaced is not None:
+        first = texts.first_row
+        texts = decoded_rows(*text_arrays(splitter.spaced), first, first + texts.rows)
+    traits = TRAITS if splitter.traits is None else splitter.traits
+    return split(texts.codes, texts.bounds[:-1][rows], texts.bounds[1:][rows], traits)
 
 
 def word_hash(word: str) -> int:
@@ -218,6 +225,8 @@ def _mark_inner_cuts(codes: Codes, traits: Traits, start: int, stop: int, cuts: 
                 if not is_checked and _is_address(codes, traits, start, stop):
                     return
                 cuts[at], cuts[at + size], is_checked = 1, 1, True
+            elif own & trait.ELIDES and before & after & LETTER:
+                cuts[at + size] = 1
         at += size
 
 

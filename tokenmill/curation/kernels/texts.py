@@ -36,6 +36,7 @@ class Texts(NamedTuple):
 
     codes: Codes
     bounds: Integers
+    first_row: int = 0  # in the column that they are a part of
 
     @property
     def rows(self) -> int:
@@ -53,12 +54,16 @@ def decoded(column: pa.Array) -> Iterator[Texts]:
     while True:
         fitting = int(offsets.searchsorted(offsets[first] + _PART_BYTES, "right")) - 1
         end = min(max(fitting, first + 1), rows)
-        codes = np.empty(offsets[end] - offsets[first], np.uint32)
-        bounds = np.zeros(end - first + 1, np.int64)
-        _decode_rows(data, offsets[first : end + 1], codes, bounds)
-        yield Texts(codes[: bounds[-1]], bounds)
+        yield decoded_rows(data, offsets, first, end)
         if (first := end) == rows:
             return
+
+
+def decoded_rows(data: Bytes, offsets: Integers, first: int, end: int) -> Texts:
+    codes = np.empty(offsets[end] - offsets[first], np.uint32)
+    bounds = np.zeros(end - first + 1, np.int64)
+    _decode_rows(data, offsets[first : end + 1], codes, bounds)
+    return Texts(codes[: bounds[-1]], bounds, first)
 
 
 def measured(

@@ -23,6 +23,7 @@ JOINER = 1 << 23  # It is a word of its own after a letter or a figure and befor
 OPERATOR = 1 << 24  # It is a word of its own between figures.
 ALONE = 1 << 25  # It is a word of its own anywhere but in a web address.
 CUTS = 1 << 26  # A run of characters without one of these is a single word.
+ELIDES = 1 << 27  # Between letters, it ends a word, as in French. No character has it in English.
 
 _QUOTES = "'\"`,´‘’‚“”„«»「」『』（）〔〕【】《》〈〉\u2329\u232a⟦⟧"  # noqa: RUF001
 _MARKS = "…:;!?()[]{}<>_#*&¿¡·؟،۔؛٪।。？！，、；：～"  # noqa: RUF001
