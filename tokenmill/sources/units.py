@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import xxhash
@@ -11,6 +12,7 @@ from tokenmill.hashing import fingerprint
 from tokenmill.sources.file_formats import COMPRESSED_NAME, CRAWL_FORMATS, format_of_name
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.formats.choose import is_cut_by_seeking
+from tokenmill.sources.formats.parquet_file import used_ranges
 from tokenmill.sources.rules import ReadRules, Share
 from tokenmill.sources.segment import Reading
 from tokenmill.storage import Folder
@@ -40,10 +42,6 @@ class Unit:
         return self.source, self.repeat, self.files[0].name
 
     @property
-    def is_local(self) -> bool:
-        return all(file.place.is_local for file in self.files)
-
-    @property
     def stored_bytes(self) -> int:
         return sum(file.info.size for file in self.files)
 
@@ -53,9 +51,12 @@ class Unit:
             return None
         local = [file for file in self.files if file.place.is_local]
         infos = [info for file in local for info in (file.info, file.idx) if info]
-        name = fingerprint(self.source, [f.name for f in local], [info[1:] for info in infos])
+        pins = [f.name for f in local], [info[1:] for info in infos]
+        name = fingerprint(self.source, pins, self.rules.stored_columns)
         is_used_whole = all(file.stop_row is None for file in local)
-        return Watched(self.notes, f"{name}.json", infos, is_used_whole)
+        return Watched(
+            self.notes, f"{name}.json", infos, is_used_whole, partial(used_ranges, self.rules)
+        )
 
 
 @dataclass(frozen=True)
