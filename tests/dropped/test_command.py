@@ -86,7 +86,7 @@ def test_the_manuals_commands(out, monkeypatch):
     monkeypatch.chdir(out.parent)
     lines = run_shell(example("docs/dropped.md", "tokenmill dropped")).stdout.splitlines()
     assert len(lines) == 5
-    assert lines[-1].endswith('row 2: empty: ""')
+    assert lines[-1].endswith("row 2: empty")
 
 
 def test_it_ends_quietly_when_its_reader_does(tmp_path):

@@ -7,6 +7,7 @@ import pickle
 import shutil
 from datetime import date
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 
 from tests.corpus.support import tiny  # noqa: F401
 from tests.dropped.support import texts
-from tests.support.crawls import crawl_records, page_of, write_crawl
+from tests.support.crawls import crawl_records, write_crawl
 from tests.support.datasets import SMALL_TOKENIZER, build, run_without_beam, write_jsonl
 from tests.support.proxy import Proxy
 from tests.support.s3 import s3  # noqa: F401
@@ -107,8 +108,9 @@ def test_no_file_or_report_holds_the_text_of_a_dropped_row(tmp_path, capsys, sto
 def test_a_preview_shows_what_each_step_dropped(tmp_path):
     lines = [line.strip() for line in preview(_recipe(tmp_path), 1, False)]
     place = f"{tmp_path}/in/a.jsonl, line"
-    assert f"dropped as private, {place} 2: A {SECRET}" in lines
-    assert f'dropped as contaminated, {place} 3: it quotes "{QUESTION}"' in lines
+    after = dict(pairwise(lines))
+    assert after[f"dropped as private, {place} 2"] == f"| A {SECRET}"
+    assert after[f"dropped as contaminated, {place} 3"] == f'| it quotes "{QUESTION}"'
     assert any(f"{place} 4: parse raised ValueError: cannot parse {SECRET}" in s for s in lines)
 
 
@@ -116,8 +118,8 @@ def test_a_preview_decodes_what_was_too_long(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", texts("a", "b c d e f g", "h i j k l m"))
     settings = {"sources": [{"path": path}], "max_length": 3, "overlong": "drop", "eos": False}
     lines = preview(Recipe(tokenizer=SMALL_TOKENIZER, datasets={"d": settings}), 1, False)
-    shown = [line.strip() for line in lines if line.strip().startswith("dropped as")]
-    assert shown == [f"dropped as too_long, {path}, line 2: b c d e f g"]
+    shown = [line.strip() for line in lines if line.strip().startswith(("dropped as", "|"))]
+    assert shown == [f"dropped as too_long, {path}, line 2", "| b c d e f g"]
 
 
 def test_the_text_in_an_earlier_releases_records_is_neither_shown_nor_copied(tmp_path, capsys):
@@ -197,7 +199,7 @@ def test_rows_that_were_never_examples_have_their_text(tmp_path, capsys, monkeyp
     build("half", source | {"text": "{q}", "sample": 0.5}, metadata=["a"])
     monkeypatch.chdir("/")
     assert printed(capsys, "dropped", tmp_path / "out", "--text").out == (
-        'source 1, a.jsonl, row 1: not_selected: "{"q": "q0", "a": "é\\u001b\\n", "score": 0}"\n'
+        'source 1, a.jsonl, row 1: not_selected\n  | {"q": "q0", "a": "é\\u001b\\n", "score": 0}\n'
     )
     found = with_text(capsys, tmp_path / "half")
     assert len(found) > 10
@@ -208,7 +210,7 @@ def test_a_crawl_on_the_web_is_read_again(tmp_path, capsys):
     write_crawl(path := tmp_path / "site/a.warc.gz", crawl_records(["Fine.", SECRET]))
     with Proxy(files_of(path.parent)) as server:
         out = build(tmp_path / "out", f"{server.url}/a.warc.gz", clean=["extract_html", private])
-        assert [each for each in with_text(capsys, out) if each[1]] == [(6, page_of(SECRET))]
+        assert [each for each in with_text(capsys, out) if each[1]] == [(6, SECRET)]
         write_crawl(path, crawl_records(["Other."]))
         assert "has changed" in printed(capsys, "dropped", out, "--text", code=1).err
 
@@ -262,11 +264,11 @@ def test_a_source_that_is_not_as_it_was_gives_no_text(tmp_path, capsys, spoil, c
     out = build(tmp_path / "out", paths[0].parent, clean=[private])
     spoil(paths[0], out)
     said = printed(capsys, "dropped", out, "--text", code=1)
-    first, second = said.out.splitlines()
-    assert first.startswith("source 1, a.jsonl, row 2: private (no text: ")
+    _, first, _, second = said.out.splitlines()
+    assert first.startswith("  no text: ")
     assert cause in first
     assert cause in said.err
-    assert second.endswith(f'"{SECRET}"') == ("not known" not in cause)
+    assert (second == f"  | {SECRET}") == ("not known" not in cause)
 
 
 class _Marks:

@@ -101,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
     dropped = command("dropped", "list the rows that were left out, and why")
     dropped.add_argument("dataset", metavar="DIR", help=_DATASETS)
     dropped.add_argument("--reason", metavar="R", help="only those of this reason or step")
-    dropped.add_argument("--text", action="store_true", help="read each row's text from the source")
+    dropped.add_argument("--text", action="store_true", help="show each row's URL, text and match")
     dropped.add_argument("--json", action="store_true", help="print one JSON object a line")
 
     verify = command("verify", "check every byte of a dataset against its checksums")
@@ -222,6 +222,7 @@ def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     add("dataset", metavar="DIR", help=_DATASETS)
     add("--json", action="store_true", help="print JSON")
     add("--html", metavar="FILE", help="write a self-contained page, with charts and samples")
+    add("--dropped", action="store_true", help="put dropped rows on the page, read from the source")
     add("--examples", metavar="N", type=_count, help="how many to show of each dataset")
 
 

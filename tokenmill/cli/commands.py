@@ -105,12 +105,17 @@ def inspect(arguments: Namespace) -> None:
     from tokenmill.inspection.report import report
     from tokenmill.storage import open_folder
 
+    if arguments.dropped and arguments.html is None:
+        raise UsageError(
+            "--dropped goes with --html FILE. In a terminal, use `tokenmill dropped DIR --text`."
+        )
     page = None if arguments.html is None else page_file(arguments.html)
     folder, examples = open_folder(arguments.dataset), arguments.examples
     datasets = find_datasets(folder)
     families = group_splits(datasets)
     if page:
-        write_page(page, folder, families, _EXAMPLES_ON_A_PAGE if examples is None else examples)
+        samples = _EXAMPLES_ON_A_PAGE if examples is None else examples
+        write_page(page, folder, families, samples, arguments.dropped)
     if arguments.json:
         print(json.dumps(summarize_all(with_measures(families)), indent=2))
     elif page:

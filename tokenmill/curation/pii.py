@@ -29,6 +29,7 @@ class MaskPii(CleaningStep, frozen=True):
 
     needs_text: ClassVar[bool] = False
     needs_words: ClassVar[bool] = True
+    edits_text: ClassVar[bool] = True
 
     emails: bool = True
     ip_addresses: bool = True

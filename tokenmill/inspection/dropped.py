@@ -3,13 +3,14 @@
 import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from heapq import merge
-from itertools import accumulate
-from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, islice
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.inspection.display import printable_line
 from tokenmill.inspection.families import group_splits
 from tokenmill.inspection.find import find_datasets
 from tokenmill.inspection.reasons import OPEN_STEPS, possible_reasons
@@ -20,7 +21,7 @@ from tokenmill.shards.index import damaged
 from tokenmill.shards.inputs import OTHER_SPLIT, Inputs, SourceRecord, read_inputs
 from tokenmill.shards.summary import by_reason
 from tokenmill.storage import Folder
-from tokenmill.wording import counted, excerpt, listing, printable, suggestion
+from tokenmill.wording import counted, excerpt, listing, suggestion
 
 if TYPE_CHECKING:
     from tokenmill.inspection.source_text import SourceTexts
@@ -28,6 +29,17 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 _notify = logging.getLogger("tokenmill").warning
+# Matches lie anywhere, so those of many rows are read together. The first rows must not wait long.
+_FIRST_ROWS, _MOST_ROWS = 16, 1 << 14
+
+
+class Entry(NamedTuple):
+    """A dropped row as it is stored."""
+
+    number: int  # among the rows of all input files
+    step: str
+    reason: str
+    details: Row
 
 
 def dropped_rows(
@@ -39,15 +51,17 @@ def dropped_rows(
     """
     families = group_splits(find_datasets(folder))
     # Each split has the record of the whole dataset, so one of them is enough.
-    records = [_Record(family.path, family.members[0].shards) for family in families]
+    records = [Record(family.path, family.members[0].shards) for family in families]
     if wanted is not None:
         _check_known(wanted, [source for record in records for source in record.inputs.sources])
     is_empty, unread = True, Counter[str]()
     for record in records:
         is_complete = record.notify_of_gaps(wanted)
-        for row in record.rows(wanted, with_text):
+        entries = record.entries(wanted)
+        for row in record.with_texts(entries) if with_text else map(record.row, entries):
             is_empty = False
-            unread.update([row["text_error"]] if "text_error" in row else [])
+            both = (row, row.get("match", {}))
+            unread.update([each["text_error"] for each in both if "text_error" in each])
             yield row
         is_empty &= is_complete
     if is_empty:
@@ -78,7 +92,9 @@ def _all(names: Collection[str]) -> str:
     return ", ".join(map(excerpt, sorted(names))) or listing(names)
 
 
-class _Record:
+class Record:
+    """The dropped rows of one dataset."""
+
     def __init__(self, name: str, shards: Shards) -> None:
         self._name, self._folder, self._metadata = name, shards.folder, shards.index.tokenmill
         self._shards, self.inputs = shards, Inputs([], [], [], [])
@@ -109,39 +125,74 @@ class _Record:
             return False
         return True
 
-    def rows(self, wanted: str | None, with_text: bool) -> Iterator[Row]:
-        texts = None
-        if with_text:  # Only this needs the packages that read sources.
-            from tokenmill.inspection.source_text import SourceTexts
+    def groups(self) -> Iterator[tuple[tuple[str, str], Iterator[Entry]]]:
+        """Yield a step and a reason with their rows in one batch, which are made only if read."""
+        for block in read_blocks(self._shards.records, self.inputs):
+            yield from (((g.step, g.reason), _entries(block.first_row, g)) for g in block.groups)
 
-            texts = SourceTexts(self._shards)
+    def entries(self, wanted: str | None) -> Iterator[Entry]:
         for block in read_blocks(self._shards.records, self.inputs):
             groups = (g for g in block.groups if wanted in (None, g.step, g.reason))
-            for row, group, details in merge(*map(_entries, groups), key=itemgetter(0)):
-                yield self._row(block.first_row + row, group, details, texts)
+            yield from merge(
+                *(_entries(block.first_row, g) for g in groups), key=attrgetter("number")
+            )
 
-    def _row(self, number: int, group: Group, details: Row, texts: "SourceTexts | None") -> Row:
-        at = bisect_right(self._bounds, number) - 1  # It passes over files without rows.
-        file, row = self.inputs.files[at], number - self._bounds[at] + 1
+    def row(self, entry: Entry) -> Row:
+        (at, row), details = self._locate(entry), entry.details
+        file = self.inputs.files[at]
         found: Row = {"dataset": self._name} if self._name else {}
-        found |= self._place(file.source + 1, file.path, row, details.pop("raw_row", None))
+        found |= self._place(file.source + 1, file.path, row + 1, details.get("raw_row"))
         found |= {"repeat": self._repeats[at]} if self._repeats[at] > 1 else {}
-        found |= {"step": group.step, "reason": group.reason}
-        details.pop("match.quote", None)  # Earlier releases stored quotes, here and in causes.
-        if (cause := details.pop("cause", None)) is not None:
+        found |= {"step": entry.step, "reason": entry.reason}
+        if (cause := details.get("cause")) is not None:
             found["cause"] = without_quotes(str(cause))
-        match, measured = _under("match.", details), _under("measured.", details)
-        found |= {"measured": measured} if measured else {}
-        if "source" in match and "dataset" not in match:
+        match, measured = details_under("match.", details), details_under("measured.", details)
+        match.pop("quote", None)  # Earlier releases stored quotes, here and in causes.
+        if _is_in_this_dataset(match):
             place = (match.pop(name, None) for name in ("source", "file", "row", "raw_row"))
             match = self._place(*place) | match
-        found |= {"match": match} if match else {}
-        if texts:
-            try:
-                found["text"] = texts.text(file.source, self._repeats[at], file.path, row - 1)
-            except TokenmillError as error:
-                found |= {"text": None, "text_error": str(error)}
-        return found
+        return found | {
+            name: own for name, own in (("measured", measured), ("match", match)) if own
+        }
+
+    def with_texts(self, entries: Iterable[Entry]) -> Iterator[Row]:
+        """Give each row and its match their URLs and texts. The entries must be in order."""
+        texts, rest, count = self._texts(), iter(entries), _FIRST_ROWS
+        while some := list(islice(rest, count)):
+            matches, count = self._matches(some), min(8 * count, _MOST_ROWS)
+            for number, entry in enumerate(some):
+                found, (at, row) = self.row(entry), self._locate(entry)
+                file = self.inputs.files[at]
+                found |= texts.shown(file.source, file.path, row, entry.step, entry.reason)
+                found.get("match", {}).update(matches.get(number, {}))
+                yield found
+
+    def _texts(self) -> "SourceTexts":
+        from tokenmill.inspection.source_text import SourceTexts  # It imports Arrow.
+
+        return SourceTexts(self._shards, self._sources)
+
+    def _matches(self, entries: Sequence[Entry]) -> dict[int, Row]:
+        """Read the originals of these duplicates, and give them by the duplicates' indexes."""
+        every = enumerate(details_under("match.", entry.details) for entry in entries)
+        matches = {at: match for at, match in every if _is_in_this_dataset(match)}
+        texts, places = self._texts(), {}
+        for source in self._sources:
+            own = {at: match for at, match in matches.items() if match["source"] == source + 1}
+            raw_rows = {match["raw_row"] for match in own.values() if "raw_row" in match}
+            in_parent = texts.in_parent(source, raw_rows) if raw_rows else {}
+            for at, match in own.items():
+                if isinstance(row := match.get("row"), int) and row > 0:
+                    places[at] = source, str(match.get("file")), row - 1, entries[at].step
+                elif place := in_parent.get(match.get("raw_row", -1)):
+                    places[at] = source, *place, entries[at].step
+        shown = {place: texts.shown(*place) for place in sorted(set(places.values()))}
+        return {at: shown[place] for at, place in places.items()}
+
+    def _locate(self, entry: Entry) -> tuple[int, int]:
+        """Give the index of its input file, and its row there from 0."""
+        at = bisect_right(self._bounds, entry.number) - 1  # It passes over files without rows.
+        return at, entry.number - self._bounds[at]
 
     def _place(self, number: Any, file: Any, row: Any, raw_row: Any) -> Row:
         """Name a row of this dataset's input. One that came from a dataset gets its raw place."""
@@ -160,31 +211,62 @@ class _Record:
         }
 
 
-def _under(prefix: str, details: Row) -> Row:
+def _is_in_this_dataset(match: Row) -> bool:
+    return "source" in match and "dataset" not in match
+
+
+def details_under(prefix: str, details: Row) -> Row:
     known = ((name, value) for name, value in details.items() if value is not None)
     return {name.removeprefix(prefix): value for name, value in known if name.startswith(prefix)}
 
 
-def _entries(group: Group) -> Iterator[tuple[int, Group, Row]]:
+def _entries(first_row: int, group: Group) -> Iterator[Entry]:
     for row, *values in zip(group.rows(), *group.details.values(), strict=False):
-        yield row, group, dict(zip(group.details, values, strict=True))
+        details = dict(zip(group.details, values, strict=True))
+        yield Entry(first_row + row, group.step, group.reason, details)
 
 
 def as_text(row: Row) -> str:
-    """Give one line, whatever the names and quotes hold."""
-    text = f"{_place_text(row)}: {row['reason']}"
-    if "cause" in row:
-        text += f": {row['cause']}"
-    if match := row.get("match"):
-        text += f": matches {_place_text(match)}"
-    if row.get("text") is not None:
-        text += f': "{row["text"]}"'
+    """Give one line, whatever the names hold. Any text follows it, indented."""
+    head, match = f"{place_text(row)}: {reason_text(row)}", row.get("match", {})
+    head += f": {row['cause']}" if "cause" in row else ""
+    head += f": matches {place_text(match)}" if match else ""
+    lines = [head, *_text_lines(row)]
+    if of_match := _text_lines(match):
+        lines += ["  its match:", *(f"  {line}" for line in of_match)]
+    return "\n".join(line if line.isprintable() else printable_line(line) for line in lines)
+
+
+def _text_lines(row: Row) -> list[str]:
+    """The bar keeps a text from passing for a row of the list."""
+    text = [f"| {line}" for line in row["text"].split("\n")] if row.get("text") else []
+    return [f"  {line}" for line in (*remarks(row), *text)]
+
+
+def remarks(row: Row) -> Iterator[str]:
+    """Say what stands above a row's text."""
+    if "url" in row:
+        yield row["url"]
+    if "not_applied" in row:
+        yield f"shown without any changes by {', '.join(row['not_applied'])}"
     if "text_error" in row:
-        text += f" (no text: {row['text_error']})"
-    return text if text.isprintable() else printable(text).replace("\n", "\\n")
+        yield f"no text: {row['text_error']}"
 
 
-def _place_text(place: Row) -> str:
+def reason_text(row: Row) -> str:
+    measured = measured_text(row.get("measured", {}))
+    return f"{row['reason']} ({measured})" if measured else str(row["reason"])
+
+
+def measured_text(measured: Row) -> str:
+    """Give a value beside its limit, as in "de, 0.41, under the limit of 0.65"."""
+    words = {"value": "", "least": "under the limit of ", "most": "over the limit of "}
+    numbers = (name for name in words if isinstance(measured.get(name), int | float))
+    parts = [measured.get("language"), *(f"{words[name]}{measured[name]:.8g}" for name in numbers)]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def place_text(place: Row) -> str:
     parts = [
         place.get("dataset"),
         place.get("source_name") or ("source" in place and f"source {place['source']}"),

@@ -1,43 +1,81 @@
 """The text of the rows that a preview's sample dropped, as each step saw it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
-from tokenmill.batch import KEPT, QUOTE, REASON, ROW, Batch
+import pyarrow.compute as pc
+
+from tokenmill.batch import KEPT, MATCH, MEASURED, RAW_ROW, REASON, ROW, Batch, BatchKey
 from tokenmill.inspection.display import MOST_TOKENS, Decode, marked_line, printable_line
+from tokenmill.inspection.dropped import Row, details_under, reason_text
+from tokenmill.inspection.reasons import is_worth_reading
 from tokenmill.inspection.source_text import text_of
 
-_NOT_SHOWN = {"empty", "bad_row", "not_sampled"}  # Their text would tell nothing more.
-_OF_TOKENS = {"too_long", "nothing_to_train"}
+Urls = Mapping[BatchKey, Mapping[int, str | None]]
 
 
-def dropped_lines(batches: Sequence[Batch], most: int, decode: Decode) -> Iterator[str]:
-    """Show the first `most` rows of each reason."""
-    shown = Counter[str]()
+def dropped_lines(
+    batches: Sequence[Batch], most: int, decode: Decode, urls: Urls, originals: Sequence[Batch] = ()
+) -> Iterator[str]:
+    """Show the first `most` rows of each reason, and under each any match among `originals`."""
+
+    def lines(start: str, alone: Batch, text: str) -> list[str]:
+        (row,) = alone.values(ROW)
+        about = filter(None, [start, alone.origin.locate(row), urls[alone.key].get(row)])
+        return [printable_line(", ".join(about)), f"  | {marked_line([(text, False)], False)}"]
+
+    found: list[tuple[int, str, list[str]]] = []
+    for reason, alone in _first_rows(batches, most):
+        step, details = _details(alone, reason)
+        match, measured = details_under(MATCH, details), details_under(MEASURED, details)
+        # Of a long page that quotes a test set, only the quote tells why it was dropped.
+        text = f'it quotes "{match["quote"]}"' if "quote" in match else _text(alone, decode)
+        why = reason_text({"reason": reason, "measured": measured})
+        own = lines(f"dropped as {why}", alone, text) if text else []
+        if original := _original(match, originals):
+            own += (f"  {each}" for each in lines("its match", original, _text(original, decode)))
+        found.append((step, reason, own))
+    return (line for *_, own in sorted(found, key=itemgetter(0, 1)) for line in own)
+
+
+def _first_rows(batches: Sequence[Batch], most: int) -> Iterator[tuple[str, Batch]]:
+    taken = Counter[str]()
     for batch in batches:
         for rows in batch.dropped or ():
-            reason = rows[REASON][0].as_py()
-            for at in range(0 if reason in _NOT_SHOWN else min(most - shown[reason], len(rows))):
-                alone = replace(batch, rows=rows[at : at + 1])
-                (row,) = alone.values(ROW)
-                shown[reason] += 1
-                if text := _quote(batch, row) or _text(alone, reason in _OF_TOKENS, decode):
-                    place = printable_line(f"dropped as {reason}, {batch.origin.locate(row)}")
-                    yield f"{place}: {marked_line([(text, False)], colour=False)}"
+            if is_worth_reading(reason := rows[REASON][0].as_py()):
+                for at in range(min(most - taken[reason], len(rows))):
+                    taken[reason] += 1
+                    yield reason, replace(batch, rows=rows[at : at + 1])
 
 
-def _quote(batch: Batch, row: int) -> str | None:
-    """Of a long page that quotes a test set, only the quote tells why it was dropped."""
-    every = (drops.rows for step in batch.trail.steps for drops in step.drops)
-    quoting = (rows for rows in every if QUOTE in rows.schema.names)
-    found = (each[QUOTE] for rows in quoting for each in rows.to_pylist() if each[ROW] == row)
-    return next((f'it quotes "{quote}"' for quote in found), None)
+def _details(alone: Batch, reason: str) -> tuple[int, Row]:
+    """Give the number of the step that dropped a row, and what it recorded."""
+    for number, step in enumerate(alone.trail.steps):
+        for rows in (drops.rows for drops in step.drops if drops.reason == reason):
+            if own := rows.filter(pc.equal(rows[ROW], alone.rows[ROW][0])).to_pylist():
+                return number, own[0]
+    return len(alone.trail.steps), {}
 
 
-def _text(alone: Batch, is_tokenized: bool, decode: Decode) -> str:
+def _original(match: Row, batches: Sequence[Batch]) -> Batch | None:
+    """Each batch of a sample is the start of one file, so its rows are numbered as the file's."""
+    for batch in (each for each in batches if each.key.source + 1 == match.get("source")):
+        if "raw_row" in match:
+            at = pc.index(batch.rows[RAW_ROW], match["raw_row"]).as_py()
+        elif batch.origin.spans[0].name == match["file"]:
+            at = pc.index(batch.rows[ROW], match["row"] - 1).as_py()
+        else:
+            continue
+        if at >= 0:
+            return replace(batch, rows=batch.rows[at : at + 1])
+    return None
+
+
+def _text(alone: Batch, decode: Decode) -> str:
     names = [name for name in alone.rows.schema.names if not name.startswith(("__", KEPT))]
     cells = {name: alone.values(name)[0] for name in names}
-    if is_tokenized and "input_ids" in cells:
+    if alone.content and cells.get("input_ids") and "text" not in cells:
         return decode(cells["input_ids"][:MOST_TOKENS])
     return text_of(cells, "messages" if "messages" in names else "text")

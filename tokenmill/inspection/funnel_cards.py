@@ -36,7 +36,7 @@ def funnel_card(family: Family) -> Content:
             rows.append([name, "", f"{count:,}", "", ""])
     rows.append(_total_row("Documents", ledger.documents, full, colour(0)))
     head = ["Step", "", "Dropped", "Of its rows", "Left"]
-    about = note("tokenmill dropped --text lists the dropped rows, with their text.")
+    about = note("To read dropped rows, use tokenmill dropped --text, or inspect --html --dropped.")
     return card("Funnel", table(head, rows, "funnel"), changes_note(ledger), about, wide=True)
 
 

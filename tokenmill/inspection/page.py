@@ -9,9 +9,11 @@ from tokenmill.errors import UsageError
 from tokenmill.inspection import cards, funnel_cards
 from tokenmill.inspection.charts import bar, colour, share, share_text, table
 from tokenmill.inspection.documents import Documents
+from tokenmill.inspection.dropped_card import dropped_card
 from tokenmill.inspection.families import Family
 from tokenmill.inspection.markup import Content, Html, tag
 from tokenmill.inspection.report import is_text, kind_text, tokenizer_text
+from tokenmill.inspection.spread_cards import spread_cards
 from tokenmill.inspection.style import STYLE
 from tokenmill.inspection.survey import chunks_for_each, survey
 from tokenmill.storage import Folder, open_folder
@@ -37,21 +39,29 @@ def page_file(location: str) -> Folder:
     return Folder(place, os.path.realpath(path)) if place.is_local else file
 
 
-def write_page(file: Folder, folder: Folder, families: Sequence[Family], samples: int) -> None:
+def write_page(
+    file: Folder, folder: Folder, families: Sequence[Family], samples: int, dropped: bool = False
+) -> None:
     # Only the last name, since pages get passed around.
     title = folder.path.rpartition("/")[2]
-    file.place.write(file.path, [_page(title, families, samples).encode()])
+    file.place.write(file.path, [_page(title, families, samples, dropped).encode()])
 
 
-def _page(title: str, families: Sequence[Family], samples: int) -> str:
+def _page(title: str, families: Sequence[Family], samples: int, dropped: bool) -> str:
     detailed = families[:_MOST_DATASETS]
     chunks = chunks_for_each(sum(len(family.members) for family in detailed))
     if len(families) == 1:
         name = "/".join(filter(None, [title, families[0].path]))
-        body: Content = _dataset(tag("h1", tag("bdi", name)), families[0], chunks, samples)
+        body: Content = _dataset(tag("h1", tag("bdi", name)), families[0], chunks, samples, dropped)
     else:
         body = [tag("header", tag("h1", tag("bdi", title))), _overview(families)] + [
-            _dataset(tag("h2", tag("bdi", each.path or title), id=f"d{at}"), each, chunks, samples)
+            _dataset(
+                tag("h2", tag("bdi", each.path or title), id=f"d{at}"),
+                each,
+                chunks,
+                samples,
+                dropped,
+            )
             for at, each in enumerate(detailed)
         ]
     digest = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
@@ -88,7 +98,7 @@ def _overview(families: Sequence[Family]) -> Html:
     return cards.card("Datasets", listed, more if len(families) > _MOST_DATASETS else "")
 
 
-def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
+def _dataset(heading: Html, family: Family, chunks: int, samples: int, dropped: bool) -> Html:
     holds_text = family.members[0].shards.is_text
     splits = [] if holds_text else [Documents(member.shards) for member in family.members]
     found = survey(splits, chunks, samples)
@@ -106,6 +116,8 @@ def _dataset(heading: Html, family: Family, chunks: int, samples: int) -> Html:
             cards.sources_card(family),
             cards.trained_card(family, found),
             funnel_cards.funnel_card(family),
+            dropped_card(family, samples) if dropped else "",
+            spread_cards([member.shards for member in family.members], chunks),
             tag("div", side_by_side, class_="stack") if any(side_by_side) else "",
             cards.lengths_card(family, found),
             cards.percentiles_card(family, found),

@@ -46,3 +46,8 @@ def possible_reasons(steps: Iterable[str]) -> set[str]:
         found.update(_PLAIN.get(step, "").split())
         found.update(f"{prefix}.{rule}" for rule in _RULES.get(prefix, "").split())
     return found
+
+
+def is_worth_reading(reason: str) -> bool:
+    """Tell whether the text of a row says more about why it was dropped."""
+    return reason not in ("empty", "bad_row", "not_sampled") and not reason.startswith("warc.")

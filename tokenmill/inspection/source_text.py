@@ -5,32 +5,38 @@ is noted or run, and no pickle is trusted, so looking at a stranger's dataset ru
 """
 
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from tokenmill.batch import ROW, Batch, row_numbers
+from tokenmill.batch import METADATA, ROW, Batch, Span, row_numbers
 from tokenmill.cells import to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.formatting import Formatter
+from tokenmill.fields import folded
 from tokenmill.hashing import fingerprint
 from tokenmill.inspection.documents import Documents
 from tokenmill.inspection.making import record_of
+from tokenmill.inspection.replay import Replay
 from tokenmill.shards.dataset import Shards
+from tokenmill.shards.inputs import SourceRecord
+from tokenmill.shards.ledger import Ledger
+from tokenmill.shards.lineage import lineage_of
 from tokenmill.sources.file_formats import format_of_name
 from tokenmill.sources.files import InputFile
 from tokenmill.sources.read import read_task
 from tokenmill.sources.rules import ImportRules, ReadRules, Share
 from tokenmill.sources.source import PinnedSource
 from tokenmill.sources.units import Task, plan_units
-from tokenmill.storage import open_folder, place_of
-from tokenmill.storage.base import without_secrets
+from tokenmill.storage import FileInfo, open_folder, place_of
+from tokenmill.storage.base import UNSEEN, without_secrets
 
 # These rules decide how a file's rows are numbered. Others would run code, or leave rows out.
 _NOTED = (
@@ -39,7 +45,18 @@ _NOTED = (
     *("max_document_bytes", "damaged_files"),
 )
 
-_ReadRow = Callable[[int], str | None]  # It takes a row from 0, and later rows after earlier ones.
+_URL = "url"
+
+
+class _Read(NamedTuple):
+    """A row as its source has it."""
+
+    text: str | None = None
+    url: str | None = None
+    alone: Batch | None = None  # It is the row by itself, if it has columns to make text of.
+
+
+_ReadRow = Callable[[int], _Read]  # It takes a row from 0, and later rows after earlier ones.
 
 
 class Pins(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -86,6 +103,8 @@ def _noted(location: str) -> str:
 
 def _stamp(file: InputFile) -> str:
     """Only the change time shows an edit that kept a file's size and modification time."""
+    if file.is_unseen:  # A file of a long list on the web is known only by its name.
+        return UNSEEN
     changed = None
     with suppress(OSError):  # Reading the file explains what is wrong.
         changed = os.stat(file.info.path).st_ctime_ns if file.place.is_local else None
@@ -93,25 +112,53 @@ def _stamp(file: InputFile) -> str:
 
 
 class SourceTexts:
-    """Gives the text of a dataset's input rows, which must be asked for in their order."""
+    """Shows a dataset's input rows. Each file is read once if they are asked for in its order."""
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards = shards
+    def __init__(self, shards: Shards, sources: Mapping[int, SourceRecord]) -> None:
+        self._shards, self._sources = shards, sources
         self._file: object = None
-        self._read: _ReadRow | TokenmillError = lambda _: None
+        self._row = 0
+        self._read: _ReadRow | TokenmillError = lambda _: _Read()
+        self._replays: dict[tuple[int, str, str | None], Replay] = {}
 
-    def text(self, source: int, repeat: int, name: str, row: int) -> str | None:
-        """Give None for a row that has no text. Raise if its file cannot be read as it was."""
-        if self._file != (source, repeat, name):
-            self._file = source, repeat, name
-            self._read = lambda row: self._open(source, name, row)
-        if isinstance(self._read, TokenmillError):
-            raise TokenmillError(str(self._read))
+    def shown(
+        self, source: int, name: str, row: int, step: str, reason: str | None = None
+    ) -> dict[str, Any]:
+        """Give a row's URL and its text as this step saw it, or else why it cannot be read."""
         try:
-            return self._read(row)
+            found = self._found(source, name, row)
         except TokenmillError as error:
             self._read = error
-            raise
+            return {"text": None, "text_error": str(error)}
+        if (key := (source, step, reason)) not in self._replays:
+            self._replays[key] = Replay(self._sources[source].steps, step, reason)
+        text, not_applied = self._replays[key].text(found.alone)
+        about = {"url": found.url, "not_applied": found.text and not_applied}
+        return {"text": text or found.text} | {key: own for key, own in about.items() if own}
+
+    def _found(self, source: int, name: str, row: int) -> _Read:
+        if self._file != (source, name) or row < self._row:
+            self._file = source, name
+            self._read = lambda row: self._open(source, name, row)
+        self._row = row
+        if isinstance(self._read, TokenmillError):
+            raise TokenmillError(str(self._read))
+        return self._read(row)
+
+    def in_parent(self, source: int, raw_rows: Collection[int]) -> dict[int, tuple[str, int]]:
+        """Find the chunk and the row in it of each raw row that became just one document."""
+        found: dict[int, list[tuple[str, int]]] = {}
+        with suppress(TokenmillError):  # Reading the dropped rows themselves explains it.
+            for folder, chunks in self._pins[source].stamps.items() if source in self._pins else ():
+                parent, names = Shards(open_folder(folder)), {v: k for k, v in chunks.items()}
+                lineage = lineage_of(parent)
+                for number, entry in enumerate(parent.index.chunks):
+                    if not entry.chunk_size or entry.filename not in names:
+                        continue
+                    own = lineage.raw_rows(number, parent.open_chunk(number), 0, entry.chunk_size)
+                    for at in np.flatnonzero(np.isin(own, list(raw_rows))).tolist():
+                        found.setdefault(int(own[at]), []).append((names[entry.filename], at))
+        return {raw_row: places[0] for raw_row, places in found.items() if len(places) == 1}
 
     @cached_property
     def _pins(self) -> dict[int, Pins]:
@@ -122,7 +169,7 @@ class SourceTexts:
             return {}
         return {pins.source: pins for pins in every}
 
-    def _open(self, source: int, name: str, row: int) -> str | None:
+    def _open(self, source: int, name: str, row: int) -> _Read:
         if (pins := self._pins.get(source)) is None:
             raise TokenmillError(
                 f"Where the sources of {self._shards.folder} lie is not known. A recipe's job "
@@ -142,9 +189,10 @@ def _chunk_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
         raise TokenmillError(f"{folder} has changed since the dataset was built.")
     first, documents = int(parent.document_bounds[filenames.index(filename)]), Documents(parent)
 
-    def read(row: int) -> str:
+    def read(row: int) -> _Read:
         piece = documents.piece(first + row)
-        return documents.decode(piece.ids) if piece.ids else text_of(piece.columns)
+        text = documents.decode(piece.ids) if piece.ids else text_of(piece.columns)
+        return _Read(text, url_of(piece.columns | piece.metadata))
 
     return read
 
@@ -153,6 +201,8 @@ def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
     place = place_of(path := folder + name)
     if (info := place.info(path)) is None:
         raise TokenmillError(f"{path} is missing.")
+    if pins.stamps[folder][name] == UNSEEN:  # It is then read as the job did, by one download.
+        info = FileInfo(info.path, info.size, UNSEEN)
     if _stamp(file := InputFile(name, info, place)) != pins.stamps[folder][name]:
         raise TokenmillError(f"{path} has changed since the dataset was built, or was touched.")
     noted = {key: _frozen(value) for key, value in pins.rules.items() if key in _NOTED}
@@ -161,11 +211,11 @@ def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
     file = file._replace(idx=idx)
     rows = _Rows(file, rules, pins.column)
     if (rules.format or format_of_name(name)) != "jsonl":
-        return rows.text
+        return rows.read
     # A line that is not valid JSON has no cells, so it is read as plain text.
     as_lines = replace(rules, format="text", text_by="line", columns=("text",), required=())
     lines = _Rows(file, as_lines, "text")
-    return lambda row: text if (text := rows.text(row)) is not None else lines.text(row)
+    return lambda row: found if (found := rows.read(row)).alone else _Read(lines.read(row).text)
 
 
 def _frozen(value: Any) -> Any:
@@ -176,24 +226,57 @@ class _Rows:
     """Reads a file once, only as far as the last row that is asked for, and holds one batch."""
 
     def __init__(self, file: InputFile, rules: ReadRules, column: str | None) -> None:
-        (unit,) = plan_units([file], rules, 0)
+        (unit,) = plan_units([file], with_url(rules), 0)
         self._batches: Iterator[Batch] = read_task(Task(unit, Share()))
         self._batch: Batch | None = None
-        self._column, self._start, self._stop = column, 0, 0
+        self._rules, self._column, self._start, self._stop = rules, column, 0, 0
 
-    def text(self, row: int) -> str | None:
+    def read(self, row: int) -> _Read:
         while row >= self._stop and (batch := next(self._batches, None)) is not None:
             self._batch, self._start = batch, self._stop
             self._stop += sum(span.rows for span in batch.origin.spans)
         if self._batch is None:
-            return None
+            return _Read()
         numbers = row_numbers(self._batch)
         at = int(numbers.searchsorted(np.uint32(row - self._start)))
         if at == len(numbers) or numbers[at] != row - self._start:
-            return None
-        alone = replace(self._batch, rows=self._batch.rows[at : at + 1])
-        names = (name for name in alone.rows.schema.names if name != ROW)
-        return text_of({name: alone.values(name)[0] for name in names}, self._column)
+            return _Read()
+        alone = _alone(self._batch, at)
+        cells = {name: alone.values(name)[0] for name in alone.rows.schema.names if name != ROW}
+        used = {name: cells[name] for name in self._rules.columns_among(cells)}
+        return _Read(text_of(used, self._column), url_of(cells), alone)
+
+
+def _alone(batch: Batch, at: int) -> Batch:
+    """Make a batch of one row that owes nothing to the others, so that steps take it quickly."""
+    origin = replace(batch.origin, spans=(Span("", 1, None, str),))
+    return Batch(batch.key, batch.rows.take([at]), origin, Ledger(rows_read=1))
+
+
+def with_url(rules: ReadRules) -> ReadRules:
+    """Read each row's URL too, whether or not the recipe has a use for it."""
+    if rules.columns is None or _URL in map(folded, rules.columns):
+        return rules
+    return replace(rules, columns=(*rules.columns, _URL))
+
+
+def urls_in(batch: Batch) -> dict[int, str | None]:
+    """Give the URLs of a batch that was just read, by the rows' numbers."""
+    names = [n for n in batch.rows.schema.names if n == ROW or re.search("url|meta", n, re.I)]
+    rows = (
+        dict(zip(names, row, strict=True)) for row in zip(*map(batch.values, names), strict=True)
+    )
+    return {cells[ROW]: url_of(cells) for cells in rows}
+
+
+def url_of(cells: Mapping[str, Any]) -> str | None:
+    """Many corpora have it inside an object, such as `metadata`."""
+    for own in (cells, *(cell for cell in cells.values() if isinstance(cell, dict))):
+        for name, cell in own.items():
+            is_url = folded(name.removeprefix(METADATA)).rpartition(".")[2] == _URL
+            if is_url and isinstance(cell, str):
+                return cell
+    return None
 
 
 def text_of(cells: Mapping[str, Any], column: str | None = None) -> str:

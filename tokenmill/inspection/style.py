@@ -51,6 +51,8 @@ td b { display: inline-block; min-width: 1.6em; color: var(--soft); font-weight:
 .sources td:first-child { min-width: 9em; }
 .sources td:nth-child(2), .bars td:nth-child(2) { width: 33%; }
 .bars td:first-child { width: 42%; }
+.spread td:first-child { width: 26%; }
+.spread td:nth-child(2) { width: 50%; }
 .problems td { text-align: left; white-space: normal; vertical-align: top; }
 .problems td:first-child { color: var(--dropped); white-space: nowrap; width: 1%; }
 .funnel td { padding-block: 3px; }
@@ -83,6 +85,12 @@ figcaption { color: var(--soft); font-size: 12px; margin-bottom: 5px; }
 figcaption strong { display: block; color: var(--ink); font-weight: 600; }
 pre { font: 12px/1.55 ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace; tab-size: 4;
   white-space: pre-wrap; overflow-wrap: anywhere; max-height: 23em; overflow-y: auto; }
+details { border-top: 1px solid var(--line); }
+details > .samples { margin: 4px 0 12px; }
+summary { padding-block: 4px; cursor: pointer; overflow-wrap: anywhere; }
+summary strong { font-weight: 600; }
+summary small { margin-left: 8px; font-size: 12.5px; color: var(--soft); }
+.pair { flex-basis: 100%; min-width: 0; }
 mark { background: var(--mark); color: var(--ink); padding-block: 2px; }
 .control { color: var(--dropped); outline: 1px dotted; unicode-bidi: isolate; }
 .gap { margin: 0 4px; padding: 1px 7px; border-radius: 9px; background: var(--line);

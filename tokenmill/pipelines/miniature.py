@@ -100,8 +100,8 @@ class Copies(NamedTuple):
     """What a step of dedup finds when it sees only the samples."""
 
     step: str
-    found: int
-    rows: int
+    before: list[Batch]
+    after: list[Batch]  # Their `dropped` are only this step's.
 
 
 def copies_within(job: Job, samples: Sequence[Sample]) -> Iterator[Copies]:
@@ -111,8 +111,8 @@ def copies_within(job: Job, samples: Sequence[Sample]) -> Iterator[Copies]:
         if whole.step.key in ("dedup", "near_dedup") and whole.step.compares_own_rows:
             own = CorpusPass(whole.step, job.workspace, spools=False)
             _exchanged(own, batches)
-            rows, batches = sum(map(len, batches)), list(map(own.apply, batches))
-            yield Copies(own.step.key, rows - sum(map(len, batches)), rows)
+            before, batches = batches, [own.apply(replace(each, dropped=())) for each in batches]
+            yield Copies(own.step.key, before, batches)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from tokenmill.inspection.tokens import (
 )
 from tokenmill.pipelines.forecast import failures
 from tokenmill.pipelines.job import Job
-from tokenmill.pipelines.miniature import Miniature, copies_within, paths_of
+from tokenmill.pipelines.miniature import Copies, Miniature, copies_within, paths_of
 from tokenmill.pipelines.recipe import Recipe
 from tokenmill.pipelines.sampling import Sample, tokens_of, trained_tokens_of
 from tokenmill.settings import listed
@@ -81,6 +81,9 @@ def preview(recipe: Recipe, examples: int, colour: bool, tokens: bool = False) -
                 yield from (printable_line(f"    {line}") for line in _details(job, sample))
                 yield from (f"    {line}" for line in printer.lines(job, sample))
             yield from (printable_line(f"  {line}") for line in _steps(job, samples))
+            for copies in copies_within(job, samples):
+                yield f"  {_copies_text(copies, samples)}"
+                yield from (f"    {line}" for line in printer.copies(copies, samples))
             yield from (f"  {line}" for line in _totals(job, samples))
             found = failures(job, samples)
             errors += [each.text for each in found if each.is_certain]
@@ -166,15 +169,18 @@ def _steps(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
     seen = total(sample.ledger for sample in samples)
     for text in matches_texts(matches_of(steps, seen.changes)):
         yield f"test set {text}{'' if is_whole else ' in the sample'}"
-    for step, found, rows in copies_within(job, samples):
-        share = share_text(found, rows) if found else "none"
-        if is_whole:
-            yield f"{step} drops {share} of all {counted(rows, 'row')}"
-        else:
-            yield (
-                f"{step} drops {share} of the {counted(rows, 'row')} sampled. A sample lacks most "
-                "of its rows' copies, so the run may drop far more"
-            )
+
+
+def _copies_text(copies: Copies, samples: Sequence[Sample]) -> str:
+    rows = sum(map(len, copies.before))
+    found = rows - sum(map(len, copies.after))
+    drops = f"{copies.step} drops {share_text(found, rows) if found else 'none'}"
+    if all(sample.is_whole for sample in samples):
+        return f"{drops} of all {counted(rows, 'row')}"
+    return (
+        f"{drops} of the {counted(rows, 'row')} sampled. A sample lacks most of its rows' copies, "
+        "so the run may drop far more"
+    )
 
 
 def _totals(job: Job, samples: Sequence[Sample]) -> Iterator[str]:
@@ -234,7 +240,11 @@ class _ExamplePrinter:
                 yield row_line(stored_rows(alone).to_pylist()[0], self._colour)
             else:
                 yield from (line for side in _sides(alone) for line in self._side_lines(side))
-        yield from dropped_lines(sample.batches, self._count, self._decode)
+        yield from dropped_lines(sample.batches, self._count, self._decode, sample.urls)
+
+    def copies(self, copies: Copies, samples: Sequence[Sample]) -> Iterator[str]:
+        urls = {key: own for sample in samples for key, own in sample.urls.items()}
+        return dropped_lines(copies.after, self._count, self._decode, urls, copies.before)
 
     @property
     def _decode(self) -> Decode:

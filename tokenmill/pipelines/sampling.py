@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from tokenmill.batch import Batch
+from tokenmill.batch import Batch, BatchKey
 from tokenmill.curation.passes import CorpusPass
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.kinds import KINDS
@@ -15,6 +15,7 @@ from tokenmill.examples.lengths import Limits
 from tokenmill.examples.measuring import with_lengths
 from tokenmill.examples.packing import Packer
 from tokenmill.inspection.display import spread
+from tokenmill.inspection.source_text import urls_in, with_url
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.recipe import Source
 from tokenmill.shards.kinds import STORED_KINDS
@@ -46,6 +47,7 @@ class Sample:
     error: str | None  # what the run will stop at, though the sample went on
     repeat: float
     max_tokens: int | None
+    urls: dict[BatchKey, dict[int, str | None]]  # of the rows as they were read, by their numbers
 
     def estimate(self, count: Callable[[Batch], float]) -> float:
         """Scale up a count of each batch, to the whole source before any budget."""
@@ -107,11 +109,15 @@ def sample_source(job: Job, number: int, stand_in: Sequence[float] = ()) -> Samp
     if stand_in:
         scales = _scales_of_stand_in(source, taken, dict(zip(files, stand_in, strict=False)))
         is_whole = False
-    return Sample(number, batches, compared, scales, is_whole, error, source.repeat, source.budget)
+    urls = {each.batch.key: each.urls for each in taken}
+    return Sample(
+        number, batches, compared, scales, is_whole, error, source.repeat, source.budget, urls
+    )
 
 
 class _Taken(NamedTuple):
     file: InputFile
+    urls: dict[int, str | None]
     compared: Batch
     batch: Batch
 
@@ -129,11 +135,11 @@ def _batches(job: Job, number: int, is_lenient: bool) -> Iterator[_Taken]:
         if count >= 3 and stored >= size and not is_derived:
             return
         if not _is_slow_to_open(file, rules):
-            (unit,) = plan_units([file], rules, number)
+            (unit,) = plan_units([file], with_url(rules), number)
             with closing(read_task(Task(unit, Share()))) as batches:
-                examples = job.formatters[number].apply(next(batches))
+                examples = job.formatters[number].apply(read := next(batches))
             stored += examples.origin.stored_bytes
-            yield _Taken(file, *_through_steps(job, examples, is_lenient))
+            yield _Taken(file, urls_in(read), *_through_steps(job, examples, is_lenient))
 
 
 def _sample_bytes(job: Job, number: int) -> int:
