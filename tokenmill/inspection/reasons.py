@@ -25,7 +25,7 @@ _PLAIN = {
 _RULES = {
     "warc": "http_status not_html undecodable too_large "
     + " ".join(f"{name}_record" for name in _WARC_RECORDS.split()),
-    "extract_html": "no_text too_complex",
+    "extract_html": "no_text too_complex too_large",
     "gopher_quality": "too_few_words too_many_words short_words long_words hashes ellipses "
     "bullet_lines ellipsis_lines too_few_letters too_few_stop_words",
     "gopher_repetition": "empty duplicate_paragraphs duplicate_paragraph_characters "
