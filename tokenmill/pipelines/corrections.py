@@ -47,7 +47,10 @@ CORRECTIONS: dict[str, tuple[str, ...]] = {
     "split_into": ("chats and preferences are split by their prompt",),
     "classifier": ("classifier rounds its scores to six decimals, not four",),
     "mask_pii": ("mask_pii masks metadata, and addresses that are escaped",),
-    "extract_html": ("extract_html keeps the lines of text without tags",),
+    "extract_html": (
+        "extract_html keeps the lines of text without tags",
+        "extract_html keeps lone characters, formulas and the bodies of all pages",
+    ),
     "language": ("language has another built-in detector",),
     "decontaminate": (
         "decontaminate takes longer runs in scripts such as Thai, and questions in system messages",

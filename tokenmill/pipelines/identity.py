@@ -110,7 +110,8 @@ def unit_salt(
 ) -> str:
     """Fingerprint all that a unit's batches depend on, apart from its files."""
     # The bound changes a result only where longer rows may be skipped, instead of ending the job.
-    is_decisive = settings.max_bad_rows and settings.max_document_bytes != DEFAULT_DOCUMENT_BYTES
+    drops_long_rows = settings.max_bad_rows or "extract_html" in revisions
+    is_decisive = drops_long_rows and settings.max_document_bytes != DEFAULT_DOCUMENT_BYTES
     bound = [settings.max_document_bytes] if is_decisive else []
     corrected = {name: revision for name, revision in revisions.items() if revision != "0"}
     return fingerprint(
