@@ -64,7 +64,8 @@ bench: .venv/.dev .venv-transformers/.ready .venv-datatrove/.ready
 # datatrove fails on tokenizers 1.x.
 .venv-datatrove/.ready: .venv/.product
 	$(PYTHON) -m venv --clear $(@D)
-	$(INSTALL) --python $(@D) 'datatrove[io]' 'tokenizers<1' 'xxhash<4' daft nltk orjson regex spacy
+	$(INSTALL) --python $(@D) 'datatrove[io]' 'tokenizers<1' 'xxhash<4' daft nltk orjson regex spacy \
+		indic-nlp-library jieba 'kiwipiepy<0.22' pythainlp sudachidict-core sudachipy
 	touch $@
 
 .venv/.product: pyproject.toml
