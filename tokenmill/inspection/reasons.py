@@ -37,6 +37,12 @@ _RULES = {
     "c4": "lorem_ipsum curly_bracket too_few_sentences empty",
     "fineweb": "empty too_few_punctuated_lines short_lines duplicate_line_characters newlines",
 }
+_RULES["fineweb2"] = " ".join(
+    rule
+    for step in ("gopher_repetition", "fineweb", "gopher_quality")
+    for rule in f"no_config language_score {_RULES[step]}".split()
+    if "paragraph" not in rule and rule != "short_lines"
+)
 
 
 def possible_reasons(steps: Iterable[str]) -> set[str]:
