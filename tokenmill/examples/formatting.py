@@ -45,6 +45,7 @@ from tokenmill.fields import FOR_STEPS, USUAL_JOIN, Field, respellings
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
 from tokenmill.shards.index import ColumnType
+from tokenmill.sources.crawls import RAW_HTML_NOTICE
 from tokenmill.tokenizing.chat.messages import SYSTEM_ROLES
 from tokenmill.tokenizing.special import SpecialTokens, may_spell_tokens
 from tokenmill.trail import in_step
@@ -78,6 +79,7 @@ class Formatter:
     written: tuple[tuple[str, Any], ...] = ()  # its keys as a recipe gives them
     side_columns: tuple[str, ...] = ()  # those that it looks for, though no key names them
     group: Field | None = None  # the column that `split_by` names
+    gives_pages: bool = False  # whether `extract_html` follows, and bounds the text in their place
     for_steps: tuple[Field, ...] = ()  # columns that cleaning steps read, and that are not stored
 
     @classmethod
@@ -229,7 +231,9 @@ class Formatter:
         if "text" in example and self.special_tokens is None and not self.recipe_texts:
             check_separators(batch, example["text"])
         columns |= example
-        texts = [column for column in columns.values() if column.type == TEXT]
+        is_html = self.gives_pages or RAW_HTML_NOTICE in batch.origin.notices
+        bounded = (column for name, column in columns.items() if not (is_html and name == "text"))
+        texts = [column for column in bounded if column.type == TEXT]
         columns |= {METADATA + own.name: _metadata(batch, own, causes) for own in self.metadata}
         columns |= {FOR_STEPS + own.name: _metadata(batch, own, causes) for own in self.for_steps}
         columns |= self._for_special_tokens(batch, beside)
