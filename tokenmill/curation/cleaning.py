@@ -11,6 +11,7 @@ from tokenmill.curation.c4 import C4
 from tokenmill.curation.classifier import Classifier
 from tokenmill.curation.dclm import DclmLines
 from tokenmill.curation.fineweb import FineWeb
+from tokenmill.curation.fineweb2 import FineWeb2
 from tokenmill.curation.fix_text import FixText
 from tokenmill.curation.function import Function
 from tokenmill.curation.gopher import GopherQuality, GopherRepetition
@@ -34,6 +35,7 @@ STEPS: dict[str, type[CleaningStep]] = {
     "gopher_repetition": GopherRepetition,
     "c4": C4,
     "fineweb": FineWeb,
+    "fineweb2": FineWeb2,
     "dclm_lines": DclmLines,
     "language": Language,
     "classifier": Classifier,
@@ -57,6 +59,11 @@ class Cleaner:
     @classmethod
     def create(cls, items: Sequence[Any], folder: Location, storage: Options = None) -> "Cleaner":
         steps = parse_steps(items)
+        names = [name for name, _ in steps]
+        if "fineweb2" in names and "language" not in names[: names.index("fineweb2")]:
+            raise UsageError(
+                "fineweb2 needs each text's language. List language: {keep: all} before it."
+            )
         return cls(tuple(_Named(name, own, own.loaded(folder, storage)) for name, own in steps))
 
     @property
