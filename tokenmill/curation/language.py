@@ -16,6 +16,7 @@ from tokenmill.curation.models import LABEL_PREFIX, Model, check_known, open_mod
 from tokenmill.curation.releases import Release
 from tokenmill.curation.step import CleaningStep, Limit, drop_by_limits, with_metadata
 from tokenmill.errors import UsageError
+from tokenmill.fields import FOR_STEPS
 from tokenmill.settings import Location, Text
 from tokenmill.storage import Options
 
@@ -73,7 +74,7 @@ class _Loaded:
         is_spared = np.array([code == UNKNOWN and code in self.codes for code in codes], bool)
         least = np.where(is_wanted & ~is_spared, self.min_score, np.nan)
         for name, values in {LANGUAGE: pa.array(codes, TEXT), SCORE: scores}.items():
-            batch = with_metadata(batch, name, values)
+            batch = with_metadata(batch, name, values).with_column(FOR_STEPS + name, values)
         return drop_by_limits(batch, {"language": Limit(scores, least, fails=~is_wanted)}, codes)
 
 
