@@ -1,5 +1,6 @@
 """The lists of `url_filter`: their entries as it compares them, and an index for long ones."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,11 +20,12 @@ from tokenmill.sources.lists import numbered_entries
 from tokenmill.storage import Options, open_folder
 from tokenmill.storage.base import without_secrets
 from tokenmill.storage.local import writing
-from tokenmill.wording import excerpt
+from tokenmill.wording import excerpt, printable
 
 SEPARATORS = re.compile(r"[^a-zA-Z0-9]+")  # They stand between the words of a URL.
 _HOST = re.compile(r"[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\]")
 _FILE_ENDINGS = (".txt", ".gz", ".zst", ".xz", ".bz2")
+_MOST_WRONG_SHARE = 0.001  # Published lists have stray lines. More means a list in another form.
 _INDEX_VERSION = 1  # Raise it when entries are spelled or hashed in another way.
 
 
@@ -45,7 +47,9 @@ def _url(entry: str) -> str | None:
 
 
 def _word(entry: str) -> str | None:
-    return SEPARATORS.sub("", entry).lower() or None if entry.isascii() else None
+    """An entry without any letter, such as the emoji in one of DCLM's lists, comes out empty."""
+    has_other_letters = any(each.isalnum() and not each.isascii() for each in entry)
+    return None if has_other_letters else SEPARATORS.sub("", entry).lower()
 
 
 class _Spelling(NamedTuple):
@@ -105,16 +109,20 @@ class UrlList:
 
     def _plain(self, entries: Iterable[tuple[int, str]]) -> Iterator[str]:
         plain, wanted = _SPELLINGS[self.key]
+        number, first_wrong, wrong = 0, "", 0
         for number, entry in entries:
             if entry.startswith("#"):
                 continue
-            if (spelled := plain(entry)) is None:
+            if spelled := plain(entry):
+                yield spelled
+            elif spelled is None and (wrong := wrong + 1) == 1:
                 place = f"{self.place}, line {number:,}" if self.file else self.place
-                raise UsageError(
-                    f"url_filter: {place}: {excerpt(entry)} is not {wanted}, so it would match "
-                    "nothing. Correct it, or take it out."
-                )
-            yield spelled
+                first_wrong = f"url_filter: {place}: {excerpt(entry)} is not {wanted}"
+        problem = f"{first_wrong}, so it can match nothing. Entries like this: {wrong:,}."
+        if wrong > number * _MOST_WRONG_SHARE:
+            raise UsageError(f"{problem} Correct them, or take them out.")
+        if wrong:
+            logging.getLogger("tokenmill").warning(printable(problem))
 
 
 class HashedList:
