@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# FineWeb's steps in FineWeb's order, from the WARC files of one crawl to tokens. It needs the extras
-# crawl and curate. docs/crawls.md says how the result differs from FineWeb itself.
+# FineWeb's steps, from one crawl of Common Crawl to tokens. It needs the extras crawl and curate.
+# docs/crawls.md says how to get warc.paths and the lists, and how the result differs from FineWeb.
 tokenizer: openai-community/gpt2
 output: data/fineweb
 datasets:
@@ -10,10 +10,21 @@ datasets:
   web:
     sources:
       - name: crawl
-        path: crawl/*.warc.gz
-        clean: [extract_html]
+        path: warc.paths
+        files_under: https://data.commoncrawl.org/
+        clean:
+          - url_filter:
+              domains: lists/domains
+              urls: lists/urls
+              words: lists/banned_words.txt
+              soft_words: lists/soft_banned_words.txt
+              substrings: lists/banned_subwords.txt
+          - extract_html
     clean:
-      - language: {keep: [en]}
+      - language:
+          keep: [en]
+          model: https://dl.fbaipublicfiles.com/fasttext/supervised-models/lid.176.bin
+          min_score: 0.65
       - gopher_repetition
       - gopher_quality
       - c4: {terminal_punctuation: false}
