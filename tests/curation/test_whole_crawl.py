@@ -80,7 +80,8 @@ def test_the_shipped_recipe_keeps_the_right_pages(hub, tmp_path, monkeypatch):
 
 
 def test_dclms_recipe_keeps_the_right_pages(hub, tmp_path, monkeypatch):
-    good, edited, poor = prose(0), prose(1), prose(2).replace("people", "folk")
+    good, edited = prose(0), prose(1)
+    poor = prose(2).replace("people", "folk").replace("that", "which")
     texts = [
         good,
         f"{edited} More at www.mill.org/news today.</p><p>12 likes",
@@ -95,8 +96,8 @@ def test_dclms_recipe_keeps_the_right_pages(hub, tmp_path, monkeypatch):
     (tmp_path / "warc.paths").write_text("crawl/a.warc.gz\n")
     write_lists(tmp_path, "dclm", words="7")
     write_language_model(tmp_path)
-    # The poor page scores 0.005, and the others from 0.019, which is just above the limit.
-    words = {"hq": "people.", "cc": " ".join(sorted(set(poor.split()) - {"The"}))}
+    # The poor page scores under 0.01, and the others about 0.04.
+    words = {"hq": "The that people.", "cc": " ".join(sorted(set(poor.split()) - {"The"}))}
     hub.publish("mlfoundations/fasttext-oh-eli5", {"openhermes_train.bin": model_bytes(words)})
     output = run_shipped("dclm", tmp_path, hub, monkeypatch)
     assert sorted(documents(output)) == sorted(stored([good, f"{edited} More at today."]))
