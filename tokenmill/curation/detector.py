@@ -15,7 +15,7 @@ _FEWEST_BYTES = 30  # of letters. With fewer, one Greek letter would make a form
 _MOST_OF_IT = 50  # per cent
 # CLD2 doubts spellings that it saw little of, such as Yoruba with its tones. Its guesses are taken
 # if they agree all through a long text, which they do not in a language that it lacks.
-_LONG_BYTES, _NEARLY_ALL = 1000, 95
+_LONG_BYTES, _NEARLY_ALL = 700, 95
 
 
 @cache

@@ -8,6 +8,7 @@ from importlib import metadata
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.cells import TEXT
 from tokenmill.curation.kernels import Splitter
@@ -36,6 +37,11 @@ _WHOLE_COMPOUNDS = {  # A hyphen does not end a word in these.
 }
 _ELIDING = {"cat", "fra", "ita"}
 _INDIC_SCRIPTS = {"Beng", "Deva", "Gujr", "Guru", "Knda", "Mlym", "Orya", "Sinh", "Taml", "Telu"}
+_LIKE_URDU = {"ckb_Arab", "kas_Arab", "pbt_Arab", "pnb_Arab", "skr_Arab", "snd_Arab", "urd_Arab"}
+_INDIC_MARKS = (
+    string.punctuation + "\u0964\u0965\u060c\u066a\u06d4"
+)  # with dandas, and Urdu's marks
+_IN_INDIC_WORD = rf"([^\s{re.escape(_INDIC_MARKS)}])"
 
 _TIBETAN_WORD = re.compile(r"[\u0f0d-\u0f12]+|[^\s\u0f0b-\u0f12]+[\u0f0b\u0f0c]?")
 # Korean's limits count particles and endings as words, and most of its stop words are such.
@@ -51,8 +57,10 @@ def splitter_for(label: str, texts: pa.Array) -> Splitter:
     if script in _SPACERS:
         spaced = pa.array([_SPACERS[script](text or "") for text in texts.to_pylist()], TEXT)
         return Splitter(trait.TRAITS if script == "Hang" else _spaces_only(), spaced)
-    if script in _INDIC_SCRIPTS:
-        return Splitter(_indic())
+    if script in _INDIC_SCRIPTS or label in _LIKE_URDU:
+        # Indic NLP does not end a word at a newline, and the limits were fitted to its counts.
+        pattern = rf"{_IN_INDIC_WORD}\n+{_IN_INDIC_WORD}"
+        return Splitter(_indic(), pc.replace_substring_regex(texts, pattern, "\\1\u2060\\2"))
     return Splitter(_european(language in _WHOLE_COMPOUNDS, language in _ELIDING))
 
 
@@ -73,11 +81,11 @@ def _european(has_whole_compounds: bool, elides: bool) -> Traits:
 
 @cache
 def _indic() -> Traits:
-    """Every ASCII mark and danda is a word, but for those inside a number. No other mark is."""
+    """Each of its marks is a word, but for those inside a number. No other mark is."""
     table = trait.TRAITS & ~np.uint32(trait.LEADS | trait.TRAILS | trait.ALONE | trait.JOINER)
     table |= trait.BEFORE_STOP
-    table[_codes(string.punctuation + "।॥")] |= trait.CUTS | trait.LEADS | trait.TRAILS
-    table[_codes(re.sub("[,.:/]", "", string.punctuation) + "।॥")] |= trait.ALONE
+    table[_codes(_INDIC_MARKS)] |= trait.CUTS | trait.LEADS | trait.TRAILS
+    table[_codes(re.sub("[,.:/]", "", _INDIC_MARKS))] |= trait.ALONE
     table[_codes(":/")] |= trait.JOINER
     return table
 

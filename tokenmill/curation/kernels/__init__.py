@@ -17,7 +17,7 @@ class Splitter(NamedTuple):
     """How the quality filters find the words in a column of texts."""
 
     traits: NDArray[np.uint32] | None = None  # by code point, in place of those of English
-    spaced: pa.Array | None = None  # the same texts with more spaces, to be split in their place
+    spaced: pa.Array | None = None  # the same texts with other spaces, to be split in their place
 
 
 ENGLISH = Splitter()
