@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 
+from tests.curation.tiny_models import model_bytes
 from tokenmill.batch import ROW, Batch, BatchKey, Origin, Span
 from tokenmill.cells import to_column
 from tokenmill.curation.cleaning import Cleaner
@@ -30,3 +31,9 @@ def measures(batch):
             known = {k.removeprefix("measured."): v for k, v in row.items() if v is not None}
             found[number] = drops.reason, known
     return [found[number] for number in sorted(found)]
+
+
+def labelled(folder, label):
+    """Give a step `language` whose model is sure that every text has this label."""
+    (folder / f"{label}.bin").write_bytes(model_bytes({label: ""}))
+    return {"language": {"keep": "all", "model": str(folder / f"{label}.bin")}}
