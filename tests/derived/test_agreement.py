@@ -1,11 +1,14 @@
 """Parents, mixtures and models must agree in their tokenizers, chat templates and EOS."""
 
 import json
+from itertools import islice
 
 import pytest
+from torch.utils.data import DataLoader
 
 from tests.chat import vocabularies
 from tests.derived.support import derive, rows_of, web
+from tests.fuzz.forge import sealed_index
 from tests.golden.make import FOLDER
 from tests.support.datasets import SMALL_TOKENIZER, build, build_from_ids, documents, write_jsonl
 from tests.support.texts import sentences, stored
@@ -55,8 +58,8 @@ def mixed(folder, one, other):
     ("make", "difference", "message"),
     [
         (chats, {"template": f"# {TEMPLATE}"}, "different chat templates"),
-        (chats, {"eos": "<stop>"}, "different EOS tokens, the ids 400 and 401"),
-        (text, {"eos": "<stop>"}, "different EOS tokens, the ids 400 and 401"),
+        (chats, {"eos": "<stop>"}, "different EOS tokens, the ids 40[01] and 40[01]"),
+        (text, {"eos": "<stop>"}, "different EOS tokens, the ids 40[01] and 40[01]"),
     ],
 )
 def test_other_templates_and_ends_are_not_joined(tmp_path, join, make, difference, message):
@@ -108,6 +111,50 @@ def test_a_released_dataset_is_mixed_with_a_new_one(tmp_path):
     old = FOLDER / "narrow"
     new = derive(tmp_path / "new", {"from": old, "limit": 9})
     assert next(iter(TokenLoader({old: 1, new: 1}, 4, 2)))["input_ids"].shape == (2, 4)
+
+
+def without_record(dataset):
+    """Make it a dataset of an earlier release, and give the index that a rerun would write."""
+    recorded = (dataset / "index.json").read_text()
+    index = json.loads(recorded)
+    del index["tokenmill"]["content"]["framing"]
+    (dataset / "index.json").write_bytes(sealed_index(index))
+    return recorded
+
+
+def rows_from(loader, steps):
+    return [batch["input_ids"].tolist() for batch in islice(loader, steps)]
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_state_replays_after_a_rerun_has_shown_that_its_datasets_differ(tmp_path, step):
+    one, other = chats(tmp_path, "one"), chats(tmp_path, "other", template=f"# {TEMPLATE}")
+    indexes = {dataset: without_record(dataset) for dataset in (one, other)}
+    released = TokenLoader({one: 1, other: 1}, 64, 2)
+    rows_from(released, step)
+    state, expected = released.state_dict(), rows_from(released, 4)
+    for dataset, recorded in indexes.items():
+        (dataset / "index.json").write_text(recorded)
+
+    for load in (TokenLoader.load_state_dict, TokenLoader.continue_from):
+        load(resumed := TokenLoader({one: 1, other: 1}, 64, 2), state)
+        assert rows_from(resumed, 4) == expected
+        assert rows_from(DataLoader(resumed.as_dataset(), batch_size=None), 1)
+    grown = TokenLoader({one: 1, other: 1, chats(tmp_path, "third"): 1}, 64, 2)
+    grown.continue_from(state)
+    for new_run in (grown, TokenLoader({one: 1, other: 1}, 64, 2)):
+        with pytest.raises(TokenmillError, match="different chat templates"):
+            rows_from(new_run, 1)
+
+
+def test_a_chat_model_takes_text_with_another_end_only_beside_chats(tmp_path):
+    datasets = text(tmp_path, "text", "<stop>"), chats(tmp_path, "chats")
+    plain, spoken = (Shards(open_folder(each, None)) for each in datasets)
+    ids = vocabulary(load_tokenizer(tmp_path / "chats-tokenizer").parsed())
+    model = ModelTokenizer("the model", ids, TEMPLATE, [END])
+    check_agreement([plain, spoken], model)
+    with pytest.raises(TokenmillError, match="is the id 401, but the model stops only at"):
+        check_agreement([plain], model)
 
 
 def check_model(dataset, renamed=None, **served):

@@ -10,9 +10,9 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.reader.cache import Cache
 from tokenmill.reader.outage import patiently
 from tokenmill.settings import Location
-from tokenmill.shards.agreement import Tokenization, check_agreement, check_joinable
+from tokenmill.shards.agreement import check_vocabularies
 from tokenmill.shards.dataset import OPEN_CHUNKS, Shards
-from tokenmill.shards.index import Framing, TokenizerInfo
+from tokenmill.shards.index import TokenizerInfo
 from tokenmill.storage import Options, open_folder
 from tokenmill.storage.tokens import check_one_host
 
@@ -51,7 +51,7 @@ def open_sources(
     opened = patiently(open_all, outage_seconds)
     ordered = dict(sorted(opened.items(), key=lambda item: item[1].identity))
     _check_distinct(ordered.values())
-    _check_tokenizers(opened.values())
+    check_vocabularies(opened.values())
     return ordered
 
 
@@ -62,15 +62,6 @@ def _check_distinct(by_identity: Iterable[Shards]) -> None:
                 f"{first.folder} and {second.folder} hold the same data. "
                 "List it once, with the sum of the weights."
             )
-
-
-def _check_tokenizers(sources: Collection[Shards]) -> None:
-    """Saved states must replay, so of datasets without a framing only the vocabularies count."""
-    if any(shards.content.framing for shards in sources):
-        check_agreement(sources)
-    else:
-        known = (shards for shards in sources if shards.content.tokenizer)
-        check_joinable(Tokenization(str(s.folder), s.content.framed(Framing())) for s in known)
 
 
 def tokenizer_of(shards: Shards) -> TokenizerInfo | None:

@@ -31,6 +31,7 @@ from tokenmill.reader.state import (
 )
 from tokenmill.reader.steps import Epochs, positions_of
 from tokenmill.reader.weights import continued
+from tokenmill.shards.agreement import check_agreement
 from tokenmill.shards.dataset import Shards
 from tokenmill.wording import counted
 
@@ -64,6 +65,7 @@ class Stream:
         self.settings = msgspec.structs.replace(order, seq_len=self.batching.seq_len)
         self.position = self.step = 0
         self._planned = timeline
+        self._data_of_state: set[str] = set()
         self._follow(timeline, earlier, self._carried(earlier))
 
     def _carried(self, earlier: tuple[Leg, ...]) -> list[Carried]:
@@ -115,6 +117,9 @@ class Stream:
 
     def batches(self, rank: Rank, step_starts: range) -> Iterator[NumpyBatch]:
         """This moves no position, since the caller counts a batch only once it is consumed."""
+        # A saved run always goes on, so this waits until it is known whether there is one.
+        if not self._data_of_state.issuperset(self._digests):
+            check_agreement(source.shards for source in self.sources)
         batch_size = self.options.batch_size
         width = max(source.size.tokens // source.size.samples for source in self.sources)
         per_page = min(_TOKENS_A_PAGE // width, _MOST_SAMPLES_A_PAGE) // batch_size
@@ -168,7 +173,7 @@ class Stream:
         check_resumable(saved, self.state())
         timeline = continued(saved.weights, saved.position, self._planned)
         self._follow(timeline, saved.earlier, self._carried(saved.earlier))
-        self.position, self.step = saved.position, saved.step
+        self.position, self.step, self._data_of_state = saved.position, saved.step, {*saved.data}
 
     def continue_from(self, saved: State) -> dict[str, int]:
         """Return the tokens that each source skips. If nothing changed, this only restores."""
@@ -181,7 +186,7 @@ class Stream:
         if self.options.stop_when_exhausted:
             check_no_restart(self.paths, carried, timeline[0][1])
         self._follow(timeline, earlier, carried)
-        self.position, self.step = saved.position, saved.step
+        self.position, self.step, self._data_of_state = saved.position, saved.step, {*saved.data}
         announce(saved.legs[-1], dict(zip(self._digests, self.paths, strict=True)), carried)
         return {name: each.skipped_tokens for name, each in zip(self.names, carried, strict=True)}
 

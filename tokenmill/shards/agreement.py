@@ -45,12 +45,23 @@ def check_agreement(datasets: Iterable[Shards], model: ModelTokenizer | None = N
     if model is None:
         check_joinable(Tokenization(str(each.folder), each.content) for each in datasets)
         return
+    has_chats = any(
+        each.content.framing and each.content.framing.chat_template for each in datasets
+    )
     compared = set()  # Reading a vocabulary takes a while, and most mixtures have only one.
     for shards in datasets:
         if (info := shards.content.tokenizer) and info.vocabulary not in compared:
             compared.add(info.vocabulary)
             _check_tokens(shards, model)
-        _check_framing(Tokenization(str(shards.folder), shards.content), model)
+        # Chats teach the model where to stop, so plain text beside them may end in any token.
+        if not (has_chats and shards.content.stored.is_stream):
+            _check_framing(Tokenization(str(shards.folder), shards.content), model)
+
+
+def check_vocabularies(datasets: Iterable[Shards]) -> None:
+    """Refuse only datasets whose ids are known to mean different tokens."""
+    known = (each for each in datasets if each.content.tokenizer)
+    check_joinable(Tokenization(str(s.folder), s.content.framed(Framing())) for s in known)
 
 
 def check_joinable(parts: Iterable[Tokenization]) -> Framing:
