@@ -59,6 +59,35 @@ def test_written_messages_are_the_recipes_own_text(tmp_path):
             shown(tmp_path, [rows[0] | {column: "a<over>b"}], source)
 
 
+@pytest.mark.parametrize("spelling", [r"\u003cover\u003E", r"<\/s>"])
+def test_json_escapes_forge_no_token_that_the_recipe_writes(tmp_path, spelling):
+    source = {"messages": [{"role": "system", "content": "<over></s>"}, "chat"]}
+    chat = json.dumps(turns("Say TOKEN now", "Yo")).replace("TOKEN", spelling)
+    with pytest.raises(TokenmillError, match="the two cannot be told apart"):
+        shown(tmp_path, [{"chat": chat}], source)
+
+
+@pytest.mark.parametrize("settings", [{}, {"dedup": True, "shuffle": True}, {"store": "jsonl"}])
+@pytest.mark.parametrize(
+    "source", [{"text": "{q}<over>{a}"}, {"messages": turns("{q}<over>", "{a}")}]
+)
+def test_what_cleaning_removed_does_not_return_with_the_recipes_tokens(tmp_path, source, settings):
+    rows = [{"q": "Mail bob@corp.com", "a": "Yo"}]
+    (found,) = shown(tmp_path, rows, source, clean=["mask_pii"])
+    assert "Mail email@example.com⟨over⟩" in found
+    path, tokenizer = tmp_path / "in.jsonl", tmp_path / "t"
+    out = build(
+        tmp_path / "other",
+        {"path": path, **source},
+        tokenizer=tokenizer,
+        clean=["mask_pii"],
+        **settings,
+    )
+    stored = b"".join(file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert b"bob@corp" not in stored.replace(b"\0", b"")
+    assert b"email@example" in stored.replace(b"\0", b"")
+
+
 @pytest.mark.parametrize(
     ("source", "marker"),
     [

@@ -65,6 +65,13 @@ def test_a_rare_mention_stays_text(tmp_path, texts):
     assert (found, notices(tmp_path / "out")) == ([f"{text}⟨/s⟩" for text in texts], [])
 
 
+@pytest.mark.parametrize("text", ["ids = encode('<s>user' + q + '<over>')", "Is `<over>` a token?"])
+def test_every_row_may_quote_a_token(tmp_path, text):
+    assert shown(tmp_path, [{"text": text}] * 30, {}) == [f"{text}⟨/s⟩"] * 30
+    found = shown(tmp_path, [{"m": turns(text, "Yo")}] * 30, {"messages": "m"})
+    assert found == [f"user:{text}⟨/s⟩;assistant:[Yo⟨/s⟩];"] * 30
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a"])
 @pytest.mark.parametrize("between", ["\n</s>\n", "<|endoftext|>", " <|endoftext|> ", "</s>\n"])
 def test_stories_between_end_tokens_are_refused(tmp_path, name, between):

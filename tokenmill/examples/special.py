@@ -1,11 +1,11 @@
 """Carry a source's `special_tokens` from Format to Tokenize, in columns that steps pass on."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.batch import Batch, reject
 from tokenmill.cells import TEXT
@@ -19,6 +19,7 @@ SETTING = "__special_tokens__"
 RECIPE_TEXTS = "__recipe_texts__"
 PIECES = "__pieces__"  # It starts the name of a column with a template's own texts and its cells.
 CHAT_DATA = "__chat_data__"  # It holds all that a chat takes from its row.
+_ESCAPE = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|/)")
 _IN_DOUBT = "a step changed the text, and its control tokens cannot be told from the template's"
 _IN_BOTH = (
     "its data spells a control token that the recipe's written messages hold too, and the two "
@@ -50,8 +51,9 @@ def with_special_tokens(encoder: Encoder, batch: Batch, kind: Kind) -> tuple[Enc
     if allowed and kind.uses_chat_template:
         encoder = replace(encoder, chat=encoder.chat and replace(encoder.chat, allowed=allowed))
         if only_the_recipes:
-            spells = pc.match_substring_regex(batch.rows[CHAT_DATA], any_of(allowed))
-            causes = dict.fromkeys(pc.indices_nonzero(spells).to_pylist(), _IN_BOTH)
+            spells = re.compile(any_of(allowed)).search
+            cells = map(_without_escapes, batch.values(CHAT_DATA))
+            causes = {row: _IN_BOTH for row, text in enumerate(cells) if spells(text)}
             data = (CHAT_DATA,)
     elif allowed:
         writer = revealer(tokenizer, allowed)
@@ -68,3 +70,8 @@ def with_special_tokens(encoder: Encoder, batch: Batch, kind: Kind) -> tuple[Enc
     if setting is None:
         check_spellings(batch, data, kind.uses_chat_template, tokenizer, allowed)
     return encoder, reject(batch, causes)
+
+
+def _without_escapes(text: str) -> str:
+    """A cell of JSON may hide a token's characters so, and its arguments may do it twice over."""
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "/", text)

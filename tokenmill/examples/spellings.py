@@ -29,6 +29,7 @@ _END_TOKEN = (
     "<(?:[|\uff5c](?i:end.?of.?(?:text|sentence|doc[a-z]*)|eo[dst])[|\uff5c]|(?i:/s|eo[dst]))>"
 )
 _BEFORE_A_MENTION = re.compile(r"""(\w[,:]? |["'`(\[=\u2018\u201c])\Z""")
+_QUOTES = ('"', "'", "`")
 _AFTER_A_MENTION = re.compile(r" [a-z]|[,.;:)`]")
 # A spelling weighs up to 2, and a file is refused for a total of 2 that is also this much a row.
 _ENOUGH = 2
@@ -149,7 +150,7 @@ def _weigh_separators(cells: list[str], pattern: re.Pattern[str]) -> float:
 def _weigh_text(cells: list[str], pattern: re.Pattern[str]) -> float:
     """Rendered text starts or ends with a token. A whole example that does both counts fully."""
     edges = max(_tokens_at_edges(cell, pattern) for cell in cells)
-    return min(edges, 2 if len(cells) == 1 else 1) or _MENTION
+    return min(edges, 2 if len(cells) == 1 else 1) or _weigh_mentions(cells, pattern)
 
 
 def _weigh_messages(cells: list[str], pattern: re.Pattern[str]) -> float:
@@ -157,7 +158,14 @@ def _weigh_messages(cells: list[str], pattern: re.Pattern[str]) -> float:
     for cell in cells:
         with suppress(ValueError, RecursionError):
             texts += _texts_in(json.loads(cell))
-    return any(_tokens_at_edges(text, pattern) for text in texts) or _MENTION
+    is_rendered = any(_tokens_at_edges(text, pattern) for text in texts)
+    return is_rendered or _weigh_mentions(texts or cells, pattern)
+
+
+def _weigh_mentions(texts: list[str], pattern: re.Pattern[str]) -> float:
+    """Code and questions about tokenizers put a token in quotes, and rendered data does not."""
+    befores = (text[: found.start()] for text in texts if (found := pattern.search(text)))
+    return 0 if all(before.endswith(_QUOTES) for before in befores) else _MENTION
 
 
 def _tokens_at_edges(text: str, pattern: re.Pattern[str]) -> int:
