@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.batch import Batch
 from tokenmill.cells import JSON, TEXT, to_json
-from tokenmill.examples.template import Template
+from tokenmill.examples.template import Template, has_answer, has_question, is_system_field
 from tokenmill.fields import Field
 from tokenmill.settings import Settings, Text, Texts, convert, listed
 from tokenmill.tokenizing.chat.messages import (
@@ -48,18 +48,25 @@ class _Written:
         self, batch: Batch, causes: dict[int, str], as_text: _AsText
     ) -> list[list[Message] | None]:
         """Give each row its message, no message, or None if a value that it needs is empty."""
-        texts, is_lacking = [""] * len(batch), [False] * len(batch)
+        texts = [""] * len(batch)
         for template in self.templates:
             rendered, filled = template.render(batch, causes, as_text)
-            is_needed = not all(field.optional for field in template.fields)
             cells = zip(rendered.to_pylist(), filled.to_pylist(), strict=True)
             for row, (text, is_filled) in enumerate(cells):
                 texts[row] += text if is_filled else ""
-                is_lacking[row] |= is_needed and not is_filled
         return [
-            [{"role": self.role, "content": text}] if text else None if lacks else []
-            for text, lacks in zip(texts, is_lacking, strict=True)
+            None if not is_whole else [{"role": self.role, "content": text}] if text else []
+            for text, is_whole in zip(texts, self._is_whole(batch), strict=True)
         ]
+
+    def _is_whole(self, batch: Batch) -> list[bool]:
+        """The recipe's own words around an empty question or answer do not make up for it."""
+        fields = [field for template in self.templates for field in template.fields]
+        # Many datasets give only some rows a system message.
+        if all(f.optional or (self.role in SYSTEM_ROLES and is_system_field(f)) for f in fields):
+            return [True] * len(batch)
+        has_words = has_question if self.role == "user" else has_answer
+        return list(has_words(fields, batch).to_pylist())
 
 
 @dataclass(frozen=True)

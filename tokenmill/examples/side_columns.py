@@ -5,7 +5,6 @@ Those that complete a chat are read. Those that make an example unfit to train o
 
 import json
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,18 @@ from tokenmill.fields import Field, cell_text, folded
 from tokenmill.tokenizing.chat.messages import SYSTEM_ROLES, role_of
 from tokenmill.wording import excerpt
 
-SYSTEMS = ("system", "system_prompt")
+SYSTEMS = ("system", "system_prompt", "system_message")
 HISTORY, TOOLS, TEMPLATE_VARIABLES = "history", "tools", "chat_template_kwargs"
+_FUNCTIONS = "functions"  # OpenAI's earlier name for the tools
 _VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable")
-_MEDIA = (
-    *("image", "images", "image_path", "image_url", "video", "videos", "video_path"),
-    *("audio", "audios", "audio_path"),
+_MEDIA = tuple(
+    medium + ending
+    for medium in ("image", "video", "audio")
+    for ending in ("", "s", "_1", "_path", "_paths", "_url", "_urls")
 )
-_BAD = {"false", "undesirable", "rejected"}
+_BAD = {"false", "undesirable", "rejected", "bad", "incorrect"}
 _NUMBERS_FOR_BAD, _NUMBERS_FOR_GOOD = {"0", "0.0", "-1", "-1.0"}, {"1", "1.0"}
+_NAME_IT = "Name the column under messages, or remove it with a map function"
 _SPELLINGS_OF_NOTHING = pa.array(["", "[]", "{}", "null"], TEXT)
 
 
@@ -40,6 +42,7 @@ def side_columns(kind: Kind, named: Collection[str]) -> tuple[str, ...]:
     has_prompt = kind.uses_chat_template or "prompt" in kind.templates
     if kind.uses_chat_template:
         names += [] if taken & set(map(folded, SYSTEMS)) else SYSTEMS
+        names += [] if TOOLS in taken else [_FUNCTIONS]
         names += [HISTORY, TOOLS, TEMPLATE_VARIABLES]
     if has_prompt:
         names += _MEDIA
@@ -54,11 +57,12 @@ def side_columns(kind: Kind, named: Collection[str]) -> tuple[str, ...]:
 def filled_side_columns(batch: Batch, names: Collection[str]) -> dict[str, Field]:
     """Find those of which this batch has a value, however it spells their names."""
     by_folded = {folded(name): name for name in names}
-    return {
+    found = {
         by_folded[folded(spelled)]: Field(spelled, optional=True)
         for spelled in batch.rows.schema.names
         if folded(spelled) in by_folded and _holds_something(batch.rows[spelled]).any()
     }
+    return {TOOLS: found[_FUNCTIONS]} | found if _FUNCTIONS in found else found
 
 
 def _holds_something(column: pa.Array) -> NDArray[np.bool_]:
@@ -94,10 +98,12 @@ def _check_verdicts(batch: Batch, field: Field) -> None:
         return
     is_word = words[row] in _BAD - {"false"}
     test = f"{{not: {json.dumps(cells[row])}}}" if is_word else "[true, null]"
+    for_classes = f"give the source where: {{{field.name}: {{min: -1}}}}, or "
     raise TokenmillError(
         f"{_place(batch, row)}: {field.name} is {excerpt(cells[row])}, which marks a bad answer, "
-        "but it would be trained as a good one. If the column means something else, remove it with "
-        "a map function. To train on the good answers alone, give the source this line:\n"
+        "but it would be trained as a good one. If the column means something else, such as a "
+        f"class, {'' if words[row] in _BAD else for_classes}remove it with a map function. To "
+        "train on the good answers alone, give the source this line:\n"
         f'  where: {{"{field.name}?": {test}}}'
     )
 
@@ -134,14 +140,24 @@ def with_opening(
         return chats
     systems = [""] * len(batch)
     for field in (beside[name] for name in SYSTEMS if name in beside):
-        texts = field.texts(batch, causes, partial(as_text, field)).to_pylist()
+        texts = field.texts(batch, causes, _system_text).to_pylist()
         systems = [s if s.strip() else text for s, text in zip(systems, texts, strict=True)]
     histories = [""] * len(batch)
-    if field_of_history := beside.get(HISTORY):
-        earlier = Conversation.parse([f"{field_of_history.name}?"])
-        histories = earlier.render(batch, causes, as_text, False).to_pylist()
+    if history := beside.get(HISTORY):
+        earlier, unread = Conversation.parse([f"{history.name}?"]), dict[int, str]()
+        histories = earlier.render(batch, unread, as_text, False).to_pylist()
+        causes |= dict.fromkeys(unread, f"{history.name} holds no earlier messages. {_NAME_IT}")
     rows = zip(chats.to_pylist(), systems, histories, strict=True)
     return pa.array([_opened(*row, trains_history) for row in rows], TEXT)
+
+
+def _system_text(cell: Any) -> str:
+    """Take text, or a list of text parts. A flag or an object under that name is something else."""
+    if isinstance(cell, list) and all(isinstance(p, dict) and "text" in p for p in cell):
+        return "".join(cell_text(part["text"]) for part in cell)
+    if isinstance(cell, list | dict | int):
+        raise ValueError(f"it is no system message. {_NAME_IT}")
+    return cell_text(cell)
 
 
 def _opened(chat: str, system: str, history: str, trains_history: bool) -> str:

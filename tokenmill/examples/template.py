@@ -1,7 +1,7 @@
 """Text templates such as `{title}\\n{meta.body}`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -94,17 +94,31 @@ class Template:
         return pa.array(rows, pa.large_list(TEXT))
 
     def is_asked(self, batch: Batch) -> pa.Array:
-        """Tell which rows give this prompt a question, where it needs one."""
-        needed = [field for field in self.fields if not field.optional]
-        if not needed:
-            return pa.repeat(True, len(batch))
-        # A passage or a system message does not make up for a field that is named as the question.
-        if any(folded(field.name) in QUESTIONS[:-1] for field in needed):
-            asking = [field for field in self.fields if folded(field.name) in QUESTIONS]
-        else:
-            asking = [f for f in needed if not folded(f.name).startswith("system")] or needed
-        has_words = (pc.match_substring_regex(field.texts(batch, {}), r"\S") for field in asking)
-        return reduce(pc.or_, has_words)
+        return has_question(self.fields, batch)
+
+
+def has_question(fields: Sequence[Field], batch: Batch) -> pa.Array:
+    """Tell which rows give a prompt with these fields its question, where it needs one."""
+    needed = [field for field in fields if not field.optional]
+    if not needed:
+        return pa.repeat(True, len(batch))
+    # A passage or a system message does not make up for a field that is named as the question.
+    if any(folded(field.name) in QUESTIONS[:-1] for field in needed):
+        return _any_has_words([f for f in fields if folded(f.name) in QUESTIONS], batch)
+    return _any_has_words([f for f in needed if not is_system_field(f)] or needed, batch)
+
+
+def has_answer(fields: Sequence[Field], batch: Batch) -> pa.Array:
+    """Tell which rows give an answer any words. An optional part does not make up for the rest."""
+    return _any_has_words([field for field in fields if not field.optional] or fields, batch)
+
+
+def is_system_field(field: Field) -> bool:
+    return folded(field.name).startswith("system")
+
+
+def _any_has_words(fields: Sequence[Field], batch: Batch) -> pa.Array:
+    return reduce(pc.or_, (pc.match_substring_regex(f.texts(batch, {}), r"\S") for f in fields))
 
 
 def _pieces_of(cell: Any, join: str) -> list[str]:

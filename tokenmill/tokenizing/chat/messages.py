@@ -20,6 +20,9 @@ SYSTEM_ROLES = ("system", "developer")
 _ROLES = {role: role for role in ("system", "developer", "user", REPLY, "tool")} | {
     "human": "user",
     "gpt": REPLY,
+    "chatgpt": REPLY,
+    "bing": REPLY,
+    "bard": REPLY,
     "model": REPLY,
     "function_call": REPLY,
     "tool_call": REPLY,
