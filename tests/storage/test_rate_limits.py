@@ -14,6 +14,7 @@ from tests.support.proxy import Proxy, refusal
 from tests.support.s3 import s3  # noqa: F401
 from tests.support.texts import sentences, stored
 from tests.support.web import files_of
+from tokenmill.cli.main import main
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.sources.listed_files import find_listed_files
 from tokenmill.sources.rules import ReadRules
@@ -79,6 +80,14 @@ def test_tens_of_thousands_of_files_are_planned_with_one_request(site, folder):
     tasks = plan_tasks(plan_units(files, ReadRules(1 << 20), 0), workers=256)
     assert [task.unit.files[0].name for task in tasks] == names
     assert [request.sent for request in site.requests] == [1]
+
+
+def test_dropped_shows_the_text_of_a_listed_page(site, capsys):
+    steps = ["extract_html", {"url_filter": {"urls": ["example.org/3"]}}]
+    build("web", site.source | {"clean": steps})
+    assert main(["dropped", "web", "--text", "--reason", "url_filter"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert all(" ".join(texts[3].split()[:4]) in shown for texts in TEXTS)
 
 
 def test_a_longer_list_keeps_the_work_of_the_shorter_one(site):
@@ -210,13 +219,15 @@ def test_a_list_needs_files_under_and_must_be_whole(site):
 
 
 def test_a_bucket_is_listed_by_folder(s3):
-    names = [f"part/{number:03}.jsonl" for number in range(103)]
+    names = [f"part/{number:03}.jsonl" for number in range(13)]
     for name in names:
         s3.put(f"rows/{name}", b'{"text": "One."}\n')
     listed = write_list("list.txt", names[1:])
     files = find_listed_files([listed], f"{s3.root}/rows", s3.options, None)
     assert [(file.name, file.info.size) for file in files] == [(name, 17) for name in names[1:]]
     assert len(s3.requests) == 1
+    s3.listable = "elsewhere/"
+    assert find_listed_files([listed], f"{s3.root}/rows", s3.options, None) == files
 
 
 def test_common_crawls_bucket_is_read_patiently_and_whole(site):

@@ -2,9 +2,11 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.sources.file_formats import FormatName
 from tokenmill.sources.files import InputFile, as_input_files, find_files
 from tokenmill.sources.lists import numbered_entries
@@ -14,13 +16,15 @@ from tokenmill.storage.tokens import check_one_host
 from tokenmill.wording import excerpt
 
 _MOST_ASKED = 100  # A web server is asked about each file of a list that is no longer than this.
+_FEWEST_LISTED = 10  # files of one folder, for which a listing costs less than asking about each
+_ASKING_THREADS = 8
 
 
 def refuse_lists(paths: Sequence[str]) -> None:
     """Check the paths of a source that has neither `files_under` nor a format."""
     for path in (path for path in paths if path.endswith((".paths", ".paths.gz"))):
         raise UsageError(
-            f"{posixpath.basename(path)} is a list of files. Say where they lie with the source's "
+            f"{posixpath.basename(path)} is a list of files. Say where they lie with a recipe's "
             "key files_under, which for Common Crawl is https://data.commoncrawl.org/."
         )
 
@@ -70,16 +74,19 @@ def _lines_by_path(file: InputFile, root: Folder) -> dict[str, str]:
 
 def _looked_up(place: Place, paths: Sequence[str]) -> Iterator[FileInfo | None]:
     """In an object store, one request lists a thousand files."""
+    if place.is_local:
+        return map(place.info, paths)
     by_folder: dict[str, list[str]] = {}
     for folder, _, name in (path.rpartition("/") for path in paths):
         by_folder.setdefault(folder, []).append(name)
-    listed = {
-        info.path: info
-        for folder, names in by_folder.items()
-        if not place.is_local and len(names) > _MOST_ASKED
-        for info in place.walk(folder, 1, prefix=posixpath.commonprefix(names))
-    }
-    return (listed.get(path) or place.info(path) for path in paths)
+    listed: dict[str, FileInfo] = {}
+    with suppress(TokenmillError):  # The user may be allowed to read files, but not to list them.
+        for folder, names in by_folder.items():
+            if len(names) >= _FEWEST_LISTED:
+                found = place.walk(folder, 1, prefix=posixpath.commonprefix(names))
+                listed |= {info.path: info for info in found}
+    with ThreadPoolExecutor(_ASKING_THREADS) as threads:
+        return iter(list(threads.map(lambda path: listed.get(path) or place.info(path), paths)))
 
 
 def _on_the_web(
