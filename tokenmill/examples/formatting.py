@@ -40,7 +40,7 @@ from tokenmill.examples.side_columns import (
 from tokenmill.examples.special import CHAT_DATA, PIECES, RECIPE_TEXTS, SETTING, constant_column
 from tokenmill.examples.spellings import check_separators
 from tokenmill.examples.structures import Structures
-from tokenmill.examples.template import Template
+from tokenmill.examples.template import Template, has_answer, has_question
 from tokenmill.fields import FOR_STEPS, USUAL_JOIN, Field, respellings
 from tokenmill.settings import Text, convert
 from tokenmill.shards.columns import common_type, type_of
@@ -257,7 +257,11 @@ class Formatter:
         structures = Structures(self.join_lists, self.as_json)
         for name, template in self.templates.items():
             columns[name], filled = template.render(batch, causes, structures.as_text)
-            needed.append(template.is_asked(batch) if name in self.kind.may_be_empty else filled)
+            if name in self.kind.may_be_empty:
+                filled = has_question(template.fields, batch)
+            elif name in ("completion", "chosen", "decoder_text"):
+                filled = has_answer(template.fields, batch)
+            needed.append(filled)
         structures.check(batch, self.templates)
         rows, options = batch, self.options
         fields = self.fields | ({"tools": beside[TOOLS]} if TOOLS in beside else {})
