@@ -13,6 +13,7 @@ from tests.curation.support import cleaned, labelled, measures
 from tests.curation.tiny_models import model_bytes, probability
 from tests.kernels.datatrove.cases import ARTICLES, config_of, texts_in, write_configs
 from tests.support.datasets import cli, ledger, write_jsonl
+from tests.support.hub import Hub
 from tests.support.manual import example
 from tokenmill import open_dataset
 from tokenmill.batch import ROW
@@ -124,13 +125,15 @@ def test_published_oddities_load():
         ("kor_Hang", "학생|들|은| 학교|에서| 책|을| 읽|었|다|."),
         ("tam_Taml", "அவர்| 1,000| என்று| கூறினார்|."),
         ("fra_Latn", "L'|eau| qu\u2019|il| boit| là-bas|."),
+        ("mlt_Latn", "Il-|ktieb| ta'| Marija|."),
         ("deu_Latn", "Das| E-Bike| ist| neu|."),
         ("rus_Cyrl", "кто|-|то"),
     ],
 )
 def test_words(label, words):
     column = pa.array([words.replace("|", "")], pa.large_string())
-    found = words_of(next(decoded(column)), language_words.splitter_for(label, column))
+    splitter = language_words.splitter_for(label, ["l'"] if label == "fra_Latn" else [], column)
+    found = words_of(next(decoded(column)), splitter)
     expected = [word_hash(word.strip()) for word in words.split("|")]
     assert found.hashes[: found.bounds[1]].tolist() == expected
 
@@ -175,6 +178,14 @@ def test_a_job_knows_the_files_by_their_limits():
     assert Cleaner.create(STEPS, "moved").identity == before
     edit("tha_Thai", new_line_ratio=0.25)
     assert Cleaner.create(STEPS, ".").identity != before
+
+
+def test_a_remote_folder_gives_the_same_limits():
+    with Hub() as hub:
+        hub.publish("lab/limits", {str(path): path.read_bytes() for path in Path().glob("*/*.yml")})
+        steps = [STEPS[0], {"fineweb2": "hf://lab/limits/configs"}]
+        remote = Cleaner.create(steps, ".", hub.options)
+    assert remote.identity == Cleaner.create(STEPS, ".").identity
 
 
 def test_every_rule_may_be_asked_for():

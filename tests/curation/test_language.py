@@ -71,6 +71,20 @@ def test_what_the_detector_cannot_tell_is_unknown():
     assert kept(texts, keep="all", min_score=0.5) == []
 
 
+def test_a_long_text_is_named_in_a_spelling_that_cld2_doubts():
+    yoruba = (
+        "Àwọn ọmọdé abúlé máa ń péjọ sí etí odò ní ìrọ̀lẹ́ láti wo àwọn ọkọ̀ ojú omi tí ń padà bọ̀. "
+        "Àwọn ìyá wọn jókòó sí ẹnu ọ̀nà, wọ́n sì ń sọ̀rọ̀ nípa ọjà àti oko títí oòrùn fi wọ̀. "
+        "Bàbá àgbà kan sọ ìtàn ìjàpá fún wọn, gbogbo wọn sì rẹ́rìn-ín gan-an ní alẹ́ ọjọ́ náà. "
+        "Ní òwúrọ̀ ọjọ́ kejì, àwọn àgbẹ̀ lọ sí oko láti gbin iṣu àti àgbàdo kí òjò tó bẹ̀rẹ̀. "
+        "Olùkọ́ ilé ìwé náà fẹ́ kí ọmọ kọ̀ọ̀kan máa ka ìwé fún wákàtí kan ní ojoojúmọ́. "
+        "Ìjọba ìbílẹ̀ ti ṣèlérí pé àwọn yóò kọ́ afárá tuntun sórí odò náà ní ọdún tí ń bọ̀. "
+        "Inú àwọn oníṣòwò dùn púpọ̀ nítorí pé yóò rọrùn láti kó ẹrù wọn lọ sí ìlú ńlá."
+    )
+    assert detect(yoruba)[0] == "yo"
+    assert detect(KURMANJI * 6)[0] == "unknown"
+
+
 def test_the_score_is_the_share_of_the_text_in_its_language():
     mixed = f"{ENGLISH} {ENGLISH.replace('evening', 'morning')} {TEXTS[4][1][:25]}"
     (_, pure), (code, share) = kept([ENGLISH, mixed], keep="en")

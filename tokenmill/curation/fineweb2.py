@@ -126,7 +126,7 @@ def _limits(label: str, config: Config, texts: pa.Array) -> dict[str, Limit]:
         min_words_with_letters=config.max_non_alpha_words_ratio or None,
         stop_words=config.stopwords,
     )
-    splitter, found = splitter_for(label, texts), dict[str, Limit]()
+    splitter, found = splitter_for(label, config.stopwords, texts), dict[str, Limit]()
     with np.errstate(invalid="ignore"):  # 0 / 0 is NaN, which breaks no limit.
         for step in (repetition, lines, quality):  # Of two rules with one name, FineWeb's counts.
             found |= step.limits(texts, splitter)

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import metadata
 
@@ -35,7 +35,7 @@ _WHOLE_COMPOUNDS = {  # A hyphen does not end a word in these.
     ),
     *("por", "ron", "spa", "srp", "swe", "tat", "zsm"),
 }
-_ELIDING = {"cat", "fra", "ita"}
+_ELISION = re.compile(r"\w\w?['\u2019]")  # A language elides if a stop word is such as l'.
 _INDIC_SCRIPTS = {"Beng", "Deva", "Gujr", "Guru", "Knda", "Mlym", "Orya", "Sinh", "Taml", "Telu"}
 _LIKE_URDU = {"ckb_Arab", "kas_Arab", "pbt_Arab", "pnb_Arab", "skr_Arab", "snd_Arab", "urd_Arab"}
 _INDIC_MARKS = (
@@ -52,7 +52,7 @@ _KOREAN_ENDINGS = (
 _KOREAN_ENDING = re.compile(rf"(?<=\w)(?:{_KOREAN_ENDINGS})(?=(?:{_KOREAN_ENDINGS}){{0,3}}\b)")
 
 
-def splitter_for(label: str, texts: pa.Array) -> Splitter:
+def splitter_for(label: str, stop_words: Iterable[str], texts: pa.Array) -> Splitter:
     language, script = label.partition("_")[0], script_of(label)
     if script in _SPACERS:
         spaced = pa.array([_SPACERS[script](text or "") for text in texts.to_pylist()], TEXT)
@@ -61,7 +61,10 @@ def splitter_for(label: str, texts: pa.Array) -> Splitter:
         # Indic NLP does not end a word at a newline, and the limits were fitted to its counts.
         pattern = rf"{_IN_INDIC_WORD}\n+{_IN_INDIC_WORD}"
         return Splitter(_indic(), pc.replace_substring_regex(texts, pattern, "\\1\u2060\\2"))
-    return Splitter(_european(language in _WHOLE_COMPOUNDS, language in _ELIDING))
+    if label == "mlt_Latn":
+        return Splitter(_maltese())
+    elides = any(map(_ELISION.fullmatch, stop_words))
+    return Splitter(_european(language in _WHOLE_COMPOUNDS, elides))
 
 
 @cache
@@ -76,6 +79,15 @@ def _european(has_whole_compounds: bool, elides: bool) -> Traits:
         table[ord("-")] &= ~np.uint32(trait.JOINER | trait.OPERATOR)
     if elides:
         table[_codes("'\u2019")] |= trait.ELIDES
+    return table
+
+
+@cache
+def _maltese() -> Traits:
+    """An article keeps its hyphen, as il- does, and a preposition such as ta' its apostrophe."""
+    table = trait.TRAITS.copy()
+    table[_codes("-'\u2019")] &= ~np.uint32(trait.JOINER | trait.TRAILS)
+    table[_codes("-'\u2019")] |= trait.ELIDES
     return table
 
 
