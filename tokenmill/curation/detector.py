@@ -13,7 +13,7 @@ _NONCHARACTERS = "".join(chr(plane << 16 | end) for plane in range(17) for end i
 _REFUSED = re.compile(f"[\0-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
 _FEWEST_BYTES = 30  # of letters. With fewer, one Greek letter would make a formula Greek.
 _MOST_OF_IT = 50  # per cent
-# CLD2 doubts spellings that it saw little of, such as Yoruba with its tones. Its guesses are taken
+# CLD2 doubts spellings that it saw little of, as in some Yoruba and Sorani. Its guesses are taken
 # if they agree all through a long text, which they do not in a language that it lacks.
 _LONG_BYTES, _NEARLY_ALL = 700, 95
 
