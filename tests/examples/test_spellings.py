@@ -46,9 +46,15 @@ def test_replies_that_spell_their_markers_are_refused(tmp_path):
     assert shown(tmp_path, rows, source | keys)[0] == "user:Hi⟨/s⟩;assistant:[⟨over⟩Yo⟨/s⟩];"
 
 
-def test_another_tokenizers_end_token_is_not_said_to_become_real(tmp_path):
+@pytest.mark.parametrize("text", ["A story.<|endoftext|>", "<|im_start|>user\nHi<|im_end|>\n"])
+def test_another_tokenizers_end_token_is_not_said_to_become_real(tmp_path, text):
     with pytest.raises(TokenmillError, match="The tokenizer has no such token"):
-        shown(tmp_path, [{"text": "A story.<|endoftext|>"}] * 3, {})
+        shown(tmp_path, [{"text": text}] * 3, {})
+
+
+def test_the_recipe_may_write_another_tokenizers_end_of_turn_as_text(tmp_path):
+    found = shown(tmp_path, [{"text": "Hi"}] * 3, {"text": "{text}<|im_end|>"})
+    assert found == ["Hi<|im_end|>⟨/s⟩"] * 3
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ Those that complete a chat are read. Those that make an example unfit to train o
 
 import json
 from collections.abc import Callable, Collection
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -168,15 +169,23 @@ def _opened(chat: str, system: str, history: str, trains_history: bool) -> str:
         messages = json.loads(chat or "[]")
         to_json(messages).encode()
         opening, messages = _cut_after_system(messages)
+        after = list(map(_said, messages))
     except (ValueError, TypeError, AttributeError, RecursionError):
         return chat  # Tokenize says what is wrong with it.
     opening_of_history, earlier = _cut_after_system(earlier)
-    if messages[: len(earlier)] == earlier:  # The chat repeats its history.
-        earlier = []
+    # The chat may repeat its history, or the history may run on into the chat.
+    before = list(map(_said, earlier))
+    earlier = earlier[: next(n for n in count() if before[n:] == after[: len(before) - n])]
     if not trains_history:
         earlier = [m | {"weight": 0} if role_of(m) == "assistant" else m for m in earlier]
     written = [{"role": "system", "content": system}] if system.strip() else []
-    return to_json([*(opening or opening_of_history or written), *earlier, *messages])
+    stated = (each for each in (opening, opening_of_history) if any(_said(m)[1] for m in each))
+    return to_json([*next(stated, written or opening), *earlier, *messages])
+
+
+def _said(message: dict[str, Any]) -> tuple[object, ...]:
+    """It is alike for OpenAI's and ShareGPT's forms, and whatever the weight."""
+    return role_of(message), message.get("content", message.get("value")), message.get("tool_calls")
 
 
 def _cut_after_system(messages: list[Any]) -> tuple[list[Any], list[Any]]:

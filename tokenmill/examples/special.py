@@ -68,7 +68,7 @@ def with_special_tokens(encoder: Encoder, batch: Batch, kind: Kind) -> tuple[Enc
             causes |= {row: _IN_DOUBT for row, text in enumerate(written) if text is None}
             batch = batch.with_column(name, pa.array(written, TEXT))
     if setting is None:
-        check_spellings(batch, data, kind.uses_chat_template, tokenizer, allowed)
+        check_spellings(batch, data, kind.uses_chat_template, tokenizer, recipe_texts)
     return encoder, reject(batch, causes)
 
 

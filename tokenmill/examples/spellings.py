@@ -5,7 +5,7 @@ A text that only mentions a token passes.
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -21,6 +21,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.sources.file_formats import format_of_name
 from tokenmill.tokenizing.chat.controls import any_of
 from tokenmill.tokenizing.chat.messages import THINK, THINK_END
+from tokenmill.tokenizing.special import chosen_tokens
 from tokenmill.tokenizing.tokenizer import Tokenizer
 from tokenmill.trail import READ
 
@@ -28,6 +29,7 @@ from tokenmill.trail import READ
 _END_TOKEN = (
     "<(?:[|\uff5c](?i:end.?of.?(?:text|sentence|doc[a-z]*)|eo[dst])[|\uff5c]|(?i:/s|eo[dst]))>"
 )
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 _BEFORE_A_MENTION = re.compile(r"""(\w[,:]? |["'`(\[=\u2018\u201c])\Z""")
 _QUOTES = ('"', "'", "`")
 _AFTER_A_MENTION = re.compile(r" [a-z]|[,.;:)`]")
@@ -65,13 +67,16 @@ def check_spellings(
     names: Sequence[str],
     is_chat: bool,
     tokenizer: Tokenizer,
-    written: Collection[str],
+    recipe_texts: Sequence[str],
 ) -> None:
-    """Refuse these columns if they are rendered already. `written` are the recipe's own tokens."""
+    """Refuse these columns if they are rendered already, for this tokenizer or for another."""
+    written = chosen_tokens(tokenizer, None, recipe_texts)
+    ends = tuple(end for end in _ENDS_OF_TURNS if not any(end in text for text in recipe_texts))
     columns = [batch.rows[name] for name in names if name in batch.rows.schema.names]
     columns = [column for column in columns if column.type in (TEXT, pa.string())]
     weigh = _weigh_messages if is_chat else _weigh_text
-    found = _too_common(batch, columns, _patterns(tokenizer, is_chat), weigh, _SHARE_OF_DOCUMENTS)
+    patterns = _patterns(tokenizer, is_chat, ends)
+    found = _too_common(batch, columns, patterns, weigh, _SHARE_OF_DOCUMENTS)
     if not found:
         return
     start = (
@@ -92,10 +97,11 @@ def check_spellings(
 
 
 @lru_cache(maxsize=2)
-def _patterns(tokenizer: Tokenizer, is_chat: bool) -> list[str]:
+def _patterns(tokenizer: Tokenizer, is_chat: bool, ends_of_turns: tuple[str, ...]) -> list[str]:
     """A search is many times quicker where all that it may find starts with one character."""
     # Single characters and spaces are ordinary text too, and corpora spell rare words as unknown.
     tokens = [t for t in tokenizer.controls if t.strip()[1:] and t.strip("<|[]>").lower() != "unk"]
+    tokens += [end for end in ends_of_turns if end not in tokens]
     if is_chat:  # A reply gets these as real tokens.
         tokens = [token for token in tokens if token not in (THINK, THINK_END)]
     tags, others = ([t[is_tag:] for t in tokens if (t[0] == "<") == is_tag] for is_tag in (1, 0))

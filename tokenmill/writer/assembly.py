@@ -93,7 +93,8 @@ def _check_documents(receipts: Sequence[ChunkReceipt]) -> None:
         if not any(receipt.splits[split].ledger.documents for receipt in receipts):
             raise TokenmillError(
                 f"No document fell into the split {split!r}. Examples that share a prompt or a "
-                "value of split_by share a split. Give it a larger share, or more data."
+                "value of split_by share a split, unless the dataset has split_by: example. Set "
+                "that, or give the split a larger share, or more data."
             )
 
 

@@ -66,7 +66,9 @@ class ChatFormat:
 
     def for_row(self, variables: str | None) -> "ChatFormat":
         """Add a row's variables, given as JSON. They are checked when the row is encoded."""
-        return replace(self, row_variables=variables) if variables else self
+        if variables is None or variables.strip() in ("", "null"):
+            return self
+        return replace(self, row_variables=variables)
 
     def encode(
         self,

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import msgspec
@@ -33,6 +34,7 @@ _ROLES = {role: role for role in ("system", "developer", "user", REPLY, "tool")}
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 THINK, THINK_END = "<think>", "</think>"
@@ -87,7 +89,7 @@ def _definitions(cell: object) -> Tools:
         entries = [_parsed(e, "a tool") if isinstance(e, str) else e for e in entries]
         if all(isinstance(entry, dict) for entry in entries):
             return [e if "function" in e or "type" in e else _wrapped(e) for e in entries] or None
-    elif entries is None:
+    elif entries in (None, {}):
         return None
     raise ChatError(f"the tools are {excerpt(entries, 40)}, not a list of objects")
 
@@ -152,6 +154,8 @@ def _message(entry: object, keep_nulls: bool) -> Message:
             return {"role": _ROLES[role], "content": content}
     message = {_SHAREGPT_KEYS.get(k, str(k)): v for k, v in entry.items() if v is not None}
     message = message if keep_nulls else without_nulls(message)
+    if media := next((key for key in _MEDIA_KEYS if message.get(key)), None):
+        raise ChatError(f"has {media}, but only text is encoded")
     role = message.get("role")
     if role is None:
         raise ChatError("has neither 'role' nor 'from'")
@@ -301,6 +305,8 @@ def without_nulls(value: Any, spared: str | None = None) -> Any:
     What lies under the key `spared` is left as it is.
     """
     if isinstance(value, dict):
+        if isinstance(value.get("timestamp"), date) and role_of(value):  # as in logs of chats
+            value = value | {"timestamp": value["timestamp"].isoformat()}
         return {
             key: item if key == spared else without_nulls(item, spared)
             for key, item in value.items()
