@@ -83,7 +83,7 @@ def test_a_long_text_is_named_in_a_spelling_that_cld2_doubts():
         "Inú àwọn oníṣòwò dùn púpọ̀ nítorí pé yóò rọrùn láti kó ẹrù wọn lọ sí ìlú ńlá."
     )
     assert detect(yoruba)[0] == "yo"
-    other_marks = str.maketrans("\u0323\u0301\u0300", "\u0329\u0302\u0304")
+    other_marks = str.maketrans("\u0323\u0301", "\u0329\u0302")
     yoruba = unicodedata.normalize("NFD", yoruba).translate(other_marks)
     assert not pycld2.detect(unicodedata.normalize("NFC", yoruba))[0]
     assert detect(yoruba)[0] == "yo"
