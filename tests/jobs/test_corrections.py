@@ -170,3 +170,54 @@ def test_a_new_version_of_a_functions_package_has_its_work_checked(
             job(more=more)
     else:
         assert (job(more=more), job(more=more)) == ([["."]], [])
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ({}, {"store": "parquet"}),
+        ({"store": "parquet"}, {"store": "jsonl"}),
+        ({}, {"shuffle": True}),
+        ({}, {"chunk_tokens": 500}),
+    ],
+)
+def test_a_plain_setting_that_changed_is_named_before_any_work(job, correct, tmp_path, then, now):
+    job(**then)
+    before = contents(tmp_path / "out")
+    correct()
+    with pytest.raises(TokenmillError, match=f"changed since: .*{min(now)}"):
+        job(**now)
+    assert contents(tmp_path / "out") == before
+
+
+def test_overwriting_only_a_child_says_that_its_parent_is_in_the_way(correct, tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS])
+    datasets = {
+        "parent": {"sources": [{"path": rows}], "clean": ["mask_pii"]},
+        "child": {"sources": [{"from": "parent"}]},
+    }
+    built(recipe := Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets), tmp_path / "out")
+    correct(dropping=TEXTS[0])
+    with pytest.raises(TokenmillError, match="applies to parent only if --only names it"):
+        built(recipe, tmp_path / "out", only=["child"], overwrite=True)
+    built(recipe, tmp_path / "out", only=["child", "parent"], overwrite=True)
+    assert documents(tmp_path / "out/child") == stored(TEXTS[1:])
+
+
+@pytest.mark.parametrize("splits", [("a", "b"), ("b", "a")])
+@pytest.mark.parametrize("store", ["jsonl", "parquet"])
+def test_split_text_is_up_to_date_whatever_its_files_are_named(job, store, splits):
+    layout = {"store": store, "split_into": dict.fromkeys(splits, 0.5)}
+    assert (job(**layout), job(**layout)) == ([["."]], [])
+
+
+def test_tokens_follow_the_text_that_they_are_made_from(tmp_path):
+    datasets = {
+        "clean": {"sources": [{"path": "raw"}], "store": "parquet", "chunk_tokens": 500},
+        "tokens": {"sources": [{"path": "out/clean"}]},
+    }
+    recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets, folder=tmp_path)
+    for name, texts in (("a", TEXTS[:70]), ("b", TEXTS[70:])):
+        write_jsonl(tmp_path / f"raw/{name}.jsonl", [{"text": text} for text in texts])
+        built(recipe, tmp_path / "out")
+    assert documents(tmp_path / "out/tokens") == stored(TEXTS)

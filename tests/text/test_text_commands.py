@@ -122,6 +122,4 @@ def test_one_recipe_stores_text_and_then_tokenizes_it(tmp_path, raw):
     recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets, output="out")
     assert len(run(recipe, workers=1, quiet=True)["tokens"]) == 40
     write_jsonl(tmp_path / "raw/b.jsonl", [{"text": "more"}])
-    with pytest.raises(TokenmillError, match="files that are no longer among the inputs"):
-        run(recipe, workers=1, quiet=True)
-    assert len(run(recipe, workers=1, quiet=True, only="tokens", overwrite=True)["tokens"]) == 41
+    assert len(run(recipe, workers=1, quiet=True)["tokens"]) == 41

@@ -143,9 +143,10 @@ def _build_waves(
         try:
             if not finish(engine, pending, order.quiet):
                 break
-        except TokenmillError:
+        except TokenmillError as error:
             for job in (job for job in pending if job.workspace.recheck is not None):
                 remove_unpublished(job.workspace)
+                _note_reach_of_overwrite(error, job, order)
             raise
         waves.finished.update(job.name for job in pending)
         done += pending
@@ -209,8 +210,7 @@ def _claim(jobs: Sequence[Job], locks: ExitStack, order: Order) -> None:
         try:
             job.sink.check_may_write(job.splits, job.record)
         except TokenmillError as error:
-            if order.overwrite and not job.sink.overwrite:
-                error.add_note(f"--overwrite applies to {job.name} only if --only names it too.")
+            _note_reach_of_overwrite(error, job, order)
             raise
     for job in jobs:
         if not locks.enter_context(job.workspace.run_lock(shared=order.part is not None)):
@@ -218,6 +218,11 @@ def _claim(jobs: Sequence[Job], locks: ExitStack, order: Order) -> None:
                 f"Another run is writing to {job.workspace.output}. Wait for it, or choose "
                 "another output."
             )
+
+
+def _note_reach_of_overwrite(error: TokenmillError, job: Job, order: Order) -> None:
+    if order.overwrite and not job.sink.overwrite:
+        error.add_note(f"--overwrite applies to {job.name} only if --only names it too.")
 
 
 def _tidy(job: Job) -> None:

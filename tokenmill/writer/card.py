@@ -41,7 +41,8 @@ def cards_of(indexes: Mapping[str, Index]) -> dict[str, bytes | None]:
     if not (first.tokenmill and is_text(first.content)):
         return dict.fromkeys(["", *indexes])
     columns = first.tokenmill.columns | (first.tokenmill.metadata or {})
-    files = {split: [chunk.filename for chunk in index.chunks] for split, index in indexes.items()}
+    # A commit and a later check give the splits in different orders.
+    files = {s: [chunk.filename for chunk in indexes[s].chunks] for s in sorted(indexes)}
     cards: dict[str, bytes | None] = {s: _card({"train": own}, columns) for s, own in files.items()}
     if "" not in files:
         cards[""] = _card({s: [f"{s}/{name}" for name in own] for s, own in files.items()}, columns)

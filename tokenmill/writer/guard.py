@@ -12,6 +12,8 @@ from tokenmill.work.workspace import OVERWRITING, BuildRecord, Workspace
 _NAMES = (
     " (names count from the folder that a source's paths share, so add another folder as a source)"
 )
+# Every release records these settings alike.
+_PLAIN_SETTINGS = ("store", "dtype", "chunk_tokens", "shuffle or its seed")
 
 
 def existing_index(workspace: Workspace, split: str) -> Index | None:
@@ -76,11 +78,14 @@ def _conflict(workspace: Workspace, earlier: BuildRecord | None, record: BuildRe
     # A new source is an append, but any other new entry is a setting that was switched on.
     changed += [n for n in record.settings if n not in earlier.settings and " source " not in n]
     # Other code may fingerprint the same settings otherwise, so in a recheck the bytes decide.
-    if changed and workspace.recheck is None:
+    if changed := [n for n in changed if workspace.recheck is None or n in _PLAIN_SETTINGS]:
         return f", and this has changed since: {'; '.join(changed)}"
-    if gone := set(earlier.files) - set(record.files):
-        return (
-            f" with files that are no longer among the inputs: {listing(n for _, n in gone)}"
-            + _NAMES
-        )
+    present = {(source, _lasting(name)) for source, name in record.files}
+    if gone := {name for source, name in earlier.files if (source, _lasting(name)) not in present}:
+        return f" with files that are no longer among the inputs: {listing(gone)}{_NAMES}"
     return None
+
+
+def _lasting(name: str) -> str:
+    """Leave out the digest in the name of stored text, whose last file changes with an append."""
+    return name.rpartition("-")[0] if TEXT_FILE.fullmatch(name.rpartition("/")[2]) else name
