@@ -48,6 +48,13 @@ def found_in(folder, patterns):
         ("wiki.txt", "wiki_val.txt"),
         ("wiki.train.tokens", "wiki.valid.tokens wiki.test.tokens"),
         ("training/a.warc.gz", "testing/a.warc.gz"),
+        ("data.jsonl", "valid.jsonl"),
+        ("sft.jsonl", "sft_dev.jsonl"),
+        ("shard_0.jsonl", "valid/shard_0.jsonl"),
+        ("corpus.jsonl", "gsm8k_test.jsonl"),
+        ("trn.csv", "tst.csv vld.csv"),
+        ("train.json", "testmini.json minival.json development.json tests.json"),
+        ("web/train.jsonl", "mmlu_test/train.jsonl"),
     ],
 )
 def test_a_folder_of_several_splits_is_refused_and_each_offer_is_exact(
@@ -75,6 +82,9 @@ def test_a_folder_of_several_splits_is_refused_and_each_offer_is_exact(
         "license.jsonl readme-00001.jsonl",
         "license-to-kill.txt moonraker.txt",
         "topic=news/0.parquet topic=test/0.parquet",
+        "lang=en/0.parquet lang=val/0.parquet",
+        "web_dev/train.jsonl unit_test_gen/train.jsonl sql/train.jsonl",
+        "game-dev.jsonl unit_tests.jsonl software-testing.jsonl cooking.jsonl",
     ],
 )
 def test_ordinary_names_are_read(tmp_path, names):
@@ -220,3 +230,9 @@ def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
     once, both = offered(error)
     assert found_in(tmp_path, once) == ["a.jsonl.zst", "b.jsonl"]
     assert found_in(tmp_path, both) == ["a.jsonl", "a.jsonl.zst", "b.jsonl"]
+
+
+def test_what_tools_and_schedulers_leave_beside_data_is_passed_over(tmp_path):
+    put(tmp_path, "a.jsonl", "a.jsonl.dvc", "a.jsonl.done", "a.jsonl:Zone.Identifier")
+    put(tmp_path, "DONE", "MANIFEST", "wget-log.1", "job.o123", "job.e123")
+    assert found_in(tmp_path, [str(tmp_path)]) == ["a.jsonl"]

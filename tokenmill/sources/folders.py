@@ -26,7 +26,7 @@ _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")  # as `save_to_disk` names 
 _ABOUT_THE_DATA = re.compile(
     r"(?i)(readme|licen[cs]e)(\.\w+)?|(?-i:README|LICEN[CS]E)[-_.].*|(md5|sha\d*|check)sums?(\.txt)?"
     r"|(changelog|changes|notice|copying|authors|citation|contributing|version)(\.md|\.rst)?"
-    r"|(make|docker)file|thumbs\.db"
+    r"|(make|docker)file|thumbs\.db|done|success|manifest|wget-log(\.\d+)?"
 )
 _DATASET_INFO = re.compile(r"dataset_infos?\.json")
 _PROSE = re.compile(r"(?i).*\.(md|markdown|rst|tex|html?|pdf|docx?|rtf|odt|epub)")
@@ -34,7 +34,8 @@ _PROSE = re.compile(r"(?i).*\.(md|markdown|rst|tex|html?|pdf|docx?|rtf|odt|epub)
 _COMPANION = re.compile(
     r"(?i).*(\.(py[ci]?|ipynb|sh|bash|sbatch|slurm|bat|ps1|r|js|sql|jinja"
     r"|ya?ml|toml|cfg|conf|ini|lock|cff|bib|log|out|err|md5|sha\d*|sig|asc|crc|etag"
-    r"|idx|index|cdxj?(\.gz)?|dsc|model|vocab|png|jpe?g|gif|svg|webp|bak|orig|swp)|~)"
+    r"|idx|index|cdxj?(\.gz)?|dsc|model|vocab|png|jpe?g|gif|svg|webp|bak|orig|swp"
+    r"|dvc|done|ok|[oe]\d+)|~|:Zone\.Identifier)"
 )
 _FEW_COMPANIONS = 10
 _TOLD_BY_CONTENT = ("json", "parquet", "arrow", "pickle")

@@ -9,15 +9,16 @@ from tokenmill.sources.file_formats import FORMATS, format_of_name
 from tokenmill.sources.globs import SERIAL
 
 _SPLIT = re.compile(
-    r"(train(?:ing|val)?|val(?:id(?:at(?:e|ion))?)?|test(?:ing)?|dev(?:test)?|eval(?:s|uation)?"
-    r"|h[eo]ldout)(?:sets?|data|split)?"
+    r"(?:mini|my)?(tr(?:n|ain(?:ing|val)?)|val(?:id(?:at(?:e|ion))?)?|vld|test(?:s|ing)?|tst"
+    r"|dev(?:test|elopment)?|eval(?:s|uation)?|h[eo]ldout)(?:sets?|data|split|mini)?"
 )
-_MAY_BE_HELD_OUT = re.compile(r"(?i)val|test|dev|h[eo]ld.?out")
+_MAY_BE_HELD_OUT = re.compile(r"(?i)val|vld|te?st|dev|h[eo]ld.?out")
 _WORD = re.compile(r"[^\W\d_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _TWO_WORDS = re.compile(r"(?<=h[eo]ld)[-_ ](?=out)")
-# Manuals have folders of these names, so they mean a split only beside one for training.
-_EVERYDAY = {"dev", "testing", "evaluation", "valid", "validate"}
+# These may well be a topic, so they need more proof than a name's other words.
+_TOPICS = {"tests", "testing", "development", "evaluation", "validate"}
+_TOPICS_OF_MANUALS = {*_TOPICS, "dev", "valid"}
 _FILLERS = {
     *("set", "data", "dataset", "split", "part", "shard", "chunk", "of"),
     *("gz", "zst", "zstd", "bz", "xz", "bin", "idx", "npy"),
@@ -31,10 +32,11 @@ class _Name(NamedTuple):
 
     split: str | None
     subject: frozenset[str]
+    is_last_word: bool = False  # A partition's value never counts as that.
 
     @property
     def is_training(self) -> bool:
-        return bool(self.split and self.split.startswith("train"))
+        return bool(self.split and self.split.startswith("tr"))
 
 
 def held_out_among(names: Sequence[str], tested: Collection[str] = ()) -> list[str]:
@@ -55,21 +57,31 @@ def held_out_among(names: Sequence[str], tested: Collection[str] = ()) -> list[s
     are_titles = len(subjects) > _MOST_SUBJECTS or format_of_name(names[0]) == "text"
     if trained and (not are_titles or frozenset() in trained):
         return list(held)
+    topics = _TOPICS_OF_MANUALS if are_titles else _TOPICS
     subjects.add(frozenset())
     is_split = any(
-        each.subject in trained or (each.subject in subjects and each.split not in _EVERYDAY)
+        each.subject in trained
+        or (trained and not each.subject)
+        or (each.subject in subjects and each.split not in topics)
+        or (not are_titles and each.is_last_word and each.split not in _TOPICS_OF_MANUALS)
         for each in held.values()
-    ) or (trained and any(not each.subject for each in held.values()))
+    )
     return list(held) if others and is_split else []
 
 
 def _said_by(parts: Sequence[str]) -> _Name:
-    """The outermost part that names a split decides, and in it the last such word."""
-    subject = frozenset[str]()
-    for part in parts:
-        spaced = _CAMEL_HUMP.sub(" ", SERIAL.sub(" ", part)).casefold()
-        words = _WORD.findall(_TWO_WORDS.sub("", spaced))
-        subject = frozenset(word for word in words if not _SPLIT.fullmatch(word)) - _FILLERS
-        if splits := [found[1] for word in words if (found := _SPLIT.fullmatch(word))]:
-            return _Name(splits[-1], subject)
+    """The outermost part that names a split decides, unless it is a topic with its own `train`."""
+    names = list(map(_said_by_part, parts or [""]))
+    first = next((name for name in names if name.split), names[-1])
+    is_topic = first.subject and (first.split in _TOPICS_OF_MANUALS or not first.is_last_word)
+    return next((name for name in names if name.is_training), first) if is_topic else first
+
+
+def _said_by_part(part: str) -> _Name:
+    """The last word that names a split decides."""
+    spaced = _CAMEL_HUMP.sub(" ", SERIAL.sub(" ", part)).casefold()
+    words = [word for word in _WORD.findall(_TWO_WORDS.sub("", spaced)) if word not in _FILLERS]
+    subject = frozenset(word for word in words if not _SPLIT.fullmatch(word))
+    if splits := [found[1] for word in words if (found := _SPLIT.fullmatch(word))]:
+        return _Name(splits[-1], subject, words[-1] not in subject and "=" not in part)
     return _Name(None, subject)
