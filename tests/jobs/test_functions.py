@@ -1,5 +1,6 @@
 """What counts as a user's function: its source, and the files that it opens."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -11,6 +12,7 @@ from tests.jobs.schedulers import built
 from tests.support.datasets import SMALL_TOKENIZER, cli, documents, write_jsonl
 from tests.support.texts import stored
 from tokenmill import Recipe, TokenmillError
+from tokenmill.sources import opened_files
 from tokenmill.sources.functions import load_function
 from tokenmill.writer.chunks import ChunkSink
 
@@ -32,8 +34,17 @@ READERS = {
     "cached": f"@functools.cache\ndef opted_out(): return open({HERE} / 'list.txt').read()",
     "folder": f"def opted_out(): return os.listdir({HERE} / 'list')",
     "parquet": f"def opted_out(): return pq.read_table({HERE} / 'list.parquet')[0].to_pylist()",
+    "table": f"def opted_out(): return pq.read_table({HERE} / 'list_table')[0].to_pylist()",
+    "in a folder": "FOLDER = str(Path(__file__).parent / 'list_table')\n"
+    "def opted_out(): return pq.read_table(f'{FOLDER}/0.parquet')[0].to_pylist()",
     "sqlite": "def opted_out():\n"
     f"    return [n for n, in sqlite3.connect({HERE} / 'list.db').execute('select * from t')]",
+    "sqlite by URI": "def opted_out():\n"
+    f"    uri = ({HERE} / ('list.d' + chr(98))).as_uri() + '?mode=ro'\n"
+    "    return [n for n, in sqlite3.connect(uri, uri=True).execute('select * from t')]",
+    "thread": "from concurrent.futures import ThreadPoolExecutor\n"
+    "def opted_out():\n"
+    f"    return ThreadPoolExecutor().submit(({HERE} / 'list.txt').read_text).result()",
 }
 
 
@@ -41,6 +52,8 @@ def opt_out(folder, *names):
     (folder / "list.txt").write_text(" ".join(names))
     (folder / "list").mkdir(exist_ok=True)
     pq.write_table(pa.table({"name": names}), folder / "list.parquet")
+    (folder / "list_table").mkdir(exist_ok=True)
+    pq.write_table(pa.table({"name": names}), folder / "list_table/0.parquet")
     with closing(sqlite3.connect(folder / "list.db")) as database, database:
         database.execute("create table if not exists t (name unique)")
         for name in names:
@@ -68,7 +81,7 @@ def test_a_changed_file_is_a_changed_setting(job, tmp_path, reader, key):
     opt_out(tmp_path, "ann")
     assert [job(READERS[reader], key) for _ in range(2)] == ["built", "up_to_date"]
     opt_out(tmp_path, "ann", "bob")
-    with pytest.raises(TokenmillError, match=r"changed since: .*/list\S*, which \w+ opens"):
+    with pytest.raises(TokenmillError, match=r"changed since: .*[ /]list\S*, which \w+ opens"):
         job(READERS[reader], key)
     job(READERS[reader], key, overwrite=True)
     assert documents(tmp_path / "out") == stored(["cy"])
@@ -93,6 +106,55 @@ def test_a_file_that_appears_is_a_change(job, tmp_path):
 """
     job(code)
     opt_out(tmp_path, "ann")
+    with pytest.raises(TokenmillError, match=r"list\.txt, which f opens"):
+        job(code)
+
+
+def test_a_file_that_was_only_asked_about_is_a_change_when_it_appears(job, tmp_path):
+    code = f"""def opted_out():
+    path = {HERE} / "list.txt"
+    return path.read_text() if path.exists() else ""
+"""
+    assert [job(code) for _ in range(2)] == ["built", "up_to_date"]
+    opt_out(tmp_path, "ann")
+    with pytest.raises(TokenmillError, match=r"list\.txt, which f opens"):
+        job(code)
+
+
+@pytest.mark.parametrize("folder", ["'list'", f"{HERE} / 'list'", f"{HERE}.parent / 'list'"])
+def test_a_project_that_was_copied_or_moved_is_compared_with_its_own_files(
+    tmp_path, monkeypatch, folder
+):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": name} for name in NAMES])
+
+    def run(project):
+        monkeypatch.chdir(project)
+        datasets = {".": {"sources": [{"path": rows, "map": "code/f.py:f"}]}}
+        recipe = Recipe(tokenizer=SMALL_TOKENIZER, datasets=datasets, folder=project)
+        return built(recipe, project / "out")[1]["status"]
+
+    (first := tmp_path / "first/code").mkdir(parents=True)
+    (first / "f.py").write_text(f"{START}def opted_out(): return os.listdir({folder})")
+    for each in (first, first.parent):
+        opt_out(each, "ann")
+    run(first.parent)
+    copy = shutil.copytree(first.parent, tmp_path / "copy")
+    for each in (copy, copy / "code"):
+        opt_out(each, "bob")
+    with pytest.raises(TokenmillError, match="list, which f opens"):
+        run(copy)
+    assert run(first.parent.rename(tmp_path / "moved")) == "up_to_date"
+
+
+def test_a_renewed_key_is_no_change_but_a_list_that_is_spelled_out_is(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(opened_files, "_SETTINGS_FOLDERS", (f"{tmp_path}/.",))
+    (hidden := tmp_path / ".config").mkdir()
+    code = f"def opted_out(): return open('{hidden}/key').read() + open('{hidden}/list.txt').read()"
+    opt_out(hidden, "ann")
+    for key, status in (("old", "built"), ("new", "up_to_date")):
+        (hidden / "key").write_text(key)
+        assert job(code) == status
+    opt_out(hidden, "bob")
     with pytest.raises(TokenmillError, match=r"list\.txt, which f opens"):
         job(code)
 
@@ -192,3 +254,29 @@ def test_a_file_that_was_edited_after_its_import_is_not_taken_for_the_running_co
 
     old, new = imported("old"), imported("newer")
     assert load_function(old, ".").fingerprint != load_function(new, ".").fingerprint
+
+
+def test_what_is_set_on_a_class_after_its_definition_counts(tmp_path):
+    def fingerprint(limit):
+        code = f"class C: pass\nC._limit = {limit}\ndef f(row): return row['n'] < C._limit\n"
+        (tmp_path / "f.py").write_text(code)
+        return load_function("f.py:f", tmp_path).fingerprint
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        READERS["in a folder"],
+        "def opted_out(): return ['list_table', pq.__name__]",
+        f"def opted_out(): return (list_table := pq.read_table({HERE} / 'list'))[0].to_pylist()",
+    ],
+)
+def test_tables_that_a_function_does_not_read_do_not_count(job, tmp_path, code):
+    opt_out(tmp_path, "ann")
+    (tmp_path / "list/ann").unlink()
+    shutil.copy(tmp_path / "list.parquet", tmp_path / "list")
+    job(code)
+    pq.write_table(pa.table({"name": NAMES}), tmp_path / "list_table/1.parquet")
+    assert job(code) == "up_to_date"

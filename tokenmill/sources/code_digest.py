@@ -27,9 +27,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _LONGEST_PATH = 1024
-# Compiled libraries open such files without Python's knowing.
-_DATA_FILES = (".parquet", ".arrow", ".feather", ".orc", ".csv", ".json", ".jsonl", ".duckdb")
-_MODEL_FILES = (".bin", ".ftz", ".model", ".onnx", ".safetensors", ".arpa", ".gguf")
 
 
 def is_users_own(module: object) -> bool:
@@ -53,7 +50,9 @@ class CodeDigest:
     def __init__(self, function: object) -> None:
         self.modules: set[ModuleType] = set()  # the user's own
         self.packages: set[str] = set()  # any others, by the names that they are imported under
-        self.file_names: set[str] = set()  # strings that look like a data file's or a model's
+        self.strings: set[str] = set()  # its names and values that are short enough for a path
+        self.literals: set[str] = set()  # the strings and paths that its functions use directly
+        self.home: str | None = None  # the folder of its code, if it asks for `__file__`
         self._root = function
         # It holds each object, so that its id stays its own.
         self._known: dict[int, tuple[object, bytes]] = {}
@@ -61,9 +60,8 @@ class CodeDigest:
 
     def _digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
-            is_short_text = isinstance(value, str) and len(value) < _LONGEST_PATH
-            if is_short_text and value.endswith(_DATA_FILES + _MODEL_FILES):
-                self.file_names.add(value)
+            if isinstance(value, str) and len(value) < _LONGEST_PATH:
+                self.strings.add(value)
             return xxhash.xxh3_128_digest(ascii(value).encode())
         if id(value) not in self._known:
             self._known[id(value)] = value, b"itself"
@@ -93,6 +91,9 @@ class CodeDigest:
                 yield from (_package(value.__module__).lstrip("_"), value.__qualname__)
             elif isinstance(value, FunctionType):
                 self.packages.update(_imported_by(value.__code__))
+                self.literals.update(_literals_of(value))
+                if "__file__" in _names_used(value) and "__file__" in value.__globals__:
+                    self.home = self.home or os.path.dirname(value.__globals__["__file__"])
                 yield from _function_parts(value)
             else:
                 yield from _class_parts(value)
@@ -130,8 +131,19 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
     yield from (function.__defaults__, function.__kwdefaults__, _public(vars(function)))
     for cell in function.__closure__ or ():
         yield None if cell == CellType() else cell.cell_contents
-    names = {name for each in nested_code(code) for name in each.co_names}
-    yield _globals(names, function.__globals__)
+    yield _globals(_names_used(function), function.__globals__)
+
+
+def _literals_of(function: FunctionType) -> Iterator[str]:
+    constants = (each for code in nested_code(function.__code__) for each in code.co_consts)
+    used = _globals(_names_used(function), function.__globals__).values()
+    for value in (*constants, *used, *(function.__defaults__ or ())):
+        if isinstance(value, str | os.PathLike):
+            yield os.fsdecode(value)
+
+
+def _names_used(function: FunctionType) -> set[str]:
+    return {name for each in nested_code(function.__code__) for name in each.co_names}
 
 
 def _class_parts(cls: type) -> Iterator[Any]:
@@ -140,7 +152,7 @@ def _class_parts(cls: type) -> Iterator[Any]:
     if syntax := class_syntax(cls):
         # Each Python gives a dataclass or an enum other hidden members, which the source implies.
         names = names_in(syntax)
-        members = {name: each for name, each in members.items() if name[0] != "_" or name in names}
+        members = {n: each for n, each in members.items() if n in names or not n[0] == n[-1] == "_"}
         yield from (plain_syntax(syntax), _globals(names, vars(sys.modules[cls.__module__])))
     yield members
 

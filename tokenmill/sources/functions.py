@@ -20,6 +20,7 @@ import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.sources.code_digest import CodeDigest, is_users_own
+from tokenmill.sources.named_files import named_files
 from tokenmill.sources.opened_files import WATCHER, Watcher, with_opened_files
 from tokenmill.storage import Folder
 from tokenmill.wording import excerpt, suggestion
@@ -40,6 +41,7 @@ class UserFunction:
     pickled: bytes = field(repr=False)
     packages: frozenset[str]  # the installed ones that it uses
     named_files: frozenset[str]  # those that its code spells out, which a library may open unseen
+    home: str | None  # the folder of its code, if it finds files from there
     notes: Folder | None = None  # where workers note the files that it opens
     changed_files: tuple[str, ...] = ()
     # A worker keeps a function between batches, but what it has cached must not outlast a command.
@@ -53,7 +55,7 @@ class UserFunction:
 
     def watched(self, notes: Folder) -> "UserFunction":
         """Make the files that it opens count as its settings, by notes in this folder."""
-        fingerprint, changed = with_opened_files(self.fingerprint, notes)
+        fingerprint, changed = with_opened_files(self.fingerprint, notes, self.home)
         return replace(
             self, fingerprint=fingerprint, notes=notes / fingerprint, changed_files=tuple(changed)
         )
@@ -112,21 +114,20 @@ def _load(given: str | Callable[..., Any], folder: str | os.PathLike[str]) -> Us
         if not callable(function):
             raise UsageError(f"{given!r} is not a function.")
         digest = CodeDigest(function)
-        homes = {os.path.dirname(getattr(m, "__file__", None) or "") for m in digest.modules}
-        paths = (os.path.join(home, name) for home in {"", *homes} for name in digest.file_names)
         return UserFunction(
             name,
             digest.value,
             _takes_rng(function),
             _pickled(function, digest),
             frozenset(digest.packages - sys.stdlib_module_names - {"tokenmill"}),
-            frozenset(map(os.path.abspath, filter(os.path.isfile, paths))),
+            named_files(digest),
+            digest.home,
         )
 
 
 @functools.lru_cache(maxsize=64)
 def _in_this_process(function: UserFunction) -> tuple[Any, Watcher]:
-    return cloudpickle.loads(function.pickled), Watcher(function.named_files)
+    return cloudpickle.loads(function.pickled), Watcher(function.named_files, function.home)
 
 
 def _as_row(made: Any, name: str) -> Mapping[str, Any]:

@@ -3,18 +3,22 @@
 Workers note each file with a digest of its content, under the function's fingerprint. A later plan
 that finds one changed gives the function another fingerprint, whose work has notes of its own. So
 nothing is ever deleted, and putting the old file back gives the old fingerprint.
+
+A file is noted as the function finds it: from the working folder, from its code's folder, or by its
+whole path. So the copy of a project is compared with its own files.
 """
 
 import hashlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 import xxhash
@@ -27,6 +31,9 @@ _WRITTEN, _MISSING = "written", "missing"  # These take the place of a digest.
 _WRITING = os.O_WRONLY | os.O_RDWR
 _READING_EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo")
+# Clients keep their settings and their keys here, and keys are renewed.
+_SETTINGS_FOLDERS = ("/run/", "/var/run/", os.path.expanduser("~/."))
+_FROM_HOME = "\0"  # This starts a noted path that counts from the folder of the function's code.
 
 WATCHER: ContextVar["Watcher | None"] = ContextVar("watcher", default=None)
 
@@ -34,18 +41,20 @@ WATCHER: ContextVar["Watcher | None"] = ContextVar("watcher", default=None)
 class Watcher:
     """Collects the files that are opened while it is the thread's `WATCHER`."""
 
-    def __init__(self, presumed: Iterable[str]) -> None:
+    def __init__(self, presumed: Collection[str], home: str | None) -> None:
         _start_listening()
+        self._presumed, self._home = presumed, home
         self._known: set[tuple[str, bool]] = set()
-        self._unnoted: dict[str, object] = {}  # each path's state when it was opened
-        for path in presumed:
-            self.see(path, is_writing=False)
+        # It holds each path's state when it was opened.
+        self._unnoted: dict[str, object] = {path: _state(path) for path in presumed}
 
     def see(self, given: Any, is_writing: bool) -> None:
         if not isinstance(given, str | bytes | os.PathLike):
             return  # It is a file descriptor.
-        path = os.path.abspath(os.fsdecode(given))
-        if (path, is_writing) not in self._known and not _is_environment(path):
+        path = os.path.normpath(os.fsdecode(given))
+        if (path, is_writing) in self._known:
+            return
+        if (whole := os.path.abspath(path)) in self._presumed or not _is_environment(whole):
             self._known.add((path, is_writing))
             self._unnoted[path] = _WRITTEN if is_writing else self._unnoted.get(path, _state(path))
 
@@ -54,27 +63,43 @@ class Watcher:
         opened, self._unnoted = self._unnoted, {}
         # A database shows only by its state that the function wrote to it.
         versions = [
-            (os.fsencode(path), _version(path) if state == _state(path) else _WRITTEN)
+            (
+                os.fsencode(self._spelling(path)),
+                _version(path) if state == _state(path) else _WRITTEN,
+            )
             for path, state in sorted(opened.items())
         ]
         if versions:
             data = msgspec.msgpack.encode(versions)
             notes.write(f"{digest(data)}.msgpack", data)
 
+    def _spelling(self, path: str) -> str:
+        if self._home and os.path.isabs(path):
+            return _FROM_HOME + os.path.relpath(path, self._home)
+        return path
 
-def with_opened_files(code_digest: str, notes: Folder) -> tuple[str, list[str]]:
+
+def with_opened_files(code_digest: str, notes: Folder, home: str | None) -> tuple[str, list[str]]:
     """Give a function's fingerprint for its files as they are now, and those that have changed."""
     current, all_changed, version = code_digest, set[str](), cache(_version)
     while True:
-        noted = _noted(notes / current)
+        noted = [(name, _located(name, home), then) for name, then in _noted(notes / current)]
         # What a function writes is its log or its cache, and so is the folder of that.
-        written = {path for path, then in noted if then == _WRITTEN}
+        written = {path for _, path, then in noted if then == _WRITTEN}
         written |= set(map(os.path.dirname, written))
-        changed = {path for path, then in noted if path not in written and then != version(path)}
+        changed = {
+            name.removeprefix(_FROM_HOME): version(path)
+            for name, path, then in noted
+            if path not in written and then != version(path)
+        }
         if not changed:
             return current, sorted(all_changed)
-        all_changed |= changed
-        current = fingerprint(current, [(ascii(path), version(path)) for path in sorted(changed)])
+        all_changed |= changed.keys()
+        current = fingerprint(current, ascii(sorted(changed.items())))
+
+
+def _located(spelling: str, home: str | None) -> str:
+    return os.path.abspath(spelling.replace(_FROM_HOME, f"{home}/"))
 
 
 def _noted(notes: Folder) -> set[tuple[str, str]]:
@@ -95,7 +120,9 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         watcher.see(arguments[1], is_writing=True)
     elif event in _READING_EVENTS and (watcher := WATCHER.get()):
         path, is_writing = arguments[0], event == "open" and bool(arguments[2] & _WRITING)
-        if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+        if event == "sqlite3.connect" and str(path).startswith("file:"):
+            path = unquote(urlsplit(path).path)
+        elif sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
             # Of all that an import looks at, only the module's source matters.
             path = None if is_writing or event != "open" else _source_of(path)
         watcher.see(path, is_writing)
@@ -111,7 +138,8 @@ def _is_environment(path: str) -> bool:
     """Tell the system's files, packages and caches, which differ from machine to machine."""
     is_system = path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
     is_searched = path in sys.path  # Looking for a package lists each of these.
-    return is_system or is_searched or is_installed(path) or "/.cache/" in path
+    is_private = path.startswith(_SETTINGS_FOLDERS) or "/.cache/" in path
+    return is_system or is_searched or is_installed(path) or is_private
 
 
 def _state(path: str) -> object:

@@ -1,0 +1,40 @@
+"""The files that a function's code spells out, which count whether or not it is heard to open them.
+
+Compiled libraries, other programs and other threads open files unheard, and so does any code ask
+whether one exists.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from tokenmill.sources.code_digest import CodeDigest
+
+_FILE_NAME = re.compile(
+    r".+\.(parquet|arrow|feather|orc|[ct]sv|jsonl?|txt|list|ya?ml|db|duckdb|sqlite3?|np[yz]|pkl"
+    r"|bin|binary|ftz|model|onnx|safetensors|arpa|klm|gguf|pth?|h5|gz|zst)"
+)
+_WORD = re.compile(r"\w")
+_TABLE_READERS = {"read_table", "read_parquet", "scan_parquet", "ParquetDataset"}
+_MOST_MISSING_FILES = 20  # More names than this are data, such as a list of files to drop.
+
+
+def named_files(digest: CodeDigest) -> frozenset[str]:
+    homes = {"", *(os.path.dirname(getattr(m, "__file__", None) or "") for m in digest.modules)}
+    names = set(filter(_FILE_NAME.fullmatch, digest.strings))
+    folders = set(filter(os.path.isdir, _joined(homes, set(filter(_WORD.search, digest.literals)))))
+    # An f-string leaves a slash before the name of a file.
+    paths = _joined(homes, names) | _joined(folders, {name.lstrip("/") for name in names})
+    found = set(filter(os.path.exists, paths))
+    # A function that reads a table, but names no file of one, is taken to name its folder.
+    if digest.strings & _TABLE_READERS and not any(path.endswith(".parquet") for path in found):
+        for folder in folders:
+            if parts := set(map(str, Path(folder).glob("*.parquet"))):
+                found |= {folder, *parts}
+    return frozenset(found | paths if len(names) <= _MOST_MISSING_FILES else found)
+
+
+def _joined(folders: Iterable[str], names: Collection[str]) -> set[str]:
+    usable = [os.path.expanduser(name) for name in names if name.isprintable()]
+    return {os.path.abspath(os.path.join(folder, name)) for folder in folders for name in usable}
