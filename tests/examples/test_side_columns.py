@@ -1,6 +1,7 @@
 """The columns beside an example that its recipe does not name."""
 
 import json
+from datetime import datetime
 
 import apache_beam as beam
 import pytest
@@ -34,6 +35,7 @@ def test_what_completes_a_chat_is_read(tmp_path, name, source):
     assert shown(tmp_path, path, source | unread) == [HI, f"system:S⟨/s⟩;{EARLIER}{HI}"]
 
 
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]
 SYSTEM = {"role": "system", "content": "T"}
 
 
@@ -41,6 +43,9 @@ SYSTEM = {"role": "system", "content": "T"}
     ("beside", "source", "expected"),
     [
         ({"System Prompt": "S"}, CHAT, "system:S⟨/s⟩;" + HI),
+        ({"system_message": "S"}, CHAT, "system:S⟨/s⟩;" + HI),
+        ({"system": [{"type": "text", "text": "S"}]}, CHAT, "system:S⟨/s⟩;" + HI),
+        ({"system": ""}, {"messages": [{"role": "system", "content": "{system}"}, "messages"]}, HI),
         ({"System": "S"}, {"messages": turns("{System}{q}", "{a}")}, HI.replace("Hi", "SHi")),
         ({"system": " ", "history": [], "tools": "[]", "images": []}, CHAT, HI),
         ({"system": "S"}, {"messages": [SYSTEM, "messages"]}, "system:T⟨/s⟩;" + HI),
@@ -50,6 +55,14 @@ SYSTEM = {"role": "system", "content": "T"}
             "system:T⟨/s⟩;" + EARLIER + HI,
         ),
         ({"history": [["A", "B"]], "messages": turns("A", "B", "Hi", "Yo")}, CHAT, EARLIER + HI),
+        ({"history": turns("A", "B", "Hi")}, CHAT, EARLIER + HI),
+        ({"history": [["A", "B"], ["Hi", "Yo"]]}, WRITTEN, EARLIER + HI),
+        ({"history": [["Hi", "Yo"]], "messages": SHAREGPT}, CHAT, HI),
+        (
+            {"system": "S", "messages": [SYSTEM | {"content": ""}, *turns("Hi", "Yo")]},
+            CHAT,
+            "system:S⟨/s⟩;" + HI,
+        ),
         ({"history": [["A", "B"]]}, {"messages": ["history", "messages"]}, EARLIER + HI),
         (
             {"history": [["A", "B"]]},
@@ -81,8 +94,39 @@ def test_both_sides_of_a_preference_get_the_system_message(tmp_path, is_whole):
     assert found.count("system:S⟨/s⟩;user:Hi") == 2
 
 
+@pytest.mark.parametrize(
+    "beside", [{"system": False}, {"system": {"os": "linux"}}, {"history": "Has a cough."}]
+)
+def test_a_column_that_only_has_such_a_name_is_not_trained(tmp_path, beside):
+    with pytest.raises(TokenmillError, match="or remove it with a map function"):
+        shown(tmp_path, [ROW | beside], WRITTEN)
+    (name,) = beside
+    (found,) = shown(tmp_path, [ROW | beside], {"messages": turns(f"{{{name}}} {{q}}", "{a}")})
+    assert found.startswith("user:")
+
+
+@pytest.mark.parametrize("nothing", [" ", "null", "{}"])
+def test_a_blank_cell_holds_nothing_also_beside_a_filled_one(tmp_path, nothing):
+    filled = {"tools": '[{"name": "find"}]', "chat_template_kwargs": '{"mode": "quick"}'}
+    rows = [ROW | dict.fromkeys(filled, nothing), ROW | filled]
+    assert shown(tmp_path, rows, CHAT, SHOWS_ALL) == [HI, f"find!quick{HI}"]
+
+
+def test_a_message_may_have_a_time_but_no_picture(tmp_path):
+    logged = [m | {"timestamp": datetime(2024, 1, 1)} for m in turns("Hi", "Yo")]
+    assert shown(tmp_path, written(tmp_path, "parquet", [{"messages": logged}]), CHAT) == [HI]
+    with pytest.raises(TokenmillError, match="message 1 has images, but only text is encoded"):
+        shown(tmp_path, [{"messages": [m | {"images": ["a.png"]} for m in SHAREGPT]}], CHAT)
+
+
+def test_functions_are_tools(tmp_path):
+    rows = [ROW | {"functions": [{"name": "find"}]}]
+    assert shown(tmp_path, rows, CHAT, SHOWS_ALL) == [f"find!{HI}"]
+    assert shown(tmp_path, rows, CHAT | {"tools": False}) == [HI]
+
+
 def test_a_system_column_of_messages_is_not_trained_as_json(tmp_path):
-    with pytest.raises(TokenmillError, match="'system' holds chat messages"):
+    with pytest.raises(TokenmillError, match="Name the column under messages"):
         shown(tmp_path, [ROW | {"system": [SYSTEM]}], CHAT)
     found = shown(tmp_path, [ROW | {"system": [SYSTEM]}], {"messages": ["system", "messages"]})
     assert found == ["system:T⟨/s⟩;" + HI]
@@ -104,13 +148,26 @@ def test_stored_text_gets_the_system_message_and_refuses_to_lose_tools(tmp_path)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("column", "good", "bad"),
-    [("label", True, False), ("kto_tag", 1, 0), ("Label", "desirable", "undesirable")],
+    [
+        ("label", True, False),
+        ("kto_tag", 1, 0),
+        ("Label", "desirable", "undesirable"),
+        ("label", "good", "bad"),
+    ],
 )
 def test_bad_answers_are_refused_with_a_remedy_that_works(tmp_path, name, column, good, bad):
     path = written(tmp_path, name, [ROW | {column: good}, BAD | {column: bad}, ROW])
     for source, expected in ((CHAT, HI), (COMPLETION, "Hi[Yo⟨/s⟩]")):
         keys = remedy(lambda: shown(tmp_path, path, source), "marks a bad answer")  # noqa: B023
         assert shown(tmp_path, path, source | keys) == [expected] * 2
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_remedy_for_two_classes_keeps_every_class(tmp_path, name):
+    path = written(tmp_path, name, [ROW | {"label": label} for label in (0, 1, -1)])
+    with pytest.raises(TokenmillError, match=r"a class, give the source where: \{label: \{min: -1"):
+        shown(tmp_path, path, COMPLETION)
+    assert len(shown(tmp_path, path, COMPLETION | {"where": {"label": {"min": -1}}})) == 3
 
 
 @pytest.mark.parametrize(
@@ -150,7 +207,8 @@ def test_a_class_or_a_handled_label_is_no_fault(tmp_path, labels, source, count)
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    ("column", "cell", "none"), [("images", ["a.png"], []), ("audio", "a", "")]
+    ("column", "cell", "none"),
+    [("images", ["a.png"], []), ("audio", "a", ""), ("image_1", "a", "")],
 )
 def test_media_are_refused_with_a_remedy_that_works(tmp_path, name, column, cell, none):
     path = written(tmp_path, name, [ROW | {column: none}, BAD | {column: cell}, ROW])
@@ -186,6 +244,29 @@ def test_an_answer_without_its_question_is_dropped(tmp_path, question, prompt, e
     assert found == [f"{expected}[Yo⟨/s⟩]"]
     assert ledger(tmp_path / "out")["dropped"] == {"empty": 1}
     assert len(shown(tmp_path, rows, {"prompt": prompt, "chosen": "{a}", "rejected": "{b}"})) == 1
+    found = shown(tmp_path, rows, {"messages": turns(["Say: ", prompt], "{a}")})
+    assert len(found) == 1
+    assert f"user:Say: {expected}⟨/s⟩" in found[0]
+
+
+@pytest.mark.parametrize("answer", [None, "", " \n"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"messages": turns("{q}", "A: {a}")},
+        {"messages": turns("{q}", ["A: ", "{a}"])},
+        {"messages": turns("{q}", ["<{thought?}>", "{a}"])},
+        {"prompt": "{q}", "completion": "{a}"},
+        {"prompt": "{q}", "completion": "<{thought?}>{a}"},
+        {"prompt": "{q}", "chosen": "{a}", "rejected": "{thought}"},
+        {"encoder_text": "{q}", "decoder_text": "{a}"},
+    ],
+)
+def test_an_empty_answer_is_dropped_whatever_is_written_around_it(tmp_path, answer, source):
+    rows = [{"q": "Hi", "thought": "Hm", "a": each} for each in ("Yo", answer)]
+    (found,) = shown(tmp_path, rows, source)
+    assert "Yo" in found
+    assert ledger(tmp_path / "out")["dropped"] == {"empty": 1}
 
 
 def test_a_question_mark_lets_a_prompt_be_empty(tmp_path):
