@@ -45,6 +45,14 @@ def text(folder, name, eos="<end>", **settings):
     return web(folder, name, seed=len(name), tokenizer=made_with, metadata=[], **settings)
 
 
+def completions(folder, name, eos="<end>"):
+    rows = [{"q": name, "a": "Hello"}] * 8
+    source = {"path": write_jsonl(folder / f"{name}.jsonl", rows), "prompt": "{q}"}
+    made_with = tokenizer(folder / f"{name}-tokenizer", eos)
+    settings = {"tokenizer": made_with, "pack": {"length": 64}}
+    return build(folder / name, source | {"completion": "{a}"}, **settings)
+
+
 def derived(folder, one, other):
     return derive(folder / "both", one, other)
 
@@ -59,6 +67,7 @@ def mixed(folder, one, other):
     [
         (chats, {"template": f"# {TEMPLATE}"}, "different chat templates"),
         (chats, {"eos": "<stop>"}, "different EOS tokens, the ids 40[01] and 40[01]"),
+        (completions, {"eos": "<stop>"}, "different EOS tokens, the ids 40[01] and 40[01]"),
         (text, {"eos": "<stop>"}, "different EOS tokens, the ids 40[01] and 40[01]"),
     ],
 )
@@ -83,6 +92,13 @@ def test_plain_text_goes_with_chats_whatever_ends_it(tmp_path, eos):
     for third in chats(tmp_path, "c", template=f"# {TEMPLATE}"), text(tmp_path, "t", "<spare_1>"):
         with pytest.raises(TokenmillError, match="different"):
             derive(tmp_path / "all", both, third)
+
+
+def test_completions_end_as_chats_do_whatever_ends_plain_text(tmp_path):
+    answers = completions(tmp_path, "answers")
+    assert mixed(tmp_path, answers, text(tmp_path, "text", "<stop>"))["input_ids"].shape == (2, 64)
+    with pytest.raises(TokenmillError, match="different EOS tokens"):
+        mixed(tmp_path, answers, chats(tmp_path, "chats", eos="<stop>"))
 
 
 def test_raw_chats_must_get_the_template_of_the_parent_beside_them(tmp_path):

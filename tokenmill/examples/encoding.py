@@ -93,16 +93,23 @@ def _framing(encoder: Encoder, kind: Kind, given: Batch, encoded: Batch) -> Fram
         return Framing(eos_id=eos_id) if may_gain_eos else inherited
     version = version_that_matters(tokenizer, given.rows, is_json=kind.uses_chat_template)
     if not (kind.uses_chat_template and (chat := encoder.chat)):
-        return Framing(eos_id=eos_id, tokenizers=version)
-    chat_eos_id = info.eos_id if info.eos_id in ids.values else None
-    return Framing(chat_digest(chat), chat_eos_id, tokenizers=version)
+        return _ending(kind, eos_id, version)
+    answer_eos_id = info.eos_id if info.eos_id in ids.values else None
+    return Framing(chat_digest(chat), answer_eos_id, tokenizers=version)
 
 
 def planned_framing(encoder: Encoder, kind: Kind) -> Framing:
     """Give as much of a raw source's framing as is certain before any of it is read."""
     if kind.uses_chat_template and encoder.chat:
         return Framing(chat_digest(encoder.chat))
-    return Framing(eos_id=encoder.delimiters(by_default=bool(kind.templates))[1])
+    return _ending(kind, encoder.delimiters(by_default=bool(kind.templates))[1])
+
+
+def _ending(kind: Kind, eos_id: int | None, version: str | None = None) -> Framing:
+    """Instruction-tuned models often end answers with one token, and documents with another."""
+    if kind.stored_as == "text":
+        return Framing(eos_id=eos_id, tokenizers=version)
+    return Framing(answer_eos_id=eos_id, tokenizers=version)
 
 
 def chat_digest(chat: "ChatFormat") -> str:

@@ -45,16 +45,14 @@ def check_agreement(datasets: Iterable[Shards], model: ModelTokenizer | None = N
     if model is None:
         check_joinable(Tokenization(str(each.folder), each.content) for each in datasets)
         return
-    has_chats = any(
-        each.content.framing and each.content.framing.chat_template for each in datasets
-    )
+    has_answers = any(each.content.stored.has_mask for each in datasets)
     compared = set()  # Reading a vocabulary takes a while, and most mixtures have only one.
     for shards in datasets:
         if (info := shards.content.tokenizer) and info.vocabulary not in compared:
             compared.add(info.vocabulary)
             _check_tokens(shards, model)
-        # Chats teach the model where to stop, so plain text beside them may end in any token.
-        if not (has_chats and shards.content.stored.is_stream):
+        # Answers teach the model where to stop, so plain text beside them may end in any token.
+        if not (has_answers and shards.content.stored.is_stream):
             _check_framing(Tokenization(str(shards.folder), shards.content), model)
 
 
@@ -103,7 +101,7 @@ def _check_pair(first: Tokenization, second: Tokenization) -> None:
             f"{both} were made with different chat templates, so a model would learn two formats. "
             "Build them with the same tokenizer and chat_template."
         )
-    for ends in ((ours.eos_id, theirs.eos_id), (ours.chat_eos_id, theirs.chat_eos_id)):
+    for ends in ((ours.eos_id, theirs.eos_id), (ours.answer_eos_id, theirs.answer_eos_id)):
         if len({*ends} - {None}) > 1:
             raise UsageError(
                 f"{both} have different EOS tokens, the ids {ends[0]} and {ends[1]}, so a model "
@@ -127,7 +125,7 @@ def _check_framing(data: Tokenization, model: ModelTokenizer) -> None:
             "model would be served in a format that it was not trained on. Build the dataset with "
             "the model's template, or set the tokenizer's chat_template to the dataset's."
         )
-    for eos_id in (framing.eos_id, framing.chat_eos_id) if model.eos_ids else ():
+    for eos_id in (framing.eos_id, framing.answer_eos_id) if model.eos_ids else ():
         if eos_id is not None and eos_id not in model.eos_ids:
             raise UsageError(
                 f"The EOS of {data.name} is the id {eos_id}, but {model.name} stops only at "

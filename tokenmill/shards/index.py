@@ -62,8 +62,8 @@ class Framing(msgspec.Struct, frozen=True, omit_defaults=True):
     """What stands around the text of a dataset's documents. None says that none of them has it."""
 
     chat_template: str | None = None  # a digest
-    chat_eos_id: Count | None = None
-    eos_id: Count | None = None  # of the documents that are not chats
+    answer_eos_id: Count | None = None  # of chats, completions and the like
+    eos_id: Count | None = None  # of plain text
     # The library's version, in a batch whose ids may depend on it. No index holds it.
     tokenizers: str | None = None
 
