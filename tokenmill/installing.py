@@ -24,6 +24,7 @@ _MODULE_OF_EXTRA = {
     "dataflow": "google.cloud.dataflow_v1beta3",
     "gcs": "google.cloud.storage",
     "s3": "boto3",
+    "trafilatura": "trafilatura",
 }
 
 

@@ -4,7 +4,7 @@ from tests.support.crawls import page_of
 from tests.support.datasets import build, ledger, notices, write_jsonl
 from tests.support.texts import texts_of
 from tokenmill import TokenmillError
-from tokenmill.curation import html
+from tokenmill.curation import releases
 from tokenmill.curation.html_limits import is_costly_to_parse
 
 STORY = "The mill stood by the river &amp; ground the valley's grain."
@@ -53,6 +53,7 @@ HOSTILE = {
     "copied link": lambda: f"<p><a title='>' href='{'x' * 100_000}'>" + "<p>x" * 10_000,
     "attributes": lambda: "<p " + " ".join(f"a{n}" for n in range(100_000)) + ">x",
     "options": lambda: "<select>" + "<option>x" * 50_000,
+    "spanning cells": lambda: "<table>" + "<tr><td colspan=99 rowspan=9999>x" * 10_000,
     "tags": lambda: "<p>x" * 500_000,
 }
 
@@ -81,8 +82,9 @@ def test_plain_text_keeps_its_lines(tmp_path):
 def test_another_release_of_the_library_is_not_mixed_in(tmp_path, monkeypatch):
     source = source_of(tmp_path, ["<p>text"])
     build(tmp_path / "out", source)
-    monkeypatch.setattr(html, "resiliparse_release", lambda: "99.0")
+    planned = classmethod(lambda cls, package, *_: cls(package, "99.0"))
+    monkeypatch.setattr(releases.Release, "installed", planned)
     with pytest.raises(TokenmillError, match="the rules of source 1"):
         build(tmp_path / "out", source)
-    with pytest.raises(TokenmillError, match=r"planned with resiliparse 99\.0, but a worker has"):
+    with pytest.raises(TokenmillError, match=r"planned with selectolax 99\.0, but a worker has"):
         build(tmp_path / "other", source)

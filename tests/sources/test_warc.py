@@ -11,6 +11,7 @@ from tests.support.crawls import DATE, crawl_records, page_of, record, reply, re
 from tests.support.datasets import build, contents, ledger, notices, write_jsonl
 from tests.support.texts import sentences, texts_of
 from tokenmill import TokenmillError, trace
+from tokenmill.curation import releases
 from tokenmill.errors import UsageError
 from tokenmill.sources import crawls
 
@@ -122,6 +123,11 @@ RUSSIAN = "Съешь же ещё этих мягких французских �
         (f"<!--{'x' * 5000}--><meta charset=iso-8859-2><p>Łódź", "iso8859-2", "text/html"),
         ("<?xml version='1.0' encoding='koi8-r'?><p>Да", "koi8-r", "application/xhtml+xml"),
         ("<p>café", "utf-8", "text/html"),
+        ("<p>caf\ufffd or not", "utf-8-sig", "text/html; charset=koi8-r"),
+        ("<p>plain", "ascii", "text/html; charset=utf-16"),
+        ("<p>plain", "utf-16-le", "text/html; charset=utf-16"),
+        (f"<!-- <meta charset=koi8-r> --><meta charset=cp1251>{RUSSIAN}", "cp1251", "text/html"),
+        ("<p>港は冬も開いている。町の人は船で海へ出る。", "euc_jp", "text/html"),
         ("<p>café", "utf-8", "text/html; charset=iso-8859-1"),
         ("<p>“café”", "cp1252", "text/html; charset=iso-8859-1"),
         ("<p>café", "utf-8-sig", "text/html"),
@@ -344,7 +350,8 @@ def test_the_record_endings_of_real_crawlers_may_end_a_file(tmp_path, last):
 
 
 def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(crawls, "find_spec", lambda name: None)
+    for module in (crawls, releases):
+        monkeypatch.setattr(module, "find_spec", lambda name: None)
     path = write_crawl(tmp_path / "a.warc.gz", crawl_records(TEXTS))
     rows = write_jsonl(tmp_path / "a.jsonl", [{"text": "<p>x"}])
     for source in (path, {"path": rows, "clean": ["extract_html"]}):

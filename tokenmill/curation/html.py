@@ -3,27 +3,27 @@
 import re
 from dataclasses import dataclass, replace
 from html import unescape
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.batch import Batch, drop_by_rule
 from tokenmill.cells import TEXT
-from tokenmill.curation.html_limits import is_costly_to_parse, most_depth
+from tokenmill.curation.html_content import main_lines, visible_lines
+from tokenmill.curation.html_formulas import with_mathml_unwrapped
+from tokenmill.curation.html_limits import TooComplexError, check_for_trafilatura, parsed
+from tokenmill.curation.html_lines import laid_out, put_streamed_parts_in_place, text_of
+from tokenmill.curation.releases import Release
 from tokenmill.curation.step import CleaningStep
+from tokenmill.errors import UsageError
+from tokenmill.examples.oversize import oversize_rows
 from tokenmill.settings import Location
-from tokenmill.sources.crawls import (
-    RAW_HTML_NOTICE,
-    check_crawl_extra,
-    check_resiliparse_release,
-    resiliparse_release,
-)
+from tokenmill.sources.crawls import RAW_HTML_NOTICE
 from tokenmill.storage import Options
 
-_REASONS = ("extract_html.no_text", "extract_html.too_complex")
-_NO_TEXT, _TOO_COMPLEX = 1, 2
-_MOST_GROWN = 10 << 20  # The indentation of lists can make a text far longer than its page.
+_REASONS = ("extract_html.no_text", "extract_html.too_complex", "extract_html.too_large")
+_NO_TEXT, _TOO_COMPLEX, _TOO_LARGE = 1, 2, 3
 _TAG = re.compile(r"<(?:/[a-zA-Z]|!|[a-zA-Z]+\d?(?:\s*/?>|\s+[\w-]+=))")
 _ENTITY = re.compile(r"&#?\w+;")
 
@@ -33,51 +33,79 @@ class ExtractHtml(CleaningStep, frozen=True):
 
     edits_text = True
     main_content: bool = True
+    extractor: Literal["tokenmill", "trafilatura"] = "tokenmill"
 
     def loaded(self, folder: Location, storage: Options = None) -> "_Extractor":
-        check_crawl_extra("extract_html")
-        return _Extractor(self.main_content, resiliparse_release())
+        releases = [Release.installed("selectolax", "extract_html", "crawl")]
+        if self.extractor == "trafilatura":
+            if not self.main_content:
+                raise UsageError(
+                    "extract_html: trafilatura gives only a page's main content. Remove either "
+                    "extractor or main_content."
+                )
+            releases += [
+                Release.installed(package, "extractor: trafilatura", "trafilatura")
+                for package in ("trafilatura", "lxml")
+            ]
+        return _Extractor(self, tuple(releases))
 
 
 @dataclass(frozen=True)
 class _Extractor:
-    main_content: bool
-    release: str  # of resiliparse
+    settings: ExtractHtml
+    releases: tuple[Release, ...]
 
     @property
     def identity(self) -> object:
-        return {"main_content": self.main_content, "resiliparse": self.release}
+        return {"main_content": self.settings.main_content, **dict(self.releases)}
 
     def apply(self, batch: Batch) -> Batch:
-        check_resiliparse_release(self.release)
+        for release in self.releases:
+            release.check()
         notices = {k: file for k, file in batch.origin.notices.items() if k != RAW_HTML_NOTICE}
         batch = replace(batch, origin=replace(batch.origin, notices=notices))
         if not len(batch):
             return batch
-        texts, codes = [], np.zeros(len(batch), np.uint8)
+        texts, codes = [""] * len(batch), np.zeros(len(batch), np.uint8)
         for row, cell in enumerate(batch.rows["text"]):
-            text = self._text_of(cell.as_py() or "")
-            if text is None:
+            try:
+                texts[row] = self._text_of(cell.as_py() or "")
+            except TooComplexError:
                 codes[row] = _TOO_COMPLEX
-            elif not text or text.isspace():
-                codes[row] = _NO_TEXT
             else:
-                texts.append(text)
-        return drop_by_rule(batch, codes, _REASONS).with_column("text", pa.array(texts, TEXT))
+                codes[row] = 0 if texts[row].strip() else _NO_TEXT
+        column = pa.array(texts, TEXT)
+        codes[list(oversize_rows([column], batch.origin.max_document_bytes))] = _TOO_LARGE
+        return drop_by_rule(batch, codes, _REASONS).with_column("text", column.filter(codes == 0))
 
-    def _text_of(self, html: str) -> str | None:
-        """Return None for a page that would take too much time or memory."""
-        from resiliparse.extract.html2text import extract_plain_text
-        from resiliparse.parse.html import HTMLTree
+    def _text_of(self, html: str) -> str:
+        if self.settings.extractor == "trafilatura":
+            return trafilatura_text(html)
+        return page_text(html, self.settings.main_content)
 
-        if not _TAG.search(html) and "\n" in html.strip():  # A browser would join these lines.
-            return _ENTITY.sub(lambda entity: unescape(entity[0]), html)
-        tags = html.count("<")
-        if is_costly_to_parse(html, tags):
-            return None
-        tree: Any = HTMLTree.parse(html)
-        depth = most_depth(html, tags)
-        if tags > depth and tree.document.query_selector("*" + ">*" * depth) is not None:
-            return None
-        text = extract_plain_text(tree, main_content=self.main_content, alt_texts=False)
-        return text if len(text) <= max(len(html), _MOST_GROWN) else None
+
+def page_text(html: str, main_content: bool = True) -> str:
+    if not _TAG.search(html) and "\n" in html.strip():  # A browser would join these lines.
+        return _ENTITY.sub(lambda entity: unescape(entity[0]), html)
+    body, most_depth = parsed(with_mathml_unwrapped(html))
+    if body is None:  # A page of frames has none.
+        return ""
+    if 'id="S:' in html:
+        put_streamed_parts_in_place(body)
+    choose = main_lines if main_content else visible_lines
+    return text_of(choose(*laid_out(body, most_depth)))
+
+
+def trafilatura_text(html: str) -> str:
+    """Extract as datatrove does for FineWeb, but without `deduplicate`.
+
+    That option removes passages that the process has seen in other pages, so a page's text would
+    depend on which worker got it.
+    """
+    from trafilatura import extract
+
+    check_for_trafilatura(html)
+    try:
+        return extract(html, favor_precision=True, include_comments=False) or ""
+    except Exception as error:  # One odd page must not end a crawl, and datatrove drops it too.
+        raise TooComplexError from error

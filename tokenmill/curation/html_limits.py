@@ -6,10 +6,12 @@ limit here allows a few seconds or a few hundred megabytes.
 
 import re
 from collections import Counter, defaultdict
+from typing import Any
 
 _MOST_TAGS = 400_000
+_MOST_TAGS_FOR_TRAFILATURA = 50_000
 _MOST_DEPTH = 512  # Chrome's parser stops nesting here too.
-_MOST_VISITS = 1 << 26  # The extractor looks at all that is below an element, for each element.
+_MOST_VISITS = 1 << 26  # An extractor may look at all that is below an element, for each one.
 _CHARACTERS_A_VISIT = 12
 _MOST_COMPARISONS = 1 << 28  # The parser searches open elements, options and attributes in turn.
 _MOST_COPIES = 1 << 20  # It copies an unclosed <b> or <a> into each paragraph that follows.
@@ -36,9 +38,30 @@ _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _NAME = re.compile(r"[^\s/]+")
 
 
-def most_depth(html: str, tags: int) -> int:
-    """Give how deeply this page's elements may nest."""
-    return min(_MOST_DEPTH, max(_MOST_VISITS // (tags + len(html) // _CHARACTERS_A_VISIT + 1), 32))
+class TooComplexError(Exception):
+    """The page would take too much time or memory."""
+
+
+def parsed(html: str) -> tuple[Any, int]:
+    """Give the page's body, and how deeply its elements may nest."""
+    from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
+
+    tags = html.count("<")
+    if is_costly_to_parse(html, tags):
+        raise TooComplexError
+    depth = _MOST_VISITS // (tags + len(html) // _CHARACTERS_A_VISIT + 1)
+    # With events, the parser would copy each chosen option of a list into the list's button.
+    tree = LexborHTMLParser(html, options=LexborDocumentOptions.WO_EVENTS)
+    return tree.body, min(_MOST_DEPTH, max(depth, 32))
+
+
+def check_for_trafilatura(html: str) -> None:
+    """It takes many times as long for each tag, and recurses."""
+    if html.count("<") > _MOST_TAGS_FOR_TRAFILATURA:
+        raise TooComplexError
+    body, depth = parsed(html)
+    if body is not None and body.css_first("body" + ">*" * depth) is not None:
+        raise TooComplexError
 
 
 def is_costly_to_parse(html: str, tags: int) -> bool:

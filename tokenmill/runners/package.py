@@ -21,7 +21,9 @@ _DECISIVE = ("apache-beam", "cloudpickle", "jinja2", "msgspec", "numpy", "pyarro
 _OPTIONAL = (
     *("boto3", "google-cloud-storage", "pandas"),
     *("numba", "llvmlite", "fasttext-predict", "pycld2"),  # the extra `curate`
-    *("resiliparse", "fastwarc"),  # the extra `crawl`
+    *("icu4py", "nlpo3", "pythainlp", "rjieba"),  # likewise
+    *("fastwarc", "selectolax", "w3lib", "frostwork"),  # the extra `crawl`
+    *("trafilatura", "lxml"),
 )
 
 Versions = tuple[tuple[str, str], ...]

@@ -1,9 +1,9 @@
-"""What the users of fastwarc and resiliparse share. It imports neither library."""
+"""What is checked of a crawl before any work. It imports none of the libraries that read one."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import UsageError
 from tokenmill.installing import missing_extra
 from tokenmill.sources.file_formats import FormatName, format_of_name
 
@@ -26,20 +26,5 @@ def refuse_raw_pages(paths: Iterable[str], stated: FormatName | None) -> None:
 
 
 def check_crawl_extra(feature: str) -> None:
-    if not (find_spec("fastwarc") and find_spec("resiliparse")):
+    if not (find_spec("fastwarc") and find_spec("w3lib")):
         raise missing_extra(feature, "crawl")
-
-
-def resiliparse_release() -> str:
-    """Its releases differ in the text and the languages that they find, so jobs record theirs."""
-    from importlib import metadata
-
-    return metadata.version("resiliparse")
-
-
-def check_resiliparse_release(planned: str) -> None:
-    if (installed := resiliparse_release()) != planned:
-        raise TokenmillError(
-            f"The job was planned with resiliparse {planned}, but a worker has {installed}, which "
-            "may give other results. Install the same release on both."
-        )

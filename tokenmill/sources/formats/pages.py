@@ -4,12 +4,16 @@ import codecs
 import io
 import re
 import zlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastwarc.stream_io import BrotliReader
 from fastwarc.warc import HeaderMap
-from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
+from w3lib.encoding import (
+    html_body_declared_encoding,
+    html_to_unicode,
+    http_content_type_encoding,
+    read_bom,
+)
 
 from tokenmill.sources.compression import (
     TRUNCATED,
@@ -25,26 +29,14 @@ TOO_LARGE = Dropped("warc.too_large")
 _NOT_HTML = Dropped("warc.not_html")
 _UNDECODABLE = Dropped("warc.undecodable")
 _HTML_TYPE = re.compile(r"(?i)\s*(text/html|application/xhtml\+xml)\b")
-_CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
 # Early replies such as `100 Continue` come before the real one. Some servers end lines without CR.
 _HEAD = re.compile(rb"(?:HTTP/\S+ +1\d\d.*?\n\r?\n)*+(HTTP/\S+ +(\d{3}).*?)\r?\n\r?\n", re.DOTALL)
 _FIELD = re.compile(r"^([\w-]+):[ \t]*(.*?)\r?$", re.MULTILINE)
-_DECLARED = re.compile(
-    rb"""(?i)<(?:meta\b[^<>]*?charset|\?xml\b[^<>]*?encoding)\s*=\s*["']?([\w.:-]+)"""
-)
 _CHUNK_SIZE = re.compile(rb"(?:\A|\r?\n)([0-9a-fA-F]+)[ \t]*(;[^\r\n]*)?\r?\n")
 _CUT_CHUNK_SIZE = re.compile(rb"\r?\n?[0-9a-fA-F]*[ \t]*(;[^\r\n]*)?\r?")
 _WHOLE_PAGE_STATUSES = (b"200", b"203")
 _MOST_HEAD_BYTES = 1 << 20
 _START = 1024
-# Browsers read these labels as the wider encodings that pages really use.
-_WIDER = {
-    "big5": "big5hkscs",
-    "euc_kr": "cp949",
-    "gbk": "gb18030",
-    "iso8859-11": "cp874",
-    "shift_jis": "cp932",
-}
 
 
 class Page(NamedTuple):
@@ -78,14 +70,21 @@ def response_page(block: bytes, record: HeaderMap, rules: ReadRules) -> Page | D
         body, ends_early = _decompressed(body, coding, rules.max_document_bytes)
     except (OSError, zlib.error, DamagedFileError):
         return _UNDECODABLE
-    page = _html_page(body, stated_type, rules)
+    page = _html_page(body, stated_type, record, rules)
     return page._replace(is_cut=is_cut or ends_early) if isinstance(page, Page) else page
 
 
 def resource_page(block: bytes, record: HeaderMap, rules: ReadRules) -> Page | Dropped:
     """A resource is a file that was stored without HTTP's headers."""
     stated_type = record.get("Content-Type") or ""
-    return _html_page(block, stated_type, rules) if _may_be_html(stated_type, record) else _NOT_HTML
+    if not _may_be_html(stated_type, record):
+        return _NOT_HTML
+    return _html_page(block, stated_type, record, rules)
+
+
+def url_of(record: HeaderMap) -> str:
+    """The first version of the standard, which wget follows, puts brackets around a URL."""
+    return (record.get("WARC-Target-URI") or "").removeprefix("<").removesuffix(">")
 
 
 def _may_be_html(stated_type: str, record: HeaderMap) -> bool:
@@ -93,12 +92,14 @@ def _may_be_html(stated_type: str, record: HeaderMap) -> bool:
     return not stated_type or any(map(_HTML_TYPE.match, (stated_type, identified)))
 
 
-def _html_page(body: bytes, stated_type: str, rules: ReadRules) -> Page | Dropped:
+def _html_page(
+    body: bytes, stated_type: str, record: HeaderMap, rules: ReadRules
+) -> Page | Dropped:
     if len(body) > rules.max_document_bytes:
         return TOO_LARGE
     if body.startswith(b"%PDF-") or not (stated_type or is_markup(body[:_START])):
         return _NOT_HTML
-    text = _decoded(body, rules.encoding, stated_type)
+    text = _decoded(body, rules.encoding, stated_type, url_of(record))
     if "\0" in (body[:_START].decode("latin-1") if text is None else text[:_START]):
         return _NOT_HTML
     return _UNDECODABLE if text is None else Page(text.removeprefix("\ufeff"))
@@ -140,33 +141,23 @@ def _decompressed(body: bytes, coding: str, most: int) -> tuple[bytes, bool]:
     return body, False
 
 
-def _decoded(body: bytes, chosen: str | None, stated_type: str) -> str | None:
-    """Give the text in the first encoding that fits. Only a page that names none gets a guess."""
-    if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return _text_in(body, "utf-8" if body.startswith(codecs.BOM_UTF8) else "utf-16")
-    # Text that is valid UTF-8 is hardly ever anything else, whatever its page claims.
-    if not chosen and (text := _text_in(body, "utf-8")) and not text.isascii():
+def _decoded(body: bytes, chosen: str | None, stated_type: str, url: str) -> str | None:
+    """Decode as a browser does, but give None where it would show replacement characters."""
+    has_mark = read_bom(body)[0] is not None
+    if chosen and not has_mark:  # Any crawl also has pages in UTF-8, which say so and are valid.
+        named = (http_content_type_encoding(stated_type), html_body_declared_encoding(body))
+        return ("utf-8" in named and _text_in(body, "utf-8")) or _text_in(body, chosen)
+    # Valid UTF-8 is hardly ever anything else, whatever its page claims. The exceptions are
+    # ISO-2022-JP, which has escapes, and UTF-16.
+    text = _text_in(body, "utf-8")
+    if text is not None and not ("\0" in text[:_START] or (text.isascii() and "\x1b" in text)):
         return text
-    encodings = list(_named(body, stated_type))
-    if chosen:  # Any crawl also has pages in UTF-8, which say so and are valid as that.
-        encodings = ["utf-8", chosen] if "utf-8" in encodings else [chosen]
-    for encoding in encodings or [_as_browsers_read(detect_encoding(body) or "utf-8", body)]:
-        if (text := _text_in(body, encoding)) is not None:
+    # Where the header is wrong, the page's own declaration may be right.
+    for header in (stated_type, None) if html_body_declared_encoding(body) else (stated_type,):
+        text = html_to_unicode(header, body, url=url)[1].removesuffix("\ufffd")  # It may be cut.
+        if "\ufffd" not in text:
             return text
     return None
-
-
-def _named(body: bytes, stated_type: str) -> Iterator[str]:
-    """Give the encoding that HTTP's header names, and then the one that the page declares."""
-    stated, declared = _CHARSET.search(stated_type), _DECLARED.search(body)
-    for label in filter(None, (stated and stated[1], declared and declared[1].decode())):
-        if name := map_encoding_to_html5(label, fallback_utf8=False):
-            yield _as_browsers_read(name, body)
-
-
-def _as_browsers_read(name: str, body: bytes) -> str:
-    is_mislabelled = name.startswith("utf-16") and b"\0" not in body[:_START]
-    return "utf-8" if is_mislabelled else _WIDER.get(name, name)
 
 
 def _text_in(body: bytes, encoding: str) -> str | None:

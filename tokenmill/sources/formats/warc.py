@@ -12,7 +12,7 @@ from fastwarc.warc import ArchiveIterator, HeaderMap
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.compression import TRUNCATED, damaged_file, decompressed_pieces
 from tokenmill.sources.crawls import RAW_HTML_NOTICE
-from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page
+from tokenmill.sources.formats.pages import TOO_LARGE, Page, resource_page, response_page, url_of
 from tokenmill.sources.formats.records import Bad, Change, Dropped, Notice, Record, read_records
 from tokenmill.sources.rules import ReadRules
 from tokenmill.sources.segment import Reading, Segment
@@ -82,8 +82,7 @@ def _rows(
             yield number, Bad("the page has bytes that are not valid in its encoding"), size
             continue
         is_cut = page.is_cut or "WARC-Truncated" in headers or "WARC-Segment-Number" in headers
-        # The first version of the standard, which wget follows, puts brackets around a URL.
-        url = (headers.get("WARC-Target-URI") or "").removeprefix("<").removesuffix(">")
+        url = url_of(headers)
         row = {"text": page.text, "url": url, "date": headers.get("WARC-Date"), "truncated": is_cut}
         yield number, row | {"html": page.text} if gives_html else row, size
         yield number, Change("replaced_characters", page.replaced), 0

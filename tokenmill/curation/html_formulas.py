@@ -1,0 +1,174 @@
+"""Write a page's formulas, superscripts and subscripts as plain text that keeps their values."""
+
+import re
+from typing import Any
+
+# A script is held between these until its line is whole. A parsed page has no NUL of its own.
+SUPERSCRIPT, SUBSCRIPT, SCRIPT_END = "\0^", "\0_", "\0;"
+
+_SCRIPT = re.compile(r"\0([\^_])([^\0]*)\0;(?=([^\0]?))")
+_FRACTION = re.compile(r"(\d?)\0\^(\d+)\0;[/\u2044]\0_(\d+)\0;")
+_SCRIPT_MARK = re.compile(r"\0.")
+_NUMBER = re.compile(r"[-+\u2212\u2013]?\d+")
+_HAS_VALUE = re.compile(r"[\w+\u2212\u2013-]")
+_ORDINAL = re.compile(r"(?i)st|nd|rd|th|[eè]re?s?|[eè]mes?")
+_TEX_IMAGE = re.compile(r"(?i)(?<![a-z])(?:(?:la|mime|math)?tex|math|equation)(?![a-z])")
+_DESCRIPTION = re.compile(r"(?i)\.(?:png|gif|jpe?g|svg)$|[a-z]{2} [a-z]{3}|^[a-z]{4,}$")
+_DELIMITED = re.compile(r"\$|\\[(\[]")
+_PRODUCT = re.compile(r"(?<=\d)\u2062(?=\d)")  # Between numbers, an invisible sign must show.
+_MATHML_SCRIPT = re.compile(r"<script [^<>]{0,200}math/mml[^<>]{0,200}>")
+_COMMENT = re.compile(r"(?<!\\)%.*(\n?)")
+_MOST_NESTING = 40
+_LAYOUTS = {
+    "mfrac": (2, r"\frac{{{}}}{{{}}}"),
+    "mroot": (2, r"\sqrt[{1}]{{{0}}}"),
+    "mover": (2, r"\overset{{{1}}}{{{0}}}"),
+    "munder": (2, r"\underset{{{1}}}{{{0}}}"),
+    "msup": (2, "{}^{{{}}}"),
+    "msub": (2, "{}_{{{}}}"),
+    "msubsup": (3, "{}_{{{}}}^{{{}}}"),
+    "munderover": (3, "{}_{{{}}}^{{{}}}"),
+}
+_ROWS = {
+    "msqrt": (r"\sqrt{", "", "}"),
+    "mtable": (r"\begin{matrix}", r" \\ ", r"\end{matrix}"),
+    "mtr": ("", " & ", ""),
+    "mlabeledtr": ("", " & ", ""),
+}
+_UNSHOWN = {"annotation", "annotation-xml", "mphantom"}
+_TOKENS = {"mi", "mn", "mo", "ms", "mtext"}
+_ESCAPES = str.maketrans(
+    {each: "\\" + each for each in "{}%#&$"} | {"\u2061": " ", "\u2063": ",", "\u2064": "+"}
+)
+
+
+def with_scripts_written(line: str) -> str:
+    """Turn the marked scripts of a line into `10^6`, `H_2O` and `x^(n+1)`."""
+    line = _FRACTION.sub(lambda part: f"{part[1]} {part[2]}/{part[3]}".lstrip(), line)
+    for _ in range(_MOST_NESTING):
+        line, count = _SCRIPT.subn(_written_script, line)
+        if not count:
+            break
+    return _SCRIPT_MARK.sub("", line)
+
+
+def _written_script(match: re.Match[str]) -> str:
+    sign, script, following = match[1], match[2].strip(), match[3]
+    follows_digit = match.string[match.start() - 1 : match.start()].isdigit()
+    is_ordinal = sign == "^" and follows_digit and _ORDINAL.fullmatch(script)
+    is_citation = script.startswith("[") and script.endswith("]")
+    if is_ordinal or is_citation or not _HAS_VALUE.search(script):
+        return match[2]
+    if _NUMBER.fullmatch(script):
+        is_clear = not following.isdigit()
+    else:
+        is_clear = (len(script) == 1 or script.isalpha()) and not following.isalnum()
+    space = " " if match[2][-1].isspace() else ""
+    return f"{sign}{script}{space}" if is_clear or script[0] == "(" else f"{sign}({script}){space}"
+
+
+def with_mathml_unwrapped(html: str) -> str:
+    """MathJax 2 puts MathML in a script, where it is not parsed. The stray end tag is harmless."""
+    return _MATHML_SCRIPT.sub("", html) if "math/mml" in html else html
+
+
+def formula_of_math(math: Any) -> str:
+    """Take the TeX that a MathML element carries, or else make some from its layout."""
+    source = math.css_first('annotation[encoding*="tex" i]')
+    tex = source.text() if source else _value(math, "data-latex") or _value(math, "alttext")
+    tex = tex.strip() or _PRODUCT.sub(r"\\cdot ", _tex_of(math, 0)).replace("\u2062", "")
+    return _delimited(tex, _value(math, "display") == "block")
+
+
+def formula_of_script(script: Any) -> str:
+    """MathJax 2 keeps a formula's source in a script of a type such as `math/tex`."""
+    kind = _value(script, "type").lower()
+    if not kind.startswith("math/"):
+        return ""
+    source = script.text().strip().removeprefix("% <![CDATA[").removesuffix("%]]>")
+    return _delimited(source, "display" in kind)
+
+
+def formula_of_drawing(drawing: Any) -> str | None:
+    """MathJax and KaTeX put a drawing of a formula beside its source, or around it.
+
+    Give None if the page has no source for it, and nothing if the source comes next.
+    """
+    sibling = drawing
+    for _ in range(4):  # A preview is followed by the drawing, and then by the source.
+        is_drawn = sibling.is_empty_text_node or (
+            sibling.is_element_node and "MathJax" in _value(sibling, "class")
+        )
+        if not is_drawn or (sibling := sibling.next) is None:
+            break
+        if sibling.tag == "math" or (sibling.tag == "script" and formula_of_script(sibling)):
+            return ""
+    return sole_formula(drawing)
+
+
+def sole_formula(element: Any) -> str | None:
+    """Give the formula of an element that holds just one, and no sentence around it."""
+    found = element.css("math, p")
+    if len(found) != 1 or found[0].tag != "math" or element.text(deep=False).strip():
+        return None
+    return formula_of_math(found[0])
+
+
+def formula_of_image(image: Any) -> str:
+    """The alternative text of a formula's picture is its TeX, and an emoji's is its character."""
+    attributes = image.attributes
+    text, names = attributes.get("alt"), attributes.get("class") or ""
+    if not text or attributes.get("aria-hidden") == "true":  # Then its MathML is beside it.
+        return ""
+    if "emoji" in names and not text.isascii():
+        return str(text)
+    is_marked = _TEX_IMAGE.search(names) or "latex" in (attributes.get("src") or "")[:100]
+    is_tex = is_marked and ("\\" in text or not _DESCRIPTION.search(text))
+    return _delimited(text, False) if is_tex else ""
+
+
+def _value(element: Any, name: str, default: str = "") -> str:
+    return element.attributes.get(name, default) or ""
+
+
+def _delimited(tex: str, is_displayed: bool) -> str:
+    # A comment runs to the end of its line, so joining the lines would let it swallow the rest.
+    tex = " ".join(_COMMENT.sub(lambda comment: "" if comment[1] else comment[0], tex).split())
+    if not tex or _DELIMITED.match(tex):
+        return tex
+    return f"$${tex}$$" if is_displayed else f"${tex}$"
+
+
+def _tex_of(element: Any, depth: int) -> str:
+    tag = element.tag.rpartition(":")[2]  # XHTML gives MathML a prefix.
+    if tag in _UNSHOWN:
+        return ""
+    children = [child for child in element.iter() if child.is_element_node]
+    if tag in _TOKENS or depth > _MOST_NESTING or not children:
+        text: str = element.text().translate(_ESCAPES)
+        return rf"\text{{{text}}}" if tag == "mtext" and text.strip() else text.strip() or " "
+    parts = [_tex_of(child, depth + 1) for child in children]
+    if tag in _LAYOUTS and len(parts) == _LAYOUTS[tag][0]:
+        if tag == "mfrac" and _value(element, "linethickness").rstrip("pxtem") == "0":
+            return rf"{{{parts[0]} \atop {parts[1]}}}"
+        if tag.startswith("ms") and len(parts[0]) > 1 and children[0].tag not in _TOKENS:
+            parts[0] = f"{{{parts[0]}}}"
+        return _LAYOUTS[tag][1].format(*parts)
+    if tag == "mmultiscripts":
+        return _with_multiscripts(parts, [child.tag for child in children])
+    if tag == "mfenced":
+        start, end = _value(element, "open", "("), _value(element, "close", ")")
+        return f"{start}{_value(element, 'separators', ',')[:1].join(parts)}{end}"
+    start, separator, end = _ROWS.get(tag, ("", "", ""))
+    return f"{start}{separator.join(parts)}{end}"
+
+
+def _with_multiscripts(parts: list[str], tags: list[str]) -> str:
+    """Pairs of a subscript and a superscript follow the base, as for an isotope or a tensor."""
+
+    def scripts(pairs: list[str]) -> str:
+        return "".join(f"{'_^'[n % 2]}{{{each}}}" for n, each in enumerate(pairs) if each.strip())
+
+    split = tags.index("mprescripts") if "mprescripts" in tags else len(parts)
+    before = scripts(parts[split + 1 :])
+    return f"{before and '{}'}{before}{parts[0]}{scripts(parts[1:split])}"
