@@ -17,30 +17,13 @@ from tokenmill.curation.kernels.texts import Traits
 from tokenmill.curation.language_labels import script_of
 
 _WHOLE_COMPOUNDS = {  # A hyphen does not end a word in these.
-    *(
-        "bos",
-        "cat",
-        "dan",
-        "deu",
-        "ell",
-        "fin",
-        "fra",
-        "hun",
-        "ind",
-        "kir",
-        "ltz",
-        "nld",
-        "nno",
-        "nob",
-    ),
-    *("por", "ron", "spa", "srp", "swe", "tat", "zsm"),
+    *("bos", "cat", "dan", "deu", "ell", "fin", "fra", "hun", "ind", "kir", "ltz", "nld", "nno"),
+    *("nob", "por", "ron", "spa", "srp", "swe", "tat", "zsm"),
 }
 _ELISION = re.compile(r"\w\w?['\u2019]")  # A language elides if a stop word is such as l'.
 _INDIC_SCRIPTS = {"Beng", "Deva", "Gujr", "Guru", "Knda", "Mlym", "Orya", "Sinh", "Taml", "Telu"}
 _LIKE_URDU = {"ckb_Arab", "kas_Arab", "pbt_Arab", "pnb_Arab", "skr_Arab", "snd_Arab", "urd_Arab"}
-_INDIC_MARKS = (
-    string.punctuation + "\u0964\u0965\u060c\u066a\u06d4"
-)  # with dandas, and Urdu's marks
+_INDIC_MARKS = string.punctuation + "\u0964\u0965\u060c\u066a\u06d4"  # with dandas and Urdu's
 _IN_INDIC_WORD = rf"([^\s{re.escape(_INDIC_MARKS)}])"
 
 _TIBETAN_WORD = re.compile(r"[\u0f0d-\u0f12]+|[^\s\u0f0b-\u0f12]+[\u0f0b\u0f0c]?")
