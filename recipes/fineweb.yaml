@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../docs/recipe.schema.json
-# FineWeb's steps, from one crawl of Common Crawl to tokens. It needs the extras crawl and curate.
+# FineWeb's steps, from one crawl of Common Crawl to tokens. It needs the extras curate and trafilatura.
 # docs/crawls.md says how to get warc.paths and the lists, and how the result differs from FineWeb.
 tokenizer: openai-community/gpt2
 output: data/fineweb
@@ -19,7 +19,7 @@ datasets:
               words: lists/banned_words.txt
               soft_words: lists/soft_banned_words.txt
               substrings: lists/banned_subwords.txt
-          - extract_html
+          - extract_html: {extractor: trafilatura}
     clean:
       - language:
           keep: [en]
