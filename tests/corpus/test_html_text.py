@@ -18,6 +18,15 @@ ANNOTATED = (
 )
 
 
+def drawn(html):
+    return f'<span class="katex"><span class="katex-html">{html}</span></span>'
+
+
+def stacked(name, *rows, kind=""):
+    stack = "<span class=vlist>" + "".join(f"<span>{row}</span>" for row in rows) + "</span>"
+    return f'<span class="{name}"><span class="vlist-t {kind}"><span>{stack}</span></span></span>'
+
+
 def cases(*pairs):
     return pytest.mark.parametrize(("html", "text"), pairs, ids=range(len(pairs)))
 
@@ -58,6 +67,7 @@ def test_no_inline_tag_changes_a_text(pieces):
     ("10<sup>\u22126</sup>, 2<sup>10</sup>", "10^\u22126, 2^10"),
     ("10<sup>6</sup>5", "10^(6)5"),
     ("2<sup>n+1</sup> and 2<sup>n</sup>k", "2^(n+1) and 2^(n)k"),
+    ("x<sup>(a)+(b)</sup>, f<sup>(n)</sup>", "x^((a)+(b)), f^(n)"),
     ("2<sup>2<sup>n</sup></sup>", "2^(2^n)"),
     ("H<sub>2</sub>O and 101<sub>2</sub>", "H_2O and 101_2"),
     ("x<sub>1</sub><sup>2</sup>, Na<sup>+</sup>", "x_1^2, Na^+"),
@@ -118,6 +128,13 @@ def test_no_number_changes_its_value(html, text):
         r"$\frac{1}{2}$",
     ),
     (f'<span class="mathjax">all <math>{HALF}</math></span>', r"all $\frac{1}{2}$"),
+    (drawn("10" + stacked("msupsub", "6")), "$10^{6}$"),
+    (drawn("x" + stacked("msupsub", "1", "2", kind="vlist-t2")), "$x_{1}^{2}$"),
+    (drawn(stacked("mfrac", "2", "", "1")), r"$\frac{1}{2}$"),
+    (
+        drawn('<span class="sqrt"><span class="root">3</span><span>8</span></span>'),
+        r"$\sqrt[3]{8}$",
+    ),
     ('<img class="latex" alt="x^2" src="a.png">', "$x^2$"),
     (r"\(x^2\)", r"\(x^2\)"),
 )

@@ -10,6 +10,7 @@ _SCRIPT = re.compile(r"\0([\^_])([^\0]*)\0;(?=([^\0]?))")
 _FRACTION = re.compile(r"(\d?)\0\^(\d+)\0;[/\u2044]\0_(\d+)\0;")
 _SCRIPT_MARK = re.compile(r"\0.")
 _NUMBER = re.compile(r"[-+\u2212\u2013]?\d+")
+_GROUP = re.compile(r"\([^()]*\)")
 _HAS_VALUE = re.compile(r"[\w+\u2212\u2013-]")
 _ORDINAL = re.compile(r"(?i)st|nd|rd|th|[eè]re?s?|[eè]mes?")
 _TEX_IMAGE = re.compile(r"(?i)(?<![a-z])(?:(?:la|mime|math)?tex|math|equation)(?![a-z])")
@@ -64,7 +65,11 @@ def _written_script(match: re.Match[str]) -> str:
     else:
         is_clear = (len(script) == 1 or script.isalpha()) and not following.isalnum()
     space = " " if match[2][-1].isspace() else ""
-    return f"{sign}{script}{space}" if is_clear or script[0] == "(" else f"{sign}({script}){space}"
+    return (
+        f"{sign}{script}{space}"
+        if is_clear or _GROUP.fullmatch(script)
+        else f"{sign}({script}){space}"
+    )
 
 
 def with_mathml_unwrapped(html: str) -> str:
@@ -92,7 +97,7 @@ def formula_of_script(script: Any) -> str:
 def formula_of_drawing(drawing: Any) -> str | None:
     """MathJax and KaTeX put a drawing of a formula beside its source, or around it.
 
-    Give None if the page has no source for it, and nothing if the source comes next.
+    Give None if it is no formula that can be read, and nothing if the source comes next.
     """
     sibling = drawing
     for _ in range(4):  # A preview is followed by the drawing, and then by the source.
@@ -103,7 +108,9 @@ def formula_of_drawing(drawing: Any) -> str | None:
             break
         if sibling.tag == "math" or (sibling.tag == "script" and formula_of_script(sibling)):
             return ""
-    return sole_formula(drawing)
+    if (formula := sole_formula(drawing)) is None and drawing.css_first(".katex-html") is not None:
+        return _delimited(_tex_of_katex(drawing, 0), False)
+    return formula
 
 
 def sole_formula(element: Any) -> str | None:
@@ -172,3 +179,22 @@ def _with_multiscripts(parts: list[str], tags: list[str]) -> str:
     split = tags.index("mprescripts") if "mprescripts" in tags else len(parts)
     before = scripts(parts[split + 1 :])
     return f"{before and '{}'}{before}{parts[0]}{scripts(parts[1:split])}"
+
+
+def _tex_of_katex(node: Any, depth: int) -> str:
+    """KaTeX may leave out its MathML. Its drawing lists what it stacks from the bottom up."""
+    if not node.is_element_node or depth > _MOST_NESTING:
+        return str(node.text() or "").replace("\u200b", "").translate(_ESCAPES)
+    names = _value(node, "class").split()
+    stack = node.css_first(".vlist") if "mfrac" in names or "msupsub" in names else None
+    children = (node if stack is None else stack).iter(include_text=True)
+    parts = [part for child in children if (part := _tex_of_katex(child, depth + 1))]
+    if "sqrt" in names and parts:
+        *degree, radicand = parts
+        return rf"\sqrt{''.join(f'[{each}]' for each in degree)}{{{radicand}}}"
+    if stack is None:
+        return (" " if "vlist" in names else "").join(parts)
+    if "mfrac" in names:
+        return r"\frac" + "".join(f"{{{part}}}" for part in reversed(parts))
+    signs = "_^" if "vlist-t2" in _value(stack.parent.parent, "class") else "^"
+    return "".join(f"{sign}{{{part}}}" for sign, part in zip(signs, parts, strict=False))
