@@ -188,3 +188,12 @@ def test_a_glob_passes_over_our_own_output(tmp_path):
     assert names_in(tmp_path / "nemo/*.parquet") == ["train.parquet"]
     with pytest.raises(TokenmillError, match="matches only what tokenmill wrote"):
         names_in(tmp_path / "packs/*")
+
+
+def test_a_link_to_a_partition_of_a_table_is_refused(tmp_path):
+    for name in ("table/_delta_log/0.json", "table/day=1/part-0.parquet"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("{}")
+    (tmp_path / "latest").symlink_to(tmp_path / "table/day=1")
+    with pytest.raises(TokenmillError, match="table is a Delta Lake table"):
+        find_files([str(tmp_path / "latest")])

@@ -3,8 +3,10 @@
 Such a table keeps the files of overwritten and deleted rows, and only its log says which count.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tokenmill.errors import TokenmillError, UsageError
@@ -48,6 +50,9 @@ def check_no_table(
 ) -> None:
     """Refuse the files, found under `root`, if any of them is part of a table."""
     paths = [file.path for file in files]
+    if place.is_local:  # A link may lead into a table.
+        real_folder = cache(os.path.realpath)
+        paths += [f"{real_folder(folder)}/{name}" for folder, name in map(os.path.split, paths)]
     for layout in _LAYOUTS:
         data = list(filter(layout.data.search, paths))
         if data and layout.log is None:
