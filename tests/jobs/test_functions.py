@@ -1,9 +1,12 @@
 """What counts as a user's function: its source, and the files that it opens."""
 
+import os
+import random
 import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -121,9 +124,19 @@ def test_a_file_that_was_only_asked_about_is_a_change_when_it_appears(job, tmp_p
         job(code)
 
 
-@pytest.mark.parametrize("folder", ["'list'", f"{HERE} / 'list'", f"{HERE}.parent / 'list'"])
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "os.listdir('list')",
+        f"os.listdir({HERE} / 'list')",
+        f"os.listdir({HERE}.parent / 'list')",
+        "open('list.txt').read()",
+        "pq.read_table('list.parquet')[0].to_pylist()",
+        f"pq.read_table({HERE} / 'list.parquet')[0].to_pylist()",
+    ],
+)
 def test_a_project_that_was_copied_or_moved_is_compared_with_its_own_files(
-    tmp_path, monkeypatch, folder
+    tmp_path, monkeypatch, reading
 ):
     rows = write_jsonl(tmp_path / "a.jsonl", [{"text": name} for name in NAMES])
 
@@ -134,14 +147,14 @@ def test_a_project_that_was_copied_or_moved_is_compared_with_its_own_files(
         return built(recipe, project / "out")[1]["status"]
 
     (first := tmp_path / "first/code").mkdir(parents=True)
-    (first / "f.py").write_text(f"{START}def opted_out(): return os.listdir({folder})")
+    (first / "f.py").write_text(f"{START}def opted_out(): return {reading}")
     for each in (first, first.parent):
         opt_out(each, "ann")
     run(first.parent)
     copy = shutil.copytree(first.parent, tmp_path / "copy")
     for each in (copy, copy / "code"):
         opt_out(each, "bob")
-    with pytest.raises(TokenmillError, match="list, which f opens"):
+    with pytest.raises(TokenmillError, match=r"list\S*, which f opens"):
         run(copy)
     assert run(first.parent.rename(tmp_path / "moved")) == "up_to_date"
 
@@ -280,3 +293,50 @@ def test_tables_that_a_function_does_not_read_do_not_count(job, tmp_path, code):
     job(code)
     pq.write_table(pa.table({"name": NAMES}), tmp_path / "list_table/1.parquet")
     assert job(code) == "up_to_date"
+
+
+def test_the_environment_and_shared_generators_are_no_settings_and_stay_here(tmp_path, monkeypatch):
+    (tmp_path / "f.py").write_text(
+        "from os import environ\nfrom random import random, seed\nfrom numpy.random import rand\n"
+        "def f(row): return seed(1) or f'{environ[\"KEY\"]} {random()} {rand() < 1}'"
+    )
+    monkeypatch.setenv("KEY", "secret")
+    first = load_function("f.py:f", tmp_path)
+    monkeypatch.setenv("KEY", "renewed")
+    random.random(), np.random.rand()
+    assert load_function("f.py:f", tmp_path).fingerprint == first.fingerprint
+    assert b"secret" not in first.pickled
+    assert first.call({}, None) == [{"text": f"renewed {random.Random(1).random()} True"}]
+
+
+def test_a_list_that_is_edited_during_the_first_batch_still_counts(job, tmp_path, monkeypatch):
+    opt_out(tmp_path, "ann")
+    os.utime(tmp_path / "list.txt", (1, 1))
+    note = opened_files.Watcher.note
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            opened_files.Watcher, "note", lambda *given: opt_out(tmp_path, "bob") or note(*given)
+        )
+        job(READERS["text"])
+    with pytest.raises(TokenmillError, match=r"list\.txt, which f opens"):
+        job(READERS["text"])
+    job(READERS["text"], overwrite=True)
+    assert job(READERS["text"]) == "up_to_date"
+
+
+@pytest.mark.parametrize("folders", [(".", "list"), ("list", ".")])
+@pytest.mark.parametrize(
+    "code",
+    [READERS["text"], f"HERE = {HERE}\ndef opted_out(): return open(HERE / 'list.txt').read()"],
+)
+def test_the_working_folder_is_no_setting(job, tmp_path, monkeypatch, code, folders):
+    opt_out(tmp_path, "ann")
+    for folder, status in zip(folders, ("built", "up_to_date"), strict=True):
+        monkeypatch.chdir(tmp_path / folder)
+        assert job(code) == status
+
+
+def test_a_url_in_a_function_is_not_noted(job, tmp_path):
+    job("def opted_out(): return ['https://me:secret@example.org/list.json', 'missing.txt']")
+    noted = b"".join(path.read_bytes() for path in tmp_path.glob("out/.tokenmill/opened/*/*"))
+    assert (b"missing.txt" in noted, b"secret" in noted) == (True, False)

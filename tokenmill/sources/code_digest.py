@@ -27,6 +27,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = (str, bytes, int, float, complex, bool, type(None), type(...))
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _LONGEST_PATH = 1024
+_SHARED_GENERATORS = ("random", "numpy.random")
 
 
 def is_users_own(module: object) -> bool:
@@ -44,6 +45,15 @@ def is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
 
 
+def process_wide_name(value: object) -> str | None:
+    """Name `environ`, or a function of a shared random generator. Their state is no setting."""
+    if value is os.environ:
+        return "os:environ"
+    name = getattr(value, "__name__", "") if inspect.isroutine(value) else ""
+    modules = (each for each in _SHARED_GENERATORS if each in sys.modules)
+    return next((f"{m}:{name}" for m in modules if vars(sys.modules[m]).get(name) is value), None)
+
+
 class CodeDigest:
     """Besides its `value`, it tells what the function reaches outside its own code."""
 
@@ -51,7 +61,7 @@ class CodeDigest:
         self.modules: set[ModuleType] = set()  # the user's own
         self.packages: set[str] = set()  # any others, by the names that they are imported under
         self.strings: set[str] = set()  # its names and values that are short enough for a path
-        self.literals: set[str] = set()  # the strings and paths that its functions use directly
+        self.literals: set[str] = set()  # its paths, and the strings that its functions name
         self.home: str | None = None  # the folder of its code, if it asks for `__file__`
         self._root = function
         # It holds each object, so that its id stays its own.
@@ -76,7 +86,10 @@ class CodeDigest:
             yield from value
         elif type(value) is dict:
             yield from value.items()
+        elif name := process_wide_name(value):
+            yield name
         elif isinstance(value, os.PathLike):
+            self.literals.add(os.fsdecode(value))
             yield os.fspath(value)
         elif isinstance(value, CodeType):
             yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
@@ -138,8 +151,8 @@ def _literals_of(function: FunctionType) -> Iterator[str]:
     constants = (each for code in nested_code(function.__code__) for each in code.co_consts)
     used = _globals(_names_used(function), function.__globals__).values()
     for value in (*constants, *used, *(function.__defaults__ or ())):
-        if isinstance(value, str | os.PathLike):
-            yield os.fsdecode(value)
+        if isinstance(value, str):
+            yield value
 
 
 def _names_used(function: FunctionType) -> set[str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from tokenmill.errors import UsageError
-from tokenmill.sources.code_digest import CodeDigest, is_users_own
+from tokenmill.sources.code_digest import CodeDigest, is_users_own, process_wide_name
 from tokenmill.sources.named_files import named_files
 from tokenmill.sources.opened_files import WATCHER, Watcher, with_opened_files
 from tokenmill.storage import Folder
@@ -215,6 +216,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends the decorators of `functools` without their caches, which cannot travel by value."""
 
     def reducer_override(self, value: Any) -> Any:
+        if name := process_wide_name(value):  # By value, the environment would take its keys along.
+            return resolve_name, (name,)
         if isinstance(value, _CACHED_FUNCTION) and _travels_by_value(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, functools.cached_property):

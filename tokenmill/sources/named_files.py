@@ -21,11 +21,14 @@ _MOST_MISSING_FILES = 20  # More names than this are data, such as a list of fil
 
 
 def named_files(digest: CodeDigest) -> frozenset[str]:
-    homes = {"", *(os.path.dirname(getattr(m, "__file__", None) or "") for m in digest.modules)}
+    """Without `__file__`, a relative path stays so, and follows the command's working folder."""
+    homes = {digest.home, os.getcwd()} if digest.home else {""}
     names = set(filter(_FILE_NAME.fullmatch, digest.strings))
     folders = set(filter(os.path.isdir, _joined(homes, set(filter(_WORD.search, digest.literals)))))
-    # An f-string leaves a slash before the name of a file.
-    paths = _joined(homes, names) | _joined(folders, {name.lstrip("/") for name in names})
+    paths = set[str]()
+    for name in names:
+        inside = _joined(folders, [name.lstrip("/")])  # An f-string leaves a slash before a name.
+        paths |= inside if any(map(os.path.exists, inside)) else inside | _joined(homes, [name])
     found = set(filter(os.path.exists, paths))
     # A function that reads a table, but names no file of one, is taken to name its folder.
     if digest.strings & _TABLE_READERS and not any(path.endswith(".parquet") for path in found):
@@ -36,5 +39,6 @@ def named_files(digest: CodeDigest) -> frozenset[str]:
 
 
 def _joined(folders: Iterable[str], names: Collection[str]) -> set[str]:
-    usable = [os.path.expanduser(name) for name in names if name.isprintable()]
-    return {os.path.abspath(os.path.join(folder, name)) for folder in folders for name in usable}
+    # A URL is no file, and may hold a login, which must not be noted.
+    usable = [os.path.expanduser(n) for n in names if n.isprintable() and "://" not in n]
+    return {os.path.normpath(os.path.join(folder, name)) for folder in folders for name in usable}

@@ -12,6 +12,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from contextvars import ContextVar
@@ -27,7 +28,7 @@ from tokenmill.hashing import digest, fingerprint
 from tokenmill.sources.code_digest import is_installed
 from tokenmill.storage import Folder
 
-_WRITTEN, _MISSING = "written", "missing"  # These take the place of a digest.
+_WRITTEN, _MISSING, _EDITED = "written", "missing", "edited"  # These take the place of a digest.
 _WRITING = os.O_WRONLY | os.O_RDWR
 _READING_EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect"}
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo")
@@ -43,12 +44,14 @@ class Watcher:
 
     def __init__(self, presumed: Collection[str], home: str | None) -> None:
         _start_listening()
-        self._presumed, self._home = presumed, home
+        self._presumed, self._home = set(map(os.path.abspath, presumed)), home
+        self._started = time.time()
+        self._inputs: set[str] = set()  # These were read, and were there before the function ran.
         self._known: set[tuple[str, bool]] = set()
         # It holds each path's state when it was opened.
         self._unnoted: dict[str, object] = {path: _state(path) for path in presumed}
 
-    def see(self, given: Any, is_writing: bool) -> None:
+    def see(self, given: Any, is_writing: bool, is_reading: bool = False) -> None:
         if not isinstance(given, str | bytes | os.PathLike):
             return  # It is a file descriptor.
         path = os.path.normpath(os.fsdecode(given))
@@ -57,21 +60,27 @@ class Watcher:
         if (whole := os.path.abspath(path)) in self._presumed or not _is_environment(whole):
             self._known.add((path, is_writing))
             self._unnoted[path] = _WRITTEN if is_writing else self._unnoted.get(path, _state(path))
+            with suppress(OSError, ValueError):
+                if is_reading and os.path.getmtime(path) < self._started:
+                    self._inputs.add(whole)
 
     def note(self, notes: Folder) -> None:
         """Store what is new. This must come before the receipt of any work that used it."""
         opened, self._unnoted = self._unnoted, {}
-        # A database shows only by its state that the function wrote to it.
         versions = [
-            (
-                os.fsencode(self._spelling(path)),
-                _version(path) if state == _state(path) else _WRITTEN,
-            )
+            (os.fsencode(self._spelling(path)), self._found(path, state))
             for path, state in sorted(opened.items())
         ]
         if versions:
             data = msgspec.msgpack.encode(versions)
             notes.write(f"{digest(data)}.msgpack", data)
+
+    def _found(self, path: str, state: object) -> str:
+        if state == _state(path):
+            return _version(path)
+        # A database, or another program's output, shows only by its state that it was written.
+        is_input = state != _WRITTEN and os.path.abspath(path) in self._inputs
+        return _EDITED if is_input else _WRITTEN
 
     def _spelling(self, path: str) -> str:
         if self._home and os.path.isabs(path):
@@ -125,7 +134,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         elif sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
             # Of all that an import looks at, only the module's source matters.
             path = None if is_writing or event != "open" else _source_of(path)
-        watcher.see(path, is_writing)
+        watcher.see(path, is_writing, is_reading=event == "open" and not is_writing)
 
 
 def _source_of(module_file: Any) -> Any:
