@@ -17,7 +17,6 @@ from random import Random
 
 import numpy as np
 import zstandard
-from resiliparse.parse.lang import detect_fast
 
 from benchmarks.damage import variants
 from benchmarks.filters import batch_of
@@ -65,23 +64,20 @@ def megabytes(texts):
     return sum(len(text.encode()) for text in texts) / 1e6
 
 
-def detectors(articles, labels):
-    """Both are judged on the languages that the built-in one names, and on the others."""
+def detector(articles, labels):
+    """Judge the built-in detector on the languages that it names, and on the others."""
     codes = {label[:3]: code for code in known_languages() for label in labels_for(code, labels)}
     right = {name: codes.get(NARROWER.get(name[:3], name[:3])) for name in articles}
     names = [name for name, texts in articles.items() for _ in texts]
     texts = [text for each in articles.values() for text in each]
-    rows, mistakes = [], {}
-    for detector, tell in {"Built-in": detect, "resiliparse": detect_fast}.items():
-        found, seconds = timed(lambda tell=tell: [tell(text)[0] for text in texts])
-        pairs = list(zip(names, found, strict=True))
-        named = [code == right[name] for name, code in pairs if right[name]]
-        lacked = [code == UNKNOWN for name, code in pairs if not right[name]]
-        shares = (f"{np.mean(each):.1%} of {len(each)}" for each in (named, lacked))
-        rows.append([detector, *shares, f"{megabytes(texts) / seconds:.0f}"])
-        mistakes[detector] = Counter(p for p in pairs if p[1] != (right[p[0]] or UNKNOWN))
-    table(["Detector", "Right", "Unknown, in other languages", "MB/s"], rows)
-    wrong = mistakes["Built-in"].items()
+    found, seconds = timed(lambda: [detect(text)[0] for text in texts])
+    pairs = list(zip(names, found, strict=True))
+    named = [code == right[name] for name, code in pairs if right[name]]
+    lacked = [code == UNKNOWN for name, code in pairs if not right[name]]
+    shares = (f"{np.mean(each):.1%} of {len(each)}" for each in (named, lacked))
+    row = [*shares, f"{megabytes(texts) / seconds:.0f}"]
+    table(["Right", "Unknown, in other languages", "MB/s"], [row])
+    wrong = Counter(pair for pair in pairs if pair[1] != (right[pair[0]] or UNKNOWN)).items()
     rows = [[name, right[name] or UNKNOWN, code, count] for (name, code), count in wrong]
     table(["Language", "Right code", "Built-in detector's", "Articles"], rows)
 
@@ -120,7 +116,7 @@ def shown(count, kept, same, size, seconds, peer_seconds):
 def main(news, configs, half="held-out"):
     articles = articles_in(news, half == "tuning")
     step = FineWeb2(configs).loaded(".")
-    detectors(articles, step.configs)
+    detector(articles, step.configs)
     filters(articles, os.path.abspath(configs), step)
 
 

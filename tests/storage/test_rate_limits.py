@@ -72,11 +72,13 @@ def test_a_listed_crawl_gives_the_bytes_of_its_local_copy_by_one_download_of_eac
     assert not whole_requests(site, r"\d\.warc")
 
 
-@pytest.mark.parametrize("folder", [CRAWL, "any/other/folder"])
-def test_tens_of_thousands_of_files_are_planned_with_one_request(site, folder):
+@pytest.mark.parametrize(
+    ("folder", "options"), [(CRAWL, None), ("any/other/folder", {"rate_limited": True})]
+)
+def test_tens_of_thousands_of_files_are_planned_with_one_request(site, folder, options):
     names = [f"{folder}/{number:05}.warc.gz" for number in range(30_000)]
     write_crawl(Path("site", names[0]), crawl_records(["One."]))
-    files = find_listed_files([write_list("all.txt", names)], site.url, None, None)
+    files = find_listed_files([write_list("all.txt", names)], site.url, options, None)
     tasks = plan_tasks(plan_units(files, ReadRules(1 << 20), 0), workers=256)
     assert [task.unit.files[0].name for task in tasks] == names
     assert [request.sent for request in site.requests] == [1]
@@ -134,13 +136,13 @@ def test_a_403_is_final_with_a_key_or_where_the_user_says_so(site, options):
     assert rule.hits == 3
 
 
-def test_a_short_list_on_another_server_is_checked_and_pinned_file_by_file(site):
+def test_a_list_on_another_server_is_checked_and_pinned_file_by_file(site):
     for name in "ab":
         write_jsonl(Path(f"site/{name}.jsonl"), [{"text": name}])
     source = {"path": write_list("few.txt", ["b.jsonl", "a.jsonl"]), "files_under": site.url}
     assert documents(build("out", source)) == stored(["a", "b"])
     write_jsonl(Path("site/b.jsonl"), [{"text": "c"}])
-    assert documents(build("out", source, overwrite=True)) == stored(["a", "c"])
+    assert documents(build("out", source, overwrite=False)) == stored(["a", "c"])
     rule = site.inject(403, path="b.jsonl")
     with pytest.raises(TokenmillError, match="Check the credentials"):
         build("other", source)

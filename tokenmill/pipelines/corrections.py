@@ -19,7 +19,7 @@ from tokenmill.sources.source import PinnedSource
 from tokenmill.storage import Folder
 from tokenmill.work.workspace import BuildRecord, Workspace
 
-_NO_QUESTION = "an answer to an empty question is not trained"
+_NO_QUESTION = "an empty answer, or one to an empty question, is not trained"
 _OF_CHATS = (
     "replies that are empty, or have a flag such as train: false, are not trained",
     _NO_QUESTION,
@@ -43,6 +43,8 @@ CORRECTIONS: dict[str, tuple[str, ...]] = {
     "chat_preference": _OF_CHATS,
     "chat_prompt": _OF_CHATS,
     "completion": (_NO_QUESTION,),
+    "pair": (_NO_QUESTION,),
+    "preference": (_NO_QUESTION,),
     "prompted_preference": (_NO_QUESTION,),
     "split_into": ("chats and preferences are split by their prompt",),
     "classifier": ("classifier rounds its scores to six decimals, not four",),

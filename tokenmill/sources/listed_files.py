@@ -1,4 +1,4 @@
-"""`files_under`: the files that a list names, found with few requests however many there are."""
+"""`files_under`: the files that a list names, found with as few requests as is safe."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,6 @@ from tokenmill.storage.base import UNSEEN
 from tokenmill.storage.tokens import check_one_host
 from tokenmill.wording import excerpt
 
-_MOST_ASKED = 100  # A web server is asked about each file of a list that is no longer than this.
 _FEWEST_LISTED = 10  # files of one folder, for which a listing costs less than asking about each
 _ASKING_THREADS = 8
 
@@ -92,15 +91,15 @@ def _looked_up(place: Place, paths: Sequence[str]) -> Iterator[FileInfo | None]:
 def _on_the_web(
     place: Place, paths: Sequence[str], wanted: FormatName | None
 ) -> tuple[Place, Iterator[FileInfo | None]]:
-    """The web has no listings. So of many files only the first is seen, and stands for the rest."""
+    """The web has no listings, so each file takes a request, unless the server counts those."""
     from tokenmill.storage.web import WebPlace
 
     assert isinstance(place, WebPlace)
-    # Once the server has answered this plan, a refusal is most likely a limit on the rate.
-    patient = replace(place, rate_limited=True) if place.rate_limited is None else place
-    is_few = len(paths) <= _MOST_ASKED and not place.is_rate_limited(paths[0])
-    # Ready ids are cut up by the sizes of their files.
-    if is_few or place.rate_limited is False or wanted in ("megatron", "tokens"):
-        return patient, map(place.info, paths)
     first = place.info(paths[0])
-    return patient, (first and FileInfo(path, first.size, UNSEEN) for path in paths)
+    # Once the server has answered, a refusal is most likely a limit on the rate.
+    patient = replace(place, rate_limited=True) if place.rate_limited is None else place
+    # Ready ids are cut up by the sizes of their files.
+    if place.is_rate_limited(paths[0]) and wanted not in ("megatron", "tokens"):
+        return patient, (first and FileInfo(path, first.size, UNSEEN) for path in paths)
+    with ThreadPoolExecutor(_ASKING_THREADS) as threads:
+        return patient, iter([first, *threads.map(place.info, paths[1:])])
