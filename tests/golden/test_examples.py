@@ -52,12 +52,17 @@ def test_what_a_correction_changes_stays_until_it_is_overwritten(name, correctio
     assert contents(tmp_path / name) == contents(tmp_path / "fresh" / name)
 
 
-def test_the_same_command_removes_the_text_of_a_dropped_row(tmp_path):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_same_command_removes_the_text_of_a_dropped_row(tmp_path, monkeypatch, is_killed):
     def holders():
         files = (path for path in tmp_path.rglob("*") if path.is_file())
         return [path for path in files if golden.PRIVATE.encode() in path.read_bytes()]
 
     shutil.copytree(FOLDER / "functions", tmp_path / "functions")
     assert len(holders()) == 2
+    if is_killed:  # just after the dataset is whole again
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+            patch.setattr("tokenmill.writer.commit._clear_workspace", lambda *_: 1 / 0)
+            go_on("functions", tmp_path)
     go_on("functions", tmp_path)
     assert holders() == []

@@ -23,7 +23,7 @@ from tokenmill.writer import assembly
 from tokenmill.writer.card import cards_of, publish_card
 from tokenmill.writer.contents import clear_dataset, record_name
 from tokenmill.writer.guard import check_may_write, existing_index
-from tokenmill.writer.receipts import ChunkReceipt, Part, Written, parts_folder
+from tokenmill.writer.receipts import ChunkReceipt, DroppedPart, Part, Written, parts_folder
 from tokenmill.writer.recheck import check_same_chunks
 from tokenmill.writer.spills import Spill
 from tokenmill.writer.text_parts import WrittenText
@@ -55,6 +55,8 @@ def commit(
         current = {split: existing_index(workspace, split) for split in indexes}
         if current != indexes:  # another job may have finished here since this one began
             check_may_write(workspace, indexes, record, overwrite)
+        # A finished dataset is not looked at again, so rows that it lacks must be gone by then.
+        _clear_parts(workspace, receipts)
         retired = {s: d for s, d in (earlier.retired | earlier.indexes).items() if s not in indexes}
         digests = {split: index.updated_at for split, index in indexes.items()}
         lengths = assembly.lengths_of(receipts)
@@ -193,14 +195,20 @@ def _retire(workspace: Workspace, split: str, updated_at: str) -> None:
     clear_dataset(folder)
 
 
+def _clear_parts(workspace: Workspace, receipts: Sequence[ChunkReceipt]) -> None:
+    """Delete the parts that none of these receipts needs."""
+    files = (file for receipt in receipts for _, file in receipt.vouches_for(workspace))
+    parts = {file.filename for file in files if isinstance(file, Part | DroppedPart)}
+    clear(parts_folder(workspace), _PART_FILE, keep=parts)
+
+
 def _clear_workspace(workspace: Workspace, receipts: Sequence[ChunkReceipt]) -> None:
     """Keep only what an append can use, which rules out receipts that need scratch files."""
     tokenizer = receipts[0].content.tokenizer
-    files = [file for receipt in receipts for _, file in receipt.vouches_for(workspace)]
+    files = (file for receipt in receipts for _, file in receipt.vouches_for(workspace))
     holding = [] if any(isinstance(file, Spill) for file in files) else receipts
-    parts = {file.filename for file in files if isinstance(file, Part)}
-    parts |= {receipt.dropped.filename for receipt in holding if receipt.dropped}
     clear(workspace.root / "receipts", RECEIPT_FILE, keep={receipt.name for receipt in holding})
-    clear(parts_folder(workspace), _PART_FILE, keep=parts)
+    if not holding:
+        _clear_parts(workspace, holding)
     workspace.clear_scratch()
     clear(workspace.root, _WORK_FILE, keep={f"{tokenizer.file}.zst"} if tokenizer else ())
