@@ -1,6 +1,6 @@
-"""Write tokenmill/curation/kernels/unicode_data.py.
+"""Write tokenmill/curation/kernels/unicode.npz.
 
-Run it with Python 3.12, whose `unicodedata` is version 15.0, and give it a folder that holds that
+Run it with NumPy and Python 3.12, whose `unicodedata` is version 15.0. Give it a folder with that
 version's PropList.txt and Scripts.txt, such as /usr/share/unicode from Debian 12's unicode-data:
 
     python3.12 scripts/unicode_data.py /usr/share/unicode
@@ -9,14 +9,15 @@ Other tables would keep other documents, so every step that uses them would need
 """
 
 import sys
-import textwrap
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+
 VERSION = "15.0.0"
-TARGET = Path(__file__).parents[1] / "tokenmill/curation/kernels/unicode_data.py"
+TARGET = Path(__file__).parents[1] / "tokenmill/curation/kernels/unicode.npz"
 CODES = range(sys.maxunicode + 1)
 UNSPACED_SCRIPTS = {
     *("Balinese", "Bopomofo", "Han", "Hiragana", "Javanese", "Katakana", "Khmer", "Lao"),
@@ -97,33 +98,28 @@ def folded(character: str) -> str:
     return text if is_word(text) and len(text) <= LONGEST_FOLDING else character
 
 
-def ranges(codes: Iterable[int]) -> Iterable[str]:
+def ranges(codes: Iterable[int]) -> Iterable[list[int]]:
+    """Give the first and the last of each run of consecutive code points."""
     for _, pairs in groupby(enumerate(sorted(codes)), lambda pair: pair[1] - pair[0]):
         run = [code for _, code in pairs]
-        yield f"{run[0]:x}-{run[-1]:x}" if len(run) > 1 else f"{run[0]:x}"
+        yield [run[0], run[-1]]
 
 
-def foldings() -> Iterable[str]:
+def foldings() -> Iterable[list[int]]:
+    """Give each code point that folding changes, and then its folding, which zeros fill up."""
     for code in CODES:
         if (text := folded(chr(code))) != chr(code):
-            yield f"{code:x}:" + "+".join(f"{ord(each):x}" for each in text)
-
-
-def block(items: Iterable[str]) -> str:
-    return '"""\n' + textwrap.fill(" ".join(items), 100, break_on_hyphens=False) + '\n"""'
+            yield [code, *map(ord, text.ljust(LONGEST_FOLDING, "\0"))]
 
 
 def main(folder: Path) -> None:
     if unicodedata.unidata_version != VERSION:
         sys.exit(f"This Python has Unicode {unicodedata.unidata_version}, not {VERSION}.")
-    parts = [
-        f'"""Facts from the Unicode Character Database {VERSION}. scripts/unicode_data.py wrote '
-        "this file.\n\nNumbers are code points in hexadecimal. The data is under the Unicode "
-        'License, (c) Unicode, Inc.\n"""',
-        *(f"{name} = {block(ranges(codes))}" for name, codes in classes(folder).items()),
-        f"FOLDINGS = {block(foldings())}",
-    ]
-    TARGET.write_text("\n\n".join(parts) + "\n")
+    tables = {name: ranges(codes) for name, codes in classes(folder).items()}
+    tables["FOLDINGS"] = foldings()
+    # Stored column by column, similar numbers lie together and compress better.
+    arrays = {name: np.array(list(rows), "<u4", order="F") for name, rows in tables.items()}
+    np.savez_compressed(TARGET, **arrays)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from tests.corpus.near_support import (
     similarities,
 )
 from tokenmill.curation import near_rounds, parcels
-from tokenmill.curation.kernels import sketches
+from tokenmill.curation.kernels import minhash
 from tokenmill.curation.parcels import Parcel
 from tokenmill.curation.similarity import KEYS
 
@@ -73,8 +73,8 @@ def test_form_letters_that_are_all_somewhat_alike(tmp_path, rng):
     # Letters that differ in one gap are above 0.9, and in three above 0.74.
     close = [
         (a, b)
-        for a, own in enumerate(letters)
-        for b in np.flatnonzero((letters[:a] != own).sum(1) <= 1)
+        for a, row_letters in enumerate(letters)
+        for b in np.flatnonzero((letters[:a] != row_letters).sum(1) <= 1)
     ]
     assert np.mean([a in originals or b in originals for a, b in close]) >= 0.99
     assert max((letters[a] != letters[b]).sum() for a, b in originals.items()) <= 3
@@ -106,7 +106,7 @@ def test_copies_are_found_among_many_kept_relatives(tmp_path, rng):
 
 @pytest.mark.parametrize("edits", [0, 1, 2])
 def test_the_work_for_each_copy_of_a_page_does_not_grow(tmp_path, rng, monkeypatch, edits):
-    work, read, count = Counter(), Parcel.read, sketches.count_matches
+    work, read, count = Counter(), Parcel.read, minhash.count_matches
 
     def counted_read(self, scratch):
         table = read(self, scratch)
@@ -119,7 +119,7 @@ def test_the_work_for_each_copy_of_a_page_does_not_grow(tmp_path, rng, monkeypat
         return count(ours, rows, theirs, others)
 
     monkeypatch.setattr(Parcel, "read", counted_read)
-    monkeypatch.setattr(sketches, "count_matches", counted)
+    monkeypatch.setattr(minhash, "count_matches", counted)
     page, copies = fresh(100, rng), 3000
     texts = joined([page, *(edited(page, edits, rng) for _ in range(copies))])
     originals = near_duplicates(texts, tmp_path, group=300, partitions=KEYS)

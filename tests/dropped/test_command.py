@@ -13,7 +13,7 @@ from tests.support.manual import example, run_shell
 from tokenmill.cli.main import main
 from tokenmill.curation.fineweb import FineWeb
 from tokenmill.curation.gopher import GopherQuality, GopherRepetition
-from tokenmill.curation.kernels.c4_plain import DROPS
+from tokenmill.curation.kernels.c4 import DROPS
 from tokenmill.inspection.reasons import possible_reasons
 
 

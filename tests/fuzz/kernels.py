@@ -7,7 +7,7 @@ import sys
 from random import Random
 
 from tests.kernels import comparing
-from tokenmill.curation.kernels.c4_plain import Rules
+from tokenmill.curation.kernels.c4 import Rules
 
 BROKEN = [b"\x80", b"\xc2", b"\xe2\x80", b"\xf0\x9f\x98", b"\xed\xa0\x80", b"\xf4\x90\x80\x80"]
 

@@ -5,8 +5,8 @@ from random import Random
 import numpy as np
 import pyarrow as pa
 
+from tests.kernels.overlap_plain import Sought, find_overlap
 from tokenmill.curation.kernels import overlap
-from tokenmill.curation.kernels.overlap_plain import Sought, find_overlap
 from tokenmill.curation.kernels.words import plain_words, word_hashes
 
 # So few words make runs repeat and overlap.
@@ -37,15 +37,22 @@ def compare_with_reference(column, rng):
     for number in range(rng.randint(1, 3)):
         test_sets.append(sought := Sought(set(), set()))
         for row in rng.choices(range(len(texts)), k=rng.randrange(4)) if texts else ():
-            length, own = rng.randint(shortest, longest), values[bounds[row] : bounds[row + 1]]
-            if 0 < len(own) < longest and rng.random() < 0.5:
+            length, row_words = (
+                rng.randint(shortest, longest),
+                values[bounds[row] : bounds[row + 1]],
+            )
+            if 0 < len(row_words) < longest and rng.random() < 0.5:
                 sought.alone.add(spelled[row])
-                entries.add((int(overlap.run_hashes(own, len(own))[0] ^ overlap.ALONE), number))
-            elif len(own) >= length:
-                start = rng.randint(0, len(own) - length)
+                entries.add(
+                    (int(overlap.run_hashes(row_words, len(row_words))[0] ^ overlap.ALONE), number)
+                )
+            elif len(row_words) >= length:
+                start = rng.randint(0, len(row_words) - length)
                 sought.runs.add(spelled[row][start : start + length])
-                entries.add((int(overlap.run_hashes(own, length)[start]), number))
-                openings += [*overlap.span_hashes(own, np.array([start]), np.array([shortest]))]
+                entries.add((int(overlap.run_hashes(row_words, length)[start]), number))
+                openings += [
+                    *overlap.span_hashes(row_words, np.array([start]), np.array([shortest]))
+                ]
     hashes, sets = np.array(sorted(entries), np.uint64).reshape(-1, 2).T
     bloom = overlap.bloom_filter(hashes, np.array(openings, np.uint64))
     table = overlap.Table(hashes, sets.astype(np.uint16), bloom, len(test_sets), longest, shortest)

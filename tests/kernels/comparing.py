@@ -6,16 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.curation.kernels import (
-    c4,
-    c4_plain,
-    fineweb,
-    fineweb_plain,
-    gopher,
-    gopher_plain,
-    splitting,
-    splitting_plain,
-)
+from tests.kernels import c4_plain, fineweb_plain, gopher_plain
+from tokenmill.curation.kernels import c4, fineweb, gopher, splitting, splitting_plain
 from tokenmill.curation.kernels.characters import text_column
 from tokenmill.curation.kernels.texts import decoded
 
@@ -71,12 +63,12 @@ def check_words(rows):
             pairwise(words.bounds), splitting.count_sentences(words), strict=True
         ):
             found.append((words.hashes[a:b].tolist(), words.lengths[a:b].tolist(), count))
-    for text, own in zip(map(as_text, rows), found, strict=True):
+    for text, (hashes, lengths, sentences) in zip(map(as_text, rows), found, strict=True):
         words = splitting_plain.words(text)
         assert "".join(words) == "".join(text.split())
-        assert own[1] == list(map(len, words))
-        assert own[0] == list(map(splitting.word_hash, words))
-        assert own[2] == splitting_plain.sentences(text)
+        assert lengths == list(map(len, words))
+        assert hashes == list(map(splitting.word_hash, words))
+        assert sentences == c4_plain.sentences(text)
 
 
 def check_quality(rows, enough):
@@ -101,6 +93,6 @@ def check_c4(rows, rules):
     expected = [c4_plain.cleaned(as_text(row), rules) for row in rows]
     kept = [each for each in expected if isinstance(each, tuple)]
     reasons = [each if isinstance(each, str) else None for each in expected]
-    assert [(None, *c4_plain.DROPS)[code] for code in drops] == reasons
+    assert [(None, *c4.DROPS)[code] for code in drops] == reasons
     assert texts.to_pylist() == [text for text, _ in kept]
     assert +Counter(changes) == sum((Counter(counts) for _, counts in kept), Counter())

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 
 from tests.support.manual import ROOT
@@ -25,6 +26,12 @@ from toy import callee
 @kernel
 def twice(number):
     return callee.step(callee.step(number))
+"""
+CONSTANTS_FROM_TABLES = """
+from pathlib import Path
+import numpy as np
+
+STEP = int(np.load(Path(__file__).with_suffix(".npz"))["step"])
 """
 CALL = "from toy.caller import twice; print(twice(1), len(twice.stats.cache_misses))"
 
@@ -51,12 +58,16 @@ def is_compiled_anew():
 
 
 @pytest.mark.slow
-def test_one_of_several_processes_compiles_and_a_change_to_a_callee_is_seen(tmp_path):
+def test_one_of_several_processes_compiles_and_a_change_to_a_callee_or_its_tables_is_seen(tmp_path):
     def outputs(processes):
         command = [sys.executable, "-B", "-c", CALL]
-        own = os.environ | {"PYTHONPATH": f"{ROOT}:{tmp_path}", "NUMBA_CACHE_DIR": str(tmp_path)}
+        variables = os.environ | {
+            "PYTHONPATH": f"{ROOT}:{tmp_path}",
+            "NUMBA_CACHE_DIR": str(tmp_path),
+        }
         started = [
-            subprocess.Popen(command, env=own, stdout=subprocess.PIPE) for _ in range(processes)
+            subprocess.Popen(command, env=variables, stdout=subprocess.PIPE)
+            for _ in range(processes)
         ]
         return sorted(each.communicate()[0].decode().strip() for each in started)
 
@@ -68,6 +79,12 @@ def test_one_of_several_processes_compiles_and_a_change_to_a_callee_is_seen(tmp_
     (toy / "constants.py").write_text("STEP = 5")
     assert outputs(1) == ["11 1"]
     assert sorted(path.stem for path in toy.iterdir()) == sorted(files)
+
+    (toy / "constants.py").write_text(CONSTANTS_FROM_TABLES)
+    np.savez(toy / "constants.npz", step=2)
+    assert outputs(1) == ["5 1"]
+    np.savez(toy / "constants.npz", step=3)
+    assert outputs(1) == ["7 1"]
 
 
 def test_damaged_code_is_compiled_again(places):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kernels import comparing
-from tokenmill.curation.kernels import c4_plain, splitting_plain, texts
+from tokenmill.curation.kernels import c4, splitting_plain, texts
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 pieces = st.lists(st.sampled_from(comparing.PIECES), min_size=8, max_size=40).map("".join)
@@ -36,7 +36,7 @@ def test_fineweb(rows, short, enough):
 
 
 @seeded
-@given(rows, st.builds(c4_plain.Rules, small, small, st.sampled_from([0, 5, 1000])))
+@given(rows, st.builds(c4.Rules, small, small, st.sampled_from([0, 5, 1000])))
 def test_c4(rows, rules):
     comparing.check_c4(rows, rules)
 
@@ -45,7 +45,7 @@ def test_a_column_may_be_taken_in_parts(monkeypatch):
     monkeypatch.setattr(texts, "_PART_BYTES", 20)
     rows = [b"", b"It is so. " * 9, b"", b"", "Ça va [1].\n".encode(), b"a b\nc", b"{ a }.", b""]
     comparing.check_repetition(rows)
-    comparing.check_c4(rows, c4_plain.Rules(1, 2, 9, *[True] * 6))
+    comparing.check_c4(rows, c4.Rules(1, 2, 9, *[True] * 6))
 
 
 # spaCy 3.8's blank English model gives these words.

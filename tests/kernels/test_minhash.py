@@ -6,14 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.kernels.minhash_plain import plain_matches, plain_originals, plain_signature
 from tests.kernels.test_words import TEXTS
-from tokenmill.curation.kernels.minhash import plain_signature, signatures
-from tokenmill.curation.kernels.sketches import (
-    count_matches,
-    keep_in_order,
-    plain_matches,
-    plain_originals,
-)
+from tokenmill.curation.kernels.minhash import count_matches, keep_in_order, signatures
 from tokenmill.curation.similarity import (
     KEYS,
     MINIMA,

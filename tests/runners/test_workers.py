@@ -34,6 +34,8 @@ def test_the_wheel_holds_the_code_and_pins_this_environments_versions():
     (about,) = (archive.read(name).decode() for name in archive.namelist() if "METADATA" in name)
 
     assert archive.read("tokenmill/errors.py") == (ROOT / "tokenmill/errors.py").read_bytes()
+    tables = "tokenmill/curation/kernels/unicode.npz"
+    assert archive.read(tables) == (ROOT / tables).read_bytes()
     for name in ("apache-beam", "boto3", "jinja2", "numpy", "pyarrow", "tokenizers"):
         assert f"Requires-Dist: {name}=={version(name)}\n" in about
     assert "torch" not in about

@@ -25,8 +25,7 @@ class C4(Heuristic, frozen=True):
     policy: bool = True
 
     def apply(self, batch: Batch) -> Batch:
-        from tokenmill.curation.kernels.c4 import cleaned
-        from tokenmill.curation.kernels.c4_plain import DROPS, Rules
+        from tokenmill.curation.kernels.c4 import DROPS, Rules, cleaned
 
         if not len(batch):
             return batch

@@ -62,8 +62,8 @@ class Rounds:
 
     def scatter(self, signatures: Signatures) -> Iterator[Message]:
         for start in range(0, len(signatures.positions), BLOCK_ROWS):
-            own = (each[start : start + BLOCK_ROWS].view(np.int64) for each in signatures[:4])
-            yield from self._scatter_block(signatures.corpus, signatures.partitions, *own)
+            rows = (each[start : start + BLOCK_ROWS].view(np.int64) for each in signatures[:4])
+            yield from self._scatter_block(signatures.corpus, signatures.partitions, *rows)
 
     def match(self, parcels: Iterable[Parcel]) -> Iterator[Message]:
         """Tell the blocks of an earlier document with the same key, where there is one."""
@@ -94,8 +94,9 @@ class Rounds:
         standing = np.column_stack([is_distinct, _highest_within(parents, block.start)])
         self._standing(block.corpus).write(block.number, standing)
         if not is_distinct.all():
-            (own,) = pack(self.scratch, block.number, [np.vstack([sources_and_repeats, similar.T])])
-            yield message("judge", block.number, block._replace(rows=own))
+            to_judge = np.vstack([sources_and_repeats, similar.T])
+            (parcel,) = pack(self.scratch, block.number, [to_judge])
+            yield message("judge", block.number, block._replace(rows=parcel))
 
     def judge(self, blocks: Iterable[_Block]) -> Iterator[Message]:
         """Drop the rows that are similar to a distinct one, and send the rest to their families."""
@@ -127,13 +128,14 @@ class Rounds:
             starts = np.flatnonzero(np.diff(owners, prepend=_NONE).any(axis=0)).tolist()
             originals = np.empty_like(positions)
             for start, stop in pairwise([*starts, len(positions)]):
-                (source, repeat, family), own = owners[:, start].tolist(), slice(start, stop)
+                source, repeat, family = owners[:, start].tolist()
+                span = slice(start, stop)
                 if source != current:
                     earlier |= by_repeat[0]
                     by_repeat, current = defaultdict(dict), source
                 kept = by_repeat[repeat].get(family) or earlier.get(family, _Kept())
-                originals[own], by_repeat[repeat][family] = self._continued(
-                    kept, positions[own], similar[own], sketches[own]
+                originals[span], by_repeat[repeat][family] = self._continued(
+                    kept, positions[span], similar[span], sketches[span]
                 )
             goes = originals != positions
             yield from _drop(positions[goes], originals[goes])
@@ -145,8 +147,8 @@ class Rounds:
         self._sketches(corpus).write(number, values[:, KEYS:])
         salts = hashed(sources, repeats).view(np.int64)  # Each repeat has its own leaders.
         leaders = np.array([_first_equal(values[:, band] ^ salts) for band in range(KEYS)])
-        (own,) = pack(self.scratch, number, [np.vstack([sources, repeats, leaders])])
-        yield message("verify", number, _Block(corpus, number, partitions, own))
+        (parcel,) = pack(self.scratch, number, [np.vstack([sources, repeats, leaders])])
+        yield message("verify", number, _Block(corpus, number, partitions, parcel))
         bands, at = np.nonzero(leaders == np.arange(len(values)))
         table = np.array([values[at, bands], bands, positions[at], sources[at], repeats[at]])
         yield from send(self.scratch, number, "match", table[0] % partitions, table)
@@ -161,7 +163,7 @@ class Rounds:
         return np.take_along_axis(candidates, order, 1), np.take_along_axis(matches, order, 1)
 
     def _count_matches(self, block: _Block, rows: Integers, others: Integers) -> Integers:
-        from tokenmill.curation.kernels.sketches import count_matches
+        from tokenmill.curation.kernels.minhash import count_matches
 
         sketches, matches = self._sketches(block.corpus), np.empty(len(rows), np.int64)
         rows_wanted, rows = np.unique(rows, return_inverse=True)
@@ -176,7 +178,7 @@ class Rounds:
     def _continued(
         self, kept: _Kept, positions: Integers, similar: Integers, sketches: Integers
     ) -> tuple[Integers, _Kept]:
-        from tokenmill.curation.kernels.sketches import keep_in_order
+        from tokenmill.curation.kernels.minhash import keep_in_order
 
         originals = keep_in_order(positions, similar, sketches, *kept, self.least_matches)
         stays = originals == positions

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.curation.addresses import EMAILS, IP_ADDRESSES, Mask
-from tokenmill.curation.kernels.c4_plain import without_citations
+from tokenmill.curation.kernels.c4 import without_citations
 from tokenmill.curation.kernels.characters import Integers
 from tokenmill.curation.kernels.overlap import Hashes, run_hashes, span_hashes
 from tokenmill.curation.kernels.words import word_hashes

@@ -25,6 +25,7 @@ _OPTIONAL = (
     *("fastwarc", "selectolax", "w3lib", "frostwork"),  # the extra `crawl`
     *("trafilatura", "lxml"),
 )
+_WORKER_SUFFIXES = (".py", ".npz")  # Workers need the code, and the tables that kernels read.
 
 Versions = tuple[tuple[str, str], ...]
 
@@ -35,7 +36,8 @@ def _files() -> dict[str, bytes]:
     root = Path(__file__).parents[1]
     return {
         f"tokenmill/{path.relative_to(root).as_posix()}": path.read_bytes()
-        for path in sorted(root.rglob("*.py"))
+        for path in sorted(root.rglob("*"))
+        if path.suffix in _WORKER_SUFFIXES
     }
 
 
@@ -72,8 +74,8 @@ def wheel() -> bytes:
 @cache
 def versions() -> Versions:
     code = hashlib.sha256(repr(_files()).encode()).hexdigest()[:12]
-    own = ("Python", PYTHON), ("tokenmill", f"{__version__} (code {code})")
-    return *own, *((name, _version(name)) for name in _DECISIVE)
+    python_and_package = ("Python", PYTHON), ("tokenmill", f"{__version__} (code {code})")
+    return *python_and_package, *((name, _version(name)) for name in _DECISIVE)
 
 
 def check_versions(submitted: Versions) -> None:

@@ -1,19 +1,31 @@
-"""Apply C4's rules to texts. `c4_plain.py` says what they do."""
+"""Apply C4's rules to texts. `tests/kernels/c4_plain.py` says what they do."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.curation.kernels import c4_plain as plain
 from tokenmill.curation.kernels import texts as text
-from tokenmill.curation.kernels.c4_plain import CHANGES, DROPS, Rules
 from tokenmill.curation.kernels.characters import Bytes, Integers, text_column
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.splitting import count_sentences, split
 from tokenmill.curation.kernels.texts import NEWLINE, Codes, Texts, Traits, code_at, traits_at
 from tokenmill.curation.kernels.traits import TRAITS
-from tokenmill.curation.kernels.unicode import DIGIT, SPACE
+from tokenmill.curation.kernels.unicode import DIGIT, SPACE, is_a
+
+DROPS = ("lorem_ipsum", "curly_bracket", "too_few_sentences", "empty")
+CHANGES = (
+    *("long_word_lines", "citations", "unpunctuated_lines"),
+    *("short_lines", "javascript_lines", "policy_lines"),
+)
+ENDINGS = ".?!\"'"
+LOREM_IPSUM, JAVASCRIPT = "lorem ipsum", "javascript"
+POLICIES = (
+    *("terms of use", "privacy policy", "cookie policy"),
+    *("uses cookies", "use of cookies", "use cookies"),
+)
+WORDED_CITATIONS = ("[edit]", "[citation needed]")
 
 # What becomes of a line is 0, a reason to drop its text, or minus one of the changes, from 1.
 _LOREM_IPSUM, _CURLY_BRACKET, _TOO_FEW_SENTENCES, _EMPTY = range(1, len(DROPS) + 1)
@@ -22,7 +34,7 @@ _LONG_WORD, _CITATION, _UNPUNCTUATED, _SHORT, _JAVASCRIPT, _POLICY = range(
 )
 _SAYS_LOREM_IPSUM, _SAYS_JAVASCRIPT, _FIRST_POLICY = 1, 2, 4  # A phrase's bit is by its number.
 _OPENING, _CLOSING, _BRACE, _CAPITAL_A, _CAPITAL_Z = map(ord, "[]{AZ")
-_ENDINGS = tuple(map(ord, plain.ENDINGS))
+_ENDINGS = tuple(map(ord, ENDINGS))
 _LOWER_CASE_BIT = 0x20
 _LETTER_MASK = 31  # These bits of a letter are the same in both cases.
 _WINDOW, _WINDOW_STEP, _WINDOW_BITS = 7, 2, 14
@@ -45,9 +57,21 @@ def _openings() -> Bytes:
     return table
 
 
-_PHRASES = _padded((plain.LOREM_IPSUM, plain.JAVASCRIPT, *plain.POLICIES))
-_WORDED_CITATIONS = _padded(plain.WORDED_CITATIONS)
+_PHRASES = _padded((LOREM_IPSUM, JAVASCRIPT, *POLICIES))
+_WORDED_CITATIONS = _padded(WORDED_CITATIONS)
 _OPENINGS = _openings()
+
+
+class Rules(NamedTuple):
+    min_sentences: int
+    min_words_per_line: int
+    max_word_length: int
+    citations: bool
+    terminal_punctuation: bool
+    lorem_ipsum: bool
+    javascript: bool
+    curly_bracket: bool
+    policy: bool
 
 
 class Cleaned(NamedTuple):
@@ -64,30 +88,42 @@ def cleaned(column: pa.Array, rules: Rules) -> Cleaned:
     return Cleaned(np.concatenate(drops), pa.concat_arrays(kept), totals, np.concatenate(sentences))
 
 
+def without_citations(text: str) -> str:
+    """Remove citations as `_copy` does, to spell a test set's item as `c4` would leave it."""
+
+    def unless_citation(found: re.Match[str]) -> str:
+        is_citation = found[0] in WORDED_CITATIONS or all(is_a(each, DIGIT) for each in found[1])
+        return "" if is_citation else found[0]
+
+    return re.sub(r"\[([^][]*)]", unless_citation, text)
+
+
 def _part(texts: Texts, rules: Rules) -> tuple[Bytes, pa.Array, Integers, Integers]:
     # Each line that is left ends in a newline, which a text's last line may have lacked.
-    left = Texts(np.empty(len(texts.codes) + texts.rows, np.uint32), np.zeros_like(texts.bounds))
+    remaining = Texts(
+        np.empty(len(texts.codes) + texts.rows, np.uint32), np.zeros_like(texts.bounds)
+    )
     drops, lines = np.zeros(texts.rows, np.uint8), np.zeros(texts.rows, np.int64)
     changes = np.zeros((texts.rows, len(CHANGES)), np.int64)
-    _clean(texts, TRAITS, rules, left, drops, lines, changes)
-    left = Texts(left.codes[: left.bounds[-1]], left.bounds)
-    sentences = _sentences(left, lines, rules.min_sentences)
+    _clean(texts, TRAITS, rules, remaining, drops, lines, changes)
+    remaining = Texts(remaining.codes[: remaining.bounds[-1]], remaining.bounds)
+    sentences = _sentences(remaining, lines, rules.min_sentences)
     drops[(drops == 0) & (sentences < rules.min_sentences)] = _TOO_FEW_SENTENCES
-    data, offsets = np.empty(4 * len(left.codes), np.uint8), np.zeros_like(texts.bounds)
-    _encode(left, TRAITS, drops, data, offsets)
+    data, offsets = np.empty(4 * len(remaining.codes), np.uint8), np.zeros_like(texts.bounds)
+    _encode(remaining, TRAITS, drops, data, offsets)
     is_kept = drops == 0
     kept = text_column(data[: offsets[-1]].copy(), offsets[np.r_[True, is_kept]])
     return drops, kept, changes[is_kept].sum(axis=0), sentences
 
 
-def _sentences(left: Texts, lines: Integers, least: int) -> Integers:
+def _sentences(remaining: Texts, lines: Integers, least: int) -> Integers:
     """A line is at least one sentence, so only texts of few lines are split into words."""
     is_short = lines < least
     if not lines[is_short].any():
         return lines
-    ends = np.flatnonzero(left.codes == NEWLINE)
+    ends = np.flatnonzero(remaining.codes == NEWLINE)
     is_split = np.repeat(is_short, lines)
-    words = split(left.codes, np.r_[0, ends[:-1] + 1][is_split], ends[is_split])
+    words = split(remaining.codes, np.r_[0, ends[:-1] + 1][is_split], ends[is_split])
     rows = np.repeat(np.flatnonzero(is_short), lines[is_short])
     return np.maximum(lines, np.bincount(rows, count_sentences(words), len(lines)).astype(np.int64))
 
@@ -97,7 +133,7 @@ def _clean(
     texts: Texts,
     traits: Traits,
     rules: Rules,
-    left: Texts,
+    remaining: Texts,
     drops: Bytes,
     lines: Integers,
     changes: Integers,
@@ -108,23 +144,23 @@ def _clean(
         while at < stop and not drops[row]:
             end, following = text.next_break(texts.codes, traits, at, stop)
             at, end = text.trimmed(texts.codes, traits, at, end)
-            copied, citations = _copy(texts.codes, traits, at, end, rules, left.codes, size)
-            fault = _fault(texts.codes, traits, at, end, rules, left.codes, size, copied)
+            copied, citations = _copy(texts.codes, traits, at, end, rules, remaining.codes, size)
+            fault = _fault(texts.codes, traits, at, end, rules, remaining.codes, size, copied)
             if fault > 0:
                 drops[row] = fault
             elif fault < 0:
                 changes[row, -fault - 1] += at < end
             else:
-                left.codes[copied], size = NEWLINE, copied + 1
+                remaining.codes[copied], size = NEWLINE, copied + 1
                 lines[row] += 1
                 changes[row, -_CITATION - 1] += citations
             at = following
-        left.bounds[row + 1] = size
+        remaining.bounds[row + 1] = size
 
 
 @subroutine
 def _copy(
-    codes: Codes, traits: Traits, at: int, stop: int, rules: Rules, left: Codes, size: int
+    codes: Codes, traits: Traits, at: int, stop: int, rules: Rules, remaining: Codes, size: int
 ) -> tuple[int, int]:
     """Copy a line without its citations. Give where the copy ends, and how many there were."""
     citations = 0
@@ -134,7 +170,7 @@ def _copy(
             length = _citation(codes, traits, at, end)
             at, citations = at + length, citations + (length > 0)
         for step in range(end - at):
-            left[np.uint64(size + step)] = codes[np.uint64(at + step)]
+            remaining[np.uint64(size + step)] = codes[np.uint64(at + step)]
         at, size = end, size + end - at
     return size, citations
 
@@ -171,26 +207,26 @@ def _fault(
     at: int,
     stop: int,
     rules: Rules,
-    left: Codes,
+    remaining: Codes,
     first: int,
     end: int,
 ) -> int:
     """Words are those of the line as it was written, and all else is judged in its copy."""
     if _has_long_word(codes, traits, at, stop, rules):
         return _LONG_WORD
-    if rules.terminal_punctuation and not _is_finished(left, first, end):
+    if rules.terminal_punctuation and not _is_finished(remaining, first, end):
         return _UNPUNCTUATED
     least = rules.min_words_per_line
     if text.spaced_words(codes, traits, at, stop, least) < least:
         return _SHORT
-    said = _phrases_in(left, first, end)
-    if rules.lorem_ipsum and said & _SAYS_LOREM_IPSUM:
+    phrase_bits = _phrases_in(remaining, first, end)
+    if rules.lorem_ipsum and phrase_bits & _SAYS_LOREM_IPSUM:
         return _LOREM_IPSUM
-    if rules.javascript and said & _SAYS_JAVASCRIPT:
+    if rules.javascript and phrase_bits & _SAYS_JAVASCRIPT:
         return _JAVASCRIPT
-    if rules.curly_bracket and text.next_of(left, first, end, _BRACE) < end:
+    if rules.curly_bracket and text.next_of(remaining, first, end, _BRACE) < end:
         return _CURLY_BRACKET
-    return _POLICY if rules.policy and said >= _FIRST_POLICY else 0
+    return _POLICY if rules.policy and phrase_bits >= _FIRST_POLICY else 0
 
 
 @subroutine
@@ -214,17 +250,16 @@ def _is_finished(codes: Codes, start: int, stop: int) -> bool:
 
 @subroutine
 def _phrases_in(codes: Codes, start: int, stop: int) -> int:
-    said = window = 0
+    phrase_bits = window = 0
     for at in range(start, stop):
         window = window << _WINDOW_STEP ^ code_at(codes, at) & _LETTER_MASK
         possible = _OPENINGS[window & (1 << _WINDOW_BITS) - 1]
         if possible and at + 1 - _WINDOW >= start:
             for number in range(len(_PHRASES)):
                 if possible >> number & 1:
-                    said |= (
-                        _match(codes, at + 1 - _WINDOW, stop, _PHRASES, number, True) > 0
-                    ) << number
-    return said
+                    length = _match(codes, at + 1 - _WINDOW, stop, _PHRASES, number, True)
+                    phrase_bits |= (length > 0) << number
+    return phrase_bits
 
 
 @kernel

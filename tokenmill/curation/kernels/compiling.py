@@ -151,7 +151,13 @@ def _source_digests(module: str) -> dict[str, str]:
 
 @cache
 def _read_module(name: str) -> tuple[str, list[str]]:
-    source = Path(sys.modules[name].__file__ or "").read_bytes()
+    """Give a module's digest, and the modules of its package that it imports.
+
+    The digest also covers the tables in a .npz file of the same name, which kernels compile in.
+    """
+    path = Path(sys.modules[name].__file__ or "")
+    source, tables_path = path.read_bytes(), path.with_suffix(".npz")
+    tables = tables_path.read_bytes() if tables_path.exists() else b""
     named = []
     for statement in ast.parse(source).body:
         if isinstance(statement, ast.Import):
@@ -160,5 +166,5 @@ def _read_module(name: str) -> tuple[str, list[str]]:
             named.append(parent := statement.module or "")
             named += [f"{parent}.{each.name}" for each in statement.names]
     package = name.partition(".")[0]
-    own = [each for each in named if each.partition(".")[0] == package and each in sys.modules]
-    return digest(source), own
+    in_package = [each for each in named if each.partition(".")[0] == package]
+    return digest(source + tables), [each for each in in_package if each in sys.modules]

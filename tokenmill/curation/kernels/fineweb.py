@@ -1,4 +1,4 @@
-"""Measure texts for FineWeb's rules. `fineweb_plain.py` says what each measure is."""
+"""Measure texts for FineWeb's rules. `tests/kernels/fineweb_plain.py` says what each measure is."""
 
 import numpy as np
 import pyarrow as pa
@@ -29,9 +29,9 @@ def measures(
         _measure(texts, TRAITS, short_line_length, words_a_newline, Pieces.of(texts), table)
         # White space alone shows that most texts have enough, and splitting them costs far more.
         enough = words_a_newline * table[:, _NEWLINES]
-        if len(few := np.flatnonzero(table[:, _WORDS] < enough)):
-            words = words_of(texts, splitter, few)
-            table[few, _WORDS] = np.minimum(np.diff(words.bounds), enough[few])
+        if len(doubtful_rows := np.flatnonzero(table[:, _WORDS] < enough)):
+            words = words_of(texts, splitter, doubtful_rows)
+            table[doubtful_rows, _WORDS] = np.minimum(np.diff(words.bounds), enough[doubtful_rows])
 
     return text.measured(column, _NAMES, measure)
 
@@ -47,7 +47,7 @@ def _measure(
 ) -> None:
     codes = texts.codes
     for row in range(len(table)):
-        own, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
+        counts, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
         at, lines, newlines = start, 0, 0
         while at < stop:
             end = text.next_of(codes, at, stop, text.NEWLINE)
@@ -55,9 +55,9 @@ def _measure(
                 pieces.hashes[lines] = text.line_hash(codes, at, end)
                 pieces.lengths[lines] = end - at
                 lines += 1
-                own[1] += text.traits_at(codes, traits, end - 1) & TERMINAL != 0
-                own[2] += end - at <= short_line_length
+                counts[1] += text.traits_at(codes, traits, end - 1) & TERMINAL != 0
+                counts[2] += end - at <= short_line_length
             at, newlines = end + 1, newlines + (end < stop)
-        own[0], own[3] = lines, text.duplicates(pieces, lines)[1]
-        own[4], own[5] = newlines, stop - start - newlines
-        own[6] = text.spaced_words(codes, traits, start, stop, words_a_newline * newlines)
+        counts[0], counts[3] = lines, text.duplicates(pieces, lines)[1]
+        counts[4], counts[5] = newlines, stop - start - newlines
+        counts[6] = text.spaced_words(codes, traits, start, stop, words_a_newline * newlines)

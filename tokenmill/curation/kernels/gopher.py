@@ -1,4 +1,4 @@
-"""Measure texts for Gopher's rules. `gopher_plain.py` says what each measure is."""
+"""Measure texts for Gopher's rules. `tests/kernels/gopher_plain.py` says what each measure is."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from tokenmill.curation.kernels import ENGLISH, Splitter
 from tokenmill.curation.kernels import texts as text
 from tokenmill.curation.kernels.characters import Bytes, Integers, as_int
 from tokenmill.curation.kernels.compiling import kernel, subroutine
-from tokenmill.curation.kernels.gopher_plain import REPEATED_SIZES, TOP_SIZES
 from tokenmill.curation.kernels.splitting import Words, word_hash, words_of
 from tokenmill.curation.kernels.texts import (
     DOT,
@@ -27,6 +26,7 @@ from tokenmill.curation.kernels.texts import (
 from tokenmill.curation.kernels.traits import SOLID, TRAITS
 from tokenmill.curation.kernels.unicode import LETTER
 
+TOP_SIZES, REPEATED_SIZES = range(2, 5), range(5, 11)
 # The kernels fill their columns in this order.
 _QUALITY = (
     *("words", "real_words", "real_word_characters", "words_with_letters", "stop_words"),
@@ -89,17 +89,17 @@ def _measure_quality(
     table: Integers,
 ) -> None:
     for row in range(len(table)):
-        own, first, end = table[row], words.bounds[row], words.bounds[row + 1]
-        own[0] = end - first
-        own[1], own[2], own[3] = _count_words(words, first, end)
-        while first < end and own[4] < enough:
+        counts, first, end = table[row], words.bounds[row], words.bounds[row + 1]
+        counts[0] = end - first
+        counts[1], counts[2], counts[3] = _count_words(words, first, end)
+        while first < end and counts[4] < enough:
             which = _place_in(stop_words, words.hashes[first])
             if which >= 0 and found_in[which] != row:
-                found_in[which], own[4] = row, own[4] + 1
+                found_in[which], counts[4] = row, counts[4] + 1
             first += 1
         start, stop = texts.bounds[row], texts.bounds[row + 1]
-        own[5], own[6] = _count_symbols(texts.codes, start, stop)
-        own[7], own[8], own[9] = _count_lines(texts.codes, traits, start, stop)
+        counts[5], counts[6] = _count_symbols(texts.codes, start, stop)
+        counts[7], counts[8], counts[9] = _count_lines(texts.codes, traits, start, stop)
 
 
 @subroutine
@@ -153,13 +153,13 @@ def _count_lines(codes: Codes, traits: Traits, at: int, stop: int) -> tuple[int,
 @kernel
 def _measure_pieces(texts: Texts, traits: Traits, pieces: Pieces, table: Integers) -> None:
     for row in range(len(table)):
-        own, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
+        counts, start, stop = table[row], texts.bounds[row], texts.bounds[row + 1]
         first, end = text.trimmed(texts.codes, traits, start, stop)
-        own[0] = stop - start
-        own[1] = _cut(texts.codes, first, end, 2, pieces)
-        own[2], own[3] = text.duplicates(pieces, own[1])
-        own[4] = _cut(texts.codes, start, stop, 1, pieces)
-        own[5], own[6] = text.duplicates(pieces, own[4])
+        counts[0] = stop - start
+        counts[1] = _cut(texts.codes, first, end, 2, pieces)
+        counts[2], counts[3] = text.duplicates(pieces, counts[1])
+        counts[4] = _cut(texts.codes, start, stop, 1, pieces)
+        counts[5], counts[6] = text.duplicates(pieces, counts[4])
 
 
 @subroutine

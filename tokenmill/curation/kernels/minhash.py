@@ -1,27 +1,27 @@
-"""Make the MinHash signatures that `similarity` describes.
+"""Make the MinHash signatures that `similarity` describes, and compare their sketches.
 
 Hashing every shingle once for each minimum would take most of the time. Instead, each round hashes
 every shingle once, and offers it to the one minimum that the hash picks. An earlier round always
 wins, so the rounds can stop once every minimum has an offer: for a long text, after the first.
 Dahlgaard, Knudsen and Thorup call this fast similarity sketching.
+`tests/kernels/minhash_plain.py` gives the same in plain Python.
 """
-
-from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.curation.kernels.characters import Bytes, Integers, text_arrays
 from tokenmill.curation.kernels.compiling import kernel, subroutine
-from tokenmill.curation.kernels.words import hash_words, mix, plain_word_hashes
+from tokenmill.curation.kernels.words import hash_words, mix
 from tokenmill.curation.similarity import (
     KEYS,
     MINIMA,
+    RECENT,
     SHINGLE_WORDS,
     SKETCH_BITS,
     SKETCH_WIDTH,
 )
-from tokenmill.hashing import GOLDEN, Keys, hashed, mixed
+from tokenmill.hashing import GOLDEN, Keys, hashed
 
 Bands = list[tuple[int, int]]
 
@@ -32,6 +32,9 @@ _MULTIPLIER, _EMPTY = np.uint64(GOLDEN), np.uint64(2**64 - 1)
 _OFFER_BITS = 64 - (MINIMA - 1).bit_length()
 _SHIFT, _OFFER_MASK = np.uint64(_OFFER_BITS), np.uint64(2**_OFFER_BITS - 1)
 _IN_A_NUMBER = 64 // SKETCH_BITS
+_LOW_BITS = np.uint64(0x1111111111111111)  # one for each minimum in a number of a sketch
+_LOW_HALVES = np.uint64(0x0F0F0F0F0F0F0F0F)
+_LOW_BYTES = np.uint64(0x00FF00FF00FF00FF)
 
 
 def signatures(column: pa.Array, bands: Bands) -> Keys:
@@ -114,38 +117,84 @@ def _sketched(minima: Keys, start: int) -> np.uint64:
     return packed
 
 
-def plain_signature(text: str, bands: Bands) -> list[int]:
-    """This is the reference for one row of `signatures`."""
-    words = plain_word_hashes(text).tolist()
-    runs = zip(*(words[first:] for first in range(SHINGLE_WORDS)), strict=False)
-    minima = _plain_minima({_plain_hash(0, run) for run in runs} or {_plain_bytes_hash(text)})
-    keys = [_plain_hash(start, minima[start:stop]) for start, stop in bands]
-    bits = [each * GOLDEN % 2**64 >> (64 - SKETCH_BITS) for each in minima]
-    packed = sum(each << place * SKETCH_BITS for place, each in enumerate(bits))
-    sketch = [(packed >> 64 * number) % 2**64 for number in range(SKETCH_WIDTH)]
-    return keys + sketch
+@kernel
+def count_matches(ours: Integers, rows: Integers, theirs: Integers, others: Integers) -> Integers:
+    """For each pair of a row and another, count the places in which their sketches agree."""
+    found = np.empty_like(rows)
+    for pair in range(len(rows)):
+        found[pair] = _matches(ours, rows[pair], theirs, others[pair])
+    return found
 
 
-def _plain_minima(shingles: set[int]) -> list[int]:
-    factors, offers = _FACTORS.tolist(), [list[int]() for _ in range(MINIMA)]
-    for round_, factor in enumerate(factors[:_ROUNDS]):
-        for shingle in shingles:
-            n, offer = divmod(shingle * factor % 2**64, 2**_OFFER_BITS)
-            offers[n].append(round_ << _OFFER_BITS | offer)
-    return [
-        min(own or (shingle * factor % 2**64 for shingle in shingles))
-        for own, factor in zip(offers, factors[_ROUNDS:], strict=True)
-    ]
+@subroutine
+def _matches(ours: Integers, row: int, theirs: Integers, other: int) -> int:
+    counts = np.uint64(0)  # Each of its bytes counts the differences in two places of every number.
+    for number in range(SKETCH_WIDTH):
+        bits = np.uint64(ours[np.uint64(row), number] ^ theirs[np.uint64(other), number])
+        bits |= bits >> np.uint64(2)
+        bits = (bits | bits >> np.uint64(1)) & _LOW_BITS
+        counts += (bits + (bits >> np.uint64(4))) & _LOW_HALVES
+    counts = (counts + (counts >> np.uint64(8))) & _LOW_BYTES
+    return int(MINIMA - np.int64(counts * np.uint64(0x0001000100010001) >> np.uint64(48)))
 
 
-def _plain_hash(value: int, numbers: Iterable[int]) -> int:
-    for number in numbers:
-        value = (value * GOLDEN + number) % 2**64
-    return int(mixed(np.array([value], np.uint64))[0])
+@kernel
+def keep_in_order(
+    positions: Integers,
+    similar: Integers,
+    sketches: Integers,
+    earlier: Integers,
+    recent: Integers,
+    least: int,
+) -> Integers:
+    """Give each document the position of a kept one that it is similar to, or else its own.
+
+    It looks among the positions in its row of `similar`, up to a negative one, and then at the last
+    RECENT that were kept. Those kept before this call are `earlier`, and `recent` has the sketches
+    of the last of them.
+    """
+    originals, kept, count = np.empty_like(positions), np.empty_like(positions), 0
+    for row in range(len(positions)):
+        original = position = positions[row]
+        for place in range(similar.shape[1]):
+            other = similar[row, place]
+            if other < 0:
+                break
+            if _holds(earlier, other) or _was_kept(positions, originals, row, other):
+                original = other
+                break
+        for back in range(1, min(RECENT, count + len(recent)) + 1):
+            if original != position:
+                break
+            if back <= count and _matches(sketches, row, sketches, kept[count - back]) >= least:
+                original = positions[kept[count - back]]
+            elif (
+                back > count
+                and _matches(sketches, row, recent, len(recent) + count - back) >= least
+            ):
+                original = earlier[count - back]
+        originals[row], kept[count] = original, row
+        count += original == position
+    return originals
 
 
-def _plain_bytes_hash(text: str) -> int:
-    value = GOLDEN
-    for byte in text.encode():
-        value = _plain_hash(value ^ byte, ())
-    return value
+@subroutine
+def _was_kept(positions: Integers, originals: Integers, count: int, position: int) -> bool:
+    at = _place(positions, count, position)
+    return bool(at < count and positions[at] == position == originals[at])
+
+
+@subroutine
+def _holds(rising: Integers, value: int) -> bool:
+    at = _place(rising, len(rising), value)
+    return bool(at < len(rising) and rising[at] == value)
+
+
+@subroutine
+def _place(rising: Integers, count: int, value: int) -> int:
+    """This is `searchsorted` on the first `count` numbers."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if rising[middle] < value else (low, middle)
+    return low

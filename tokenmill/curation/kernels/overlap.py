@@ -1,7 +1,8 @@
-"""Find the runs of words that texts share with an index. `overlap_plain.py` says the same.
+"""Find the runs of words that texts share with an index.
 
 A run's hash is a polynomial of its words' hashes, so it rolls from one word to the next. A Bloom
 filter with one machine word for each key spares nearly every search of the sorted hashes.
+`tests/kernels/overlap_plain.py` finds the same without hashes.
 """
 
 from itertools import islice
@@ -57,8 +58,8 @@ def run_hashes(words: Hashes, length: int) -> Hashes:
 def span_hashes(words: Hashes, starts: Integers, lengths: Integers) -> Hashes:
     hashes = np.zeros(len(starts), np.uint64)
     for step in range(lengths.max(initial=0)):
-        going = lengths > step
-        hashes[going] = hashes[going] * _BASE + words[starts[going] + step]
+        is_longer = lengths > step
+        hashes[is_longer] = hashes[is_longer] * _BASE + words[starts[is_longer] + step]
     return hashes
 
 

@@ -95,10 +95,10 @@ def _split(
         while at < stop:
             start, hashed, found = at, SEED, 0
             while at < stop:
-                own = traits_at(codes, traits, at)
-                if own & SPACE:
+                code_traits = traits_at(codes, traits, at)
+                if code_traits & SPACE:
                     break
-                hashed, found = _extended(hashed, codes, at), found | own
+                hashed, found = _extended(hashed, codes, at), found | code_traits
                 at += 1
             if found & trait.CUTS:
                 _mark_cuts(codes, traits, start, at, cuts)
@@ -201,7 +201,7 @@ def _leading(codes: Codes, traits: Traits, start: int, stop: int) -> int:
 def _trailing(codes: Codes, traits: Traits, start: int, stop: int) -> int:
     last = code_at(codes, stop - 1)
     previous = code_at(codes, stop - 2) if stop - start > 1 else 0
-    own, before = traits[last], traits[previous]
+    last_traits, before = traits[last], traits[previous]
     if last == DOT:
         if previous == DOT:
             return _repeats(codes, stop - 1, start - 1, -1)
@@ -209,29 +209,33 @@ def _trailing(codes: Codes, traits: Traits, start: int, stop: int) -> int:
         return 1 if before & trait.BEFORE_STOP or before & earlier & trait.BIG else 0
     if last in (_SMALL_S, _CAPITAL_S):
         return 2 if previous in (_APOSTROPHE, _CURLY_APOSTROPHE) else 0
-    return 1 if own & trait.TRAILS or (own & trait.UNIT and before & trait.FIGURE) else 0
+    if last_traits & trait.TRAILS:
+        return 1
+    return 1 if last_traits & trait.UNIT and before & trait.FIGURE else 0
 
 
 @subroutine
 def _mark_inner_cuts(codes: Codes, traits: Traits, start: int, stop: int, cuts: Bytes) -> None:
     at, is_checked = start, False
     while at < stop:
-        size, own = 1, traits_at(codes, traits, at)
-        if own & trait.CUTS:
-            size = 1 if own & trait.ALONE else _repeats(codes, at, stop, 1)
+        size, code_traits = 1, traits_at(codes, traits, at)
+        if code_traits & trait.CUTS:
+            size = 1 if code_traits & trait.ALONE else _repeats(codes, at, stop, 1)
             before = traits_at(codes, traits, at - 1) if at > start else 0
             after = traits_at(codes, traits, at + size) if at + size < stop else 0
-            if own & trait.ALONE or _stands_apart(code_at(codes, at), size, own, before, after):
+            if code_traits & trait.ALONE or _stands_apart(
+                code_at(codes, at), size, code_traits, before, after
+            ):
                 if not is_checked and _is_address(codes, traits, start, stop):
                     return
                 cuts[at], cuts[at + size], is_checked = 1, 1, True
-            elif own & trait.ELIDES and before & after & LETTER:
+            elif code_traits & trait.ELIDES and before & after & LETTER:
                 cuts[at + size] = 1
         at += size
 
 
 @subroutine
-def _stands_apart(code: int, size: int, own: int, before: int, after: int) -> bool:
+def _stands_apart(code: int, size: int, code_traits: int, before: int, after: int) -> bool:
     if code == DOT:
         ends_one = before & (trait.SMALL | trait.QUOTE) != 0
         return size > 1 or (ends_one and after & (trait.BIG | trait.QUOTE) != 0)
@@ -240,8 +244,12 @@ def _stands_apart(code: int, size: int, own: int, before: int, after: int) -> bo
     if code == _COMMA:
         return before & after & LETTER != 0
     if after & trait.FIGURE:
-        return size == 1 and own & trait.OPERATOR != 0 and before & trait.FIGURE != 0
-    return own & trait.JOINER != 0 and before & (LETTER | trait.FIGURE) != 0 and after & LETTER != 0
+        return size == 1 and code_traits & trait.OPERATOR != 0 and before & trait.FIGURE != 0
+    return (
+        code_traits & trait.JOINER != 0
+        and before & (LETTER | trait.FIGURE) != 0
+        and after & LETTER != 0
+    )
 
 
 @subroutine
@@ -249,11 +257,11 @@ def _is_address(codes: Codes, traits: Traits, start: int, stop: int) -> bool:
     start, stop = _host(codes, start, stop)
     labels, length, is_small = 0, 0, True
     for at in range(start, stop):
-        code, own = code_at(codes, at), traits_at(codes, traits, at)
+        code, code_traits = code_at(codes, at), traits_at(codes, traits, at)
         if code == DOT and length:
             labels, length, is_small = labels + 1, 0, True
-        elif own & (LETTER | trait.FIGURE) or code in (_HYPHEN, _UNDERSCORE):
-            length, is_small = length + 1, is_small and own & trait.SMALL != 0
+        elif code_traits & (LETTER | trait.FIGURE) or code in (_HYPHEN, _UNDERSCORE):
+            length, is_small = length + 1, is_small and code_traits & trait.SMALL != 0
         else:
             return False
     return labels > 0 and length > 1 and is_small

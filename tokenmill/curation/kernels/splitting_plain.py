@@ -1,4 +1,6 @@
-"""The quality filters' words and sentences in plain Python. `splitting.py` gives the same.
+"""The quality filters' words in plain Python. `splitting.py` gives the same.
+
+A recipe's stop words are checked with this while a job is planned, which must not load numba.
 
 The rules approximate spaCy's for English, on whose words datatrove's limits were set. A text is
 cut at white space, marks are peeled off both ends of each run, and what is left is cut at hyphens
@@ -9,22 +11,11 @@ from itertools import groupby, pairwise, takewhile
 
 from tokenmill.curation.kernels import traits
 from tokenmill.curation.kernels.traits import EXCEPTIONS, has
-from tokenmill.curation.kernels.unicode import LETTER, TERMINAL
+from tokenmill.curation.kernels.unicode import LETTER
 
 
 def words(text: str) -> list[str]:
     return [word for run in text.split() for word in _run_words(run)]
-
-
-def sentences(line: str) -> int:
-    """A sentence starts at the first word after a terminal that is more than punctuation."""
-    count, has_ended = 1, False
-    for word in words(line):
-        if len(word) == 1 and has(word, TERMINAL):
-            has_ended = True
-        elif has_ended and any(has(each, traits.OPENS) for each in word):
-            count, has_ended = count + 1, False
-    return count
 
 
 def _run_words(run: str) -> list[str]:

@@ -1,14 +1,16 @@
 """Classes and foldings of characters, in plain Python. They are the same on every Python.
 
-`characters.py` gives kernels the same answers.
+`characters.py` gives kernels the same answers. The tables are in `unicode.npz`, which
+scripts/unicode_data.py writes from the Unicode Character Database 15.0.0. That data is under the
+Unicode License, (c) Unicode, Inc.
 """
 
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-
-from tokenmill.curation.kernels import unicode_data
 
 SPACE = 1  # as str.isspace
 LINE_BREAK = 1 << 1  # as str.splitlines
@@ -31,33 +33,36 @@ FIRST_CONSONANT, FIRST_VOWEL, NO_ENDING = 0x1100, 0x1161, 0x11A7
 VOWELS, ENDINGS = 21, 28
 
 
-def _classes() -> NDArray[np.uint16]:
-    table = np.zeros(sys.maxunicode + 1, np.uint16)
-    for bit, ranges in {
-        SPACE: unicode_data.SPACE,
-        LINE_BREAK: unicode_data.LINE_BREAK,
-        LETTER: unicode_data.LETTER,
-        UPPER: unicode_data.UPPER,
-        LOWER: unicode_data.LOWER,
-        NUMBER: unicode_data.NUMBER,
-        DIGIT: unicode_data.DIGIT,
-        MARK: unicode_data.MARK,
-        PUNCTUATION: unicode_data.PUNCTUATION,
-        CURRENCY: unicode_data.CURRENCY,
-        PICTURE: unicode_data.PICTURE,
-        TERMINAL: unicode_data.TERMINAL,
-        UNSPACED: unicode_data.UNSPACED,
+def _classes(tables: Mapping[str, NDArray[np.uint32]]) -> NDArray[np.uint16]:
+    classes = np.zeros(sys.maxunicode + 1, np.uint16)
+    for bit, name in {
+        SPACE: "SPACE",
+        LINE_BREAK: "LINE_BREAK",
+        LETTER: "LETTER",
+        UPPER: "UPPER",
+        LOWER: "LOWER",
+        NUMBER: "NUMBER",
+        DIGIT: "DIGIT",
+        MARK: "MARK",
+        PUNCTUATION: "PUNCTUATION",
+        CURRENCY: "CURRENCY",
+        PICTURE: "PICTURE",
+        TERMINAL: "TERMINAL",
+        UNSPACED: "UNSPACED",
     }.items():
-        for first, _, last in (each.partition("-") for each in ranges.split()):
-            table[int(first, 16) : int(last or first, 16) + 1] |= bit
-    return table
+        for first, last in tables[name].tolist():
+            classes[first : last + 1] |= bit
+    return classes
 
 
-CLASSES = _classes()  # by code point
-FOLDINGS = {
-    int(code, 16): [int(each, 16) for each in folding.split("+") if each]
-    for code, _, folding in (each.partition(":") for each in unicode_data.FOLDINGS.split())
-}
+def _foldings(tables: Mapping[str, NDArray[np.uint32]]) -> dict[int, list[int]]:
+    """A row holds a code point and then its folding, which zeros fill up."""
+    return {row[0]: [code for code in row[1:] if code] for row in tables["FOLDINGS"].tolist()}
+
+
+with np.load(Path(__file__).with_suffix(".npz")) as _tables:
+    CLASSES = _classes(_tables)  # by code point
+    FOLDINGS = _foldings(_tables)
 
 
 def is_a(character: str, classes: int) -> bool:

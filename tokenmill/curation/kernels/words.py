@@ -23,7 +23,7 @@ from tokenmill.curation.kernels.characters import (
 )
 from tokenmill.curation.kernels.compiling import kernel, subroutine
 from tokenmill.curation.kernels.unicode import MARK, UNSPACED, WORD, fold, is_a
-from tokenmill.hashing import GOLDEN, Keys, mixed
+from tokenmill.hashing import GOLDEN, Keys
 from tokenmill.ragged import Ragged
 
 _ZERO, _MULTIPLIER = np.uint64(0), np.uint64(GOLDEN)
@@ -109,14 +109,3 @@ def plain_words(text: str) -> Iterator[Word]:
                 letters.append(each)
     if letters:
         yield Word("".join(letters), start, stop)
-
-
-def plain_word_hashes(text: str) -> Keys:
-    """This is the reference for one row of `word_hashes`."""
-    hashes = []
-    for word in plain_words(text):
-        value = 0
-        for letter in word.normalised:
-            value = (value ^ ord(letter)) * GOLDEN % 2**64
-        hashes.append(value)
-    return mixed(np.array(hashes, np.uint64))

@@ -1,35 +1,20 @@
-"""C4's rules in plain Python. `c4.py` gives the same."""
+"""C4's rules in plain Python. `kernels/c4.py` gives the same."""
 
 import re
-from typing import NamedTuple
 
-from tokenmill.curation.kernels.splitting_plain import sentences
-from tokenmill.curation.kernels.unicode import DIGIT, is_a
-
-DROPS = ("lorem_ipsum", "curly_bracket", "too_few_sentences", "empty")
-CHANGES = (
-    *("long_word_lines", "citations", "unpunctuated_lines"),
-    *("short_lines", "javascript_lines", "policy_lines"),
+from tokenmill.curation.kernels.c4 import (
+    CHANGES,
+    DROPS,
+    ENDINGS,
+    JAVASCRIPT,
+    LOREM_IPSUM,
+    POLICIES,
+    Rules,
+    without_citations,
 )
-ENDINGS = ".?!\"'"
-LOREM_IPSUM, JAVASCRIPT = "lorem ipsum", "javascript"
-POLICIES = (
-    *("terms of use", "privacy policy", "cookie policy"),
-    *("uses cookies", "use of cookies", "use cookies"),
-)
-WORDED_CITATIONS = ("[edit]", "[citation needed]")
-
-
-class Rules(NamedTuple):
-    min_sentences: int
-    min_words_per_line: int
-    max_word_length: int
-    citations: bool
-    terminal_punctuation: bool
-    lorem_ipsum: bool
-    javascript: bool
-    curly_bracket: bool
-    policy: bool
+from tokenmill.curation.kernels.splitting_plain import words as split
+from tokenmill.curation.kernels.traits import OPENS, has
+from tokenmill.curation.kernels.unicode import TERMINAL
 
 
 def cleaned(text: str, rules: Rules) -> str | tuple[str, dict[str, int]]:
@@ -47,15 +32,18 @@ def cleaned(text: str, rules: Rules) -> str | tuple[str, dict[str, int]]:
             changes[fault] += 1
     if sum(map(sentences, kept)) < rules.min_sentences:
         return "too_few_sentences"
-    return (left, changes) if (left := "\n".join(kept).strip()) else "empty"
+    return (remaining, changes) if (remaining := "\n".join(kept).strip()) else "empty"
 
 
-def without_citations(text: str) -> str:
-    def unless_citation(found: re.Match[str]) -> str:
-        is_citation = found[0] in WORDED_CITATIONS or all(is_a(each, DIGIT) for each in found[1])
-        return "" if is_citation else found[0]
-
-    return re.sub(r"\[([^][]*)]", unless_citation, text)
+def sentences(line: str) -> int:
+    """A sentence starts at the first word after a terminal that is more than punctuation."""
+    count, has_ended = 1, False
+    for word in split(line):
+        if len(word) == 1 and has(word, TERMINAL):
+            has_ended = True
+        elif has_ended and any(has(each, OPENS) for each in word):
+            count, has_ended = count + 1, False
+    return count
 
 
 def _fault(line: str, words: list[str], rules: Rules) -> str:

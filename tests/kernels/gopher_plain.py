@@ -1,15 +1,15 @@
-"""What Gopher's rules measure in a text, in plain Python. `gopher.py` gives the same."""
+"""What Gopher's rules measure in a text, in plain Python. `kernels/gopher.py` gives the same."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from tokenmill.curation.kernels.gopher import REPEATED_SIZES, TOP_SIZES
 from tokenmill.curation.kernels.splitting_plain import words as split
 from tokenmill.curation.kernels.traits import SOLID, has
 from tokenmill.curation.kernels.unicode import LETTER
 
 ELLIPSES = ("...", "…")
-TOP_SIZES, REPEATED_SIZES = range(2, 5), range(5, 11)
 
 
 def quality(text: str, stop_words: Collection[str]) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""What `overlap.py` finds, in plain Python and without hashes."""
+"""What `kernels/overlap.py` finds, in plain Python and without hashes."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

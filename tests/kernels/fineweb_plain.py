@@ -1,6 +1,6 @@
-"""What FineWeb's rules measure in a text, in plain Python. `fineweb.py` gives the same."""
+"""What FineWeb's rules measure in a text, in plain Python. `kernels/fineweb.py` gives the same."""
 
-from tokenmill.curation.kernels.gopher_plain import duplicate_characters
+from tests.kernels.gopher_plain import duplicate_characters
 from tokenmill.curation.kernels.splitting_plain import words
 from tokenmill.curation.kernels.unicode import TERMINAL, is_a
 
