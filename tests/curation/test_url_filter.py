@@ -237,3 +237,22 @@ def test_a_list_that_could_match_nothing_is_refused(lists, message):
     Path("wide").write_text("ads.com\n", "utf-16")
     with pytest.raises(UsageError, match=message):
         Cleaner.create([{"url_filter": lists}], ".")
+
+
+@pytest.mark.parametrize(
+    ("key", "entry"),
+    [
+        *(("domains", "spam.com"), ("urls", "https://spam.com/casino#top")),
+        *(("words", "casino"), ("substrings", "casino")),
+    ],
+)
+def test_a_comment_after_an_entry_is_no_part_of_it(key, entry):
+    Path("list.txt").write_bytes(f"\ufeff# Mine\r\n{entry}\t# since May\r\n".encode())
+    rows = rows_of(["https://spam.com/casino#top", "https://news.org/"])
+    assert cleaned([{"url_filter": {key: "list.txt"}}], rows, ["url"]).values("text") == ["Page 1."]
+
+
+def test_words_parted_by_bare_carriage_returns_are_not_taken_for_one_word():
+    Path("list.txt").write_bytes(b"casino\rpoker\r")
+    with pytest.raises(UsageError, match=r"line 1: .* is not a word"):
+        Cleaner.create([{"url_filter": {"words": "list.txt"}}], ".")

@@ -24,9 +24,10 @@ from tokenmill.wording import excerpt, printable
 
 SEPARATORS = re.compile(r"[^a-zA-Z0-9]+")  # They stand between the words of a URL.
 _HOST = re.compile(r"[a-z0-9_-][a-z0-9_.-]*|\[[0-9a-f:.]+\]")
+_COMMENT = re.compile(r"(?<!\S)#")  # Elsewhere it may be part of a URL.
 _FILE_ENDINGS = (".txt", ".gz", ".zst", ".xz", ".bz2")
 _MOST_WRONG_SHARE = 0.001  # Published lists have stray lines. More means a list in another form.
-_INDEX_VERSION = 1  # Raise it when entries are spelled or hashed in another way.
+_INDEX_VERSION = 2  # Raise it when entries are spelled or hashed in another way.
 
 
 def plain_host(host: str) -> str:
@@ -111,9 +112,9 @@ class UrlList:
         plain, wanted = _SPELLINGS[self.key]
         number, first_wrong, wrong = 0, "", 0
         for number, entry in entries:
-            if entry.startswith("#"):
+            if "#" in entry and not (entry := _COMMENT.split(entry)[0].rstrip()):
                 continue
-            if spelled := plain(entry):
+            if spelled := None if "\r" in entry else plain(entry):  # It is several lines in one.
                 yield spelled
             elif spelled is None and (wrong := wrong + 1) == 1:
                 place = f"{self.place}, line {number:,}" if self.file else self.place
