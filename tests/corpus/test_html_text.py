@@ -1,6 +1,7 @@
 """What `extract_html` makes of a page's characters, formulas, code, tables and boilerplate."""
 
 from html import escape
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -59,7 +60,10 @@ def test_a_sentence_keeps_every_character(html, text):
 )
 def test_no_inline_tag_changes_a_text(pieces):
     html = "".join(f"<{tag}>{escape(text)}</{tag.split()[0]}>" for tag, text in pieces)
-    assert page_text(f"<p>{html}</p>") == "".join(text for _, text in pieces)
+    text = page_text(f"<p>{html}</p>")
+    assert text.replace(" ", "") == "".join(text for _, text in pieces)
+    # A space may come only between two numbers, as at the edge of a link.
+    assert all((a[-1] + b[0]).isdigit() for a, b in pairwise(text.split(" ")))
 
 
 @cases(
@@ -78,6 +82,18 @@ def test_no_inline_tag_changes_a_text(pieces):
     ('in 1990<sup><a href="#n">2</a></sup>', "in 1990^2"),
     ("3<sup>1</sup>/<sub>2</sub> cups", "3 1/2 cups"),
     ("3<sup>1</sup>\u2044<sub>2</sub> cups", "3 1/2 cups"),
+    ("10<sup>-</sup><sup>1</sup><sup>2</sup>", "10^-12"),
+    ("10<sup>2</sup>.5 and $19<sup>.99</sup>", "10^(2).5 and $19.99"),
+    ("SO<span><sup>2-</sup><br><sub>4</sub></span> ions", "SO^(2-)_4 ions"),
+    ('3<i class="sr-only">+</i><i>1</i><i class="sr-only">/</i><i>2</i>', "3+1/2"),
+    ('<i class="offscreen">$19.99</i><i aria-hidden="true">$19<i>99</i></i> each', "$19.99 each"),
+    ('<span style="visibility: hidden">00</span>5', "5"),
+    ('in 1990<a href="#n">1</a>, for <del>20</del>15', "in 1990 1, for 20 15"),
+    ('1<span style="display: inline-block">2</span>3<img src="a.png">4', "1 2 3 4"),
+    ('<span class="d-flex"><span>10</span><span>20</span></span>', "10 20"),
+    ('<span class="date">May 2022</span><span class="time">8:23</span>', "May 2022 8:23"),
+    ('<span class="c1">20</span><span class="c2">19</span>', "2019"),
+    ("<b>1</b><i>0</i><wbr>0<!-- -->0<span class=match>0</span>", "10000"),
 )
 def test_no_number_changes_its_value(html, text):
     assert page_text(f"<p>{html}</p>") == text
@@ -104,6 +120,13 @@ def test_no_number_changes_its_value(html, text):
     ),
     ("<m:math><m:mfrac><m:mn>1</m:mn><m:mn>2</m:mn></m:mfrac></m:math>", r"$\frac{1}{2}$"),
     (ANNOTATED, r"$\tfrac12$"),
+    (f'<math alttext="one half">{HALF}</math>', r"$\frac{1}{2}$"),
+    ("<math><apply><power/><cn>2</cn><cn>3</cn></apply></math>", r"$\operatorname{power}(2,3)$"),
+    ('<math><cn type="rational">1<sep/>2</cn></math>', "$1/2$"),
+    ("<math><maction><mn>1</mn><mn>2</mn></maction></math>", "$1$"),
+    ('<math><menclose notation="radical"><mn>2</mn></menclose></math>', r"$\sqrt{2}$"),
+    ('<math><mi mathvariant="double-struck">R</mi></math>', r"$\mathbb{R}$"),
+    (r'<img alt="\frac{1}{2}" src="a.png"><img class="math" alt="A teacher">', r"$\frac{1}{2}$"),
     (f'<math alttext="a+%\nb">{HALF}</math>', "$a+b$"),
     (
         f'<span class="katex"><span class="katex-mathml">{ANNOTATED}</span>'
@@ -142,6 +165,11 @@ def test_a_formula_comes_out_once_as_tex(html, text):
     assert page_text(f"<p>So {html} holds.</p>") == f"So {text} holds."
 
 
+def test_a_displayed_formula_stays_where_only_its_picture_shows():
+    html = f'<div class="mathml" style="display: none">{ANNOTATED}</div><img aria-hidden="true">'
+    assert page_text(f"{PARAGRAPH}<div>{html}</div>") == f"{PROSE}\n\n$\\tfrac12$"
+
+
 CODE = "def f():\n    # Say it.\n\n\treturn  1"
 
 
@@ -155,6 +183,8 @@ CODE = "def f():\n    # Say it.\n\n\treturn  1"
     ('<pre><span class="lineno">1 </span>a\n<span class="lineno">2 </span>  b</pre>', "a\n  b"),
     (f'<table><tr><td class="linenos"><pre>1\n2</pre><td><pre>{CODE}</pre></table>', CODE),
     ("<div>if a:</div><div><code>&nbsp;&nbsp;</code>b</div>", "if a:\n\xa0\xa0b"),
+    ('<pre><i class="line">if a:</i><i class="line">  b</i>\n<i class="line">c', "if a:\n  b\nc"),
+    ('<pre><span class="ln">1</span>5 + a\n<span class="ln">2</span>b</pre>', "5 + a\nb"),
     (f"<div><code>{CODE}</code></div>", CODE),
     (f'<div style="white-space: pre-wrap">{CODE}</div>', CODE),
 )
@@ -167,6 +197,7 @@ def test_code_keeps_its_lines_and_indentation(html, text):
     ("<tr><td>1<td><td>3", "1 |  | 3"),
     ("<tr><td><p>1</p><td><div>2</div>3<br>4", "1 | 2 3 4"),
     ("<tr><td colspan=2>a<td>b<tr><td>1<td>2<td>3", "a |  | b\n1 | 2 | 3"),
+    ("<tr><td>a<td hidden>7<td><div hidden>005</div>5", "a | 5"),
     ("<tr><td rowspan=2>a<td>1<tr><td>2", "a | 1\n| 2"),
     ('<tr><td class="author"><a href="/">Ann</a><td class="comment">Yes', "Ann | Yes"),
     (f"<tr><td>Left<td>{PARAGRAPH * 2}", f"Left\n\n{PROSE}\n\n{PROSE}"),
@@ -178,6 +209,8 @@ def test_a_table_keeps_its_rows_and_columns(html, text):
 def test_a_list_keeps_its_numbers():
     html = "<ol start=5><li>a<ul><li>b</ul><li><p>c</p><li value=9>d</ol>"
     assert page_text(html) == "  5. a\n    • b\n  6. c\n\n  9. d"
+    assert page_text("<ol reversed><li>x<li>y</ol>") == "  2. x\n  1. y"
+    assert page_text("<ol type=A start=2><li>x<li>y</ol>") == "  B. x\n  C. y"
 
 
 AROUND = (
@@ -216,6 +249,31 @@ def test_comments_under_an_article_go_but_its_title_and_sections_stay():
     section = '<section id="related-work"><h2>Related work</h2><p>Little.</p></section>'
     html = f"<header><h1>Title</h1></header><main>{PARAGRAPH * 2}{section}{comments}</main>Bye"
     assert page_text(html) == f"Title\n\n{PROSE}\n\n{PROSE}\n\nRelated work\n\nLittle."
+
+
+@cases(
+    ('<aside class="footnote">Never mix them.</aside>', "Never mix them."),
+    ('<dl><dt id="http.cookies.load" class="signature">load()</dl>', "load()"),
+    ('<div class="method-signature"><pre>f(x)</pre></div>', "f(x)"),
+    ("<blockquote>Dig.<footer>Ann</footer></blockquote>", "Dig.\nAnn"),
+    ('<div role="tabpanel" hidden>Use pip</div>', "Use pip"),
+    ('<div><a href="/">Ann Smith</a> won.</div>', "Ann Smith won."),
+)
+def test_a_short_part_of_the_body_stays(html, text):
+    assert page_text(PARAGRAPH + html + PARAGRAPH) == f"{PROSE}\n\n{text}\n\n{PROSE}"
+
+
+@pytest.mark.parametrize("opening", ["form", 'div class="content-sidebar-wrap"'])
+def test_a_short_page_keeps_its_body(opening):
+    html = f"<{opening}>Closed on Monday.</{opening.split()[0]}><footer>{PARAGRAPH}</footer>"
+    assert page_text(html) == "Closed on Monday."
+
+
+def test_a_question_above_an_article_and_the_short_posts_of_a_thread_stay():
+    post = f'<article class="post">{PARAGRAPH * 2}</article>'
+    html = f"<h1>Depth</h1><p>How deep is it?</p>{post}"
+    assert page_text(html) == f"Depth\n\nHow deep is it?\n\n{PROSE}\n\n{PROSE}"
+    assert page_text(f'{html}<article class="post">Thanks</article>').endswith("\nThanks")
 
 
 def test_an_unclosed_link_does_not_make_a_menu_of_the_body():

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, compress
+from operator import mul
 from string import digits
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ _BOILERPLATE_WORDS = {
     *("advert", "advertisement", "bio", "breadcrumb", "comment", "consent", "cookie", "drawer"),
     *("footer", "gdpr", "megamenu", "menu", "modal", "nav", "navbar", "navigation", "newsletter"),
     *("popular", "popup", "recommendation", "recommended", "related", "respond", "review"),
-    *("sidebar", "signature", "submenu", "trending"),
+    *("sidebar", "submenu", "trending"),
 }
 # These are also used for content, so they count only against an element without a long line.
 _DOUBTFUL_TAGS = {"button", "header"}
@@ -32,15 +33,17 @@ _DOUBTFUL_WORDS = {
     *("disclaimer", "dropdown", "filter", "login", "masthead", "meta", "overlay", "pager"),
     *("pagination", "promo", "rating", "reply", "search", "share", "sharing", "signup", "skip"),
     *("social", "sponsored", "subscribe", "subscription", "tag", "toc", "toolbar", "tooltip"),
-    "widget",
+    *("signature", "widget"),
 }
 _DOUBTFUL = {*_DOUBTFUL_WORDS, *_DOUBTFUL_TAGS, "hidden"}
+_NOTE = re.compile(r"note|admonition|callout|warning|caution|\btip\b")
 _WORD = re.compile(r"[A-Z]?[a-z\d]+|[A-Z]+")
 # Such a class tells of a state, a topic or a style, and not of what the element is.
 _NOT_A_NAME = re.compile(r"^(?:has|is|no|with|tag|category)-|[:\[]")
+_SENTENCE_ENDS = tuple(".!?。\uff01\uff1f\u061f।")
 _MOST_NAME = 200
 _MOST_TITLES = 3
-_NO_CONTAINERS = HEADINGS | {"li", "p", "td", "tr"}
+_NO_CONTAINERS = HEADINGS | {"blockquote", "li", "p", "td", "tr"}
 
 # Sizes are in bytes.
 _SENTENCE, _LONG_LINE, _LONG_LINK, _BODY = 80, 150, 40, 600
@@ -100,10 +103,14 @@ class _Page:
         self._headings = {each.start for each in regions if each.tag in HEADINGS}
 
     def kept_lines(self) -> list[Line]:
-        """The title often stands above the element that holds the content."""
+        """The title and the opening often stand above the element that holds the content."""
         start, end = self._scope.start, self._scope.end
         titles = [title for title in self._titles if title < end]
-        above = [self._lines[titles[-1]]] if titles and titles[-1] < start else []
+        above = [
+            self._lines[n]
+            for n in range(titles[-1] if titles else start, start)
+            if n == titles[-1] or (self._is_kept[n] and self._is_sentence(n))
+        ]
         return [*above, *compress(self._lines[start:end], self._is_kept[start:end])]
 
     def narrow_to(self, candidates: Iterable[Region], share: float) -> None:
@@ -113,6 +120,12 @@ class _Page:
             return
         best = ranked[-1]
         rivals = sum(prose[each] for each in ranked if not _holds(best, each))
+        kind = best.attributes.get("class")  # The posts of a thread are alike, however short.
+        if kind and any(
+            prose[each] and each.attributes.get("class") == kind and not _holds(best, each)
+            for each in ranked
+        ):
+            return
         if prose[best] > share * prose[self._scope] and rivals < _MAIN_SHARE * prose[best]:
             self._scope = best
             self.regions = [each for each in self.regions if _holds(best, each)]
@@ -124,18 +137,21 @@ class _Page:
         for each in suspects:
             by_mark[each.mark] += int(each.prose)
         unsuspected = prose[self._scope] - sum(each.prose for each in suspects)
-        largest = max([unsuspected, *(each.prose for each in suspects)])
+        # A page that scripts fill in has only a footer, which does not become its content.
+        # But some frameworks put a form around the whole of any page.
+        minor = {mark for mark, total in by_mark.items() if mark[0] == "<" and total <= _BODY}
+        minor.discard("<form")
+        largest = max([unsuspected, *(each.prose for each in suspects if each.mark not in minor)])
         # What follows the title is the body too, however much else the page has.
         opening = self._opening_line()
         opens = [each.mark for each in suspects if each.region.start <= opening < each.region.end]
         body_marks = {mark for mark, total in by_mark.items() if total > _THREAD_TIMES * largest}
         body_marks.update(mark for mark in opens[:1] if by_mark[mark] > _BODY)
-        largest = max([largest, *(by_mark[mark] for mark in body_marks)])
+        largest = max([largest, *(by_mark[mark] for mark in body_marks - minor)])
         stays = list[bool]()
         for region, mark, own_prose, inner in suspects:
             is_body = own_prose > _RIVAL_SHARE * largest or (mark in body_marks and own_prose > 0)
-            # A page that scripts fill in has only a footer, which does not become its content.
-            is_body &= by_mark[mark] > _BODY or not mark.startswith("<")
+            is_body &= mark not in minor
             is_titled = self._has_title(region) and own_prose > _SENTENCE
             stays.append(is_body or is_titled or any(stays[n] for n in inner))
             if not stays[-1]:
@@ -148,7 +164,7 @@ class _Page:
             return
         for region in self.regions:
             is_linked = 2 * links[region] > sizes[region] and region.tag not in _NO_CONTAINERS
-            if is_linked and self._is_slight(region):
+            if is_linked and self._is_slight(region) and not self._is_one_sentence(region):
                 self._drop(region)
 
     def _suspects(self, prose: _Sums) -> list[_Suspect]:
@@ -185,11 +201,18 @@ class _Page:
         is_heading = region.end - region.start == 1 and region.start in self._headings
         return not (self._long_lines[region] or is_heading)
 
+    def _is_sentence(self, number: int) -> bool:
+        line = self._lines[number]
+        return line.link_size < line.size and line.text.endswith(_SENTENCE_ENDS)
+
+    def _is_one_sentence(self, region: Region) -> bool:
+        return region.end - region.start == 1 and self._is_sentence(region.start)
+
     def _has_title(self, region: Region) -> bool:
         return any(region.start <= title < region.end for title in self._titles)
 
     def _kept_sums(self, values: Iterable[float]) -> _Sums:
-        return _Sums(value * kept for value, kept in zip(values, self._is_kept, strict=True))
+        return _Sums(map(mul, values, self._is_kept))
 
     def _drop(self, region: Region) -> None:
         self._is_kept[region.start : region.end] = [False] * (region.end - region.start)
@@ -221,18 +244,21 @@ def _prose_of(line: Line) -> float:
 def _mark_of(region: Region) -> str:
     """Give what makes an element suspect, if anything. A tag or a role starts with `<`."""
     tag, attributes = region.tag, region.attributes
+    if tag == "aside" and _NOTE.search(f"{attributes.get('class')} {attributes.get('role')}"):
+        return ""
     if tag in _BOILERPLATE_TAGS:
         return f"<{tag}"
-    if tag in ("body", "main"):
+    if tag in ("body", "main", "dt"):  # A term's class and id tell of what it defines.
         return ""
     if (role := attributes.get("role")) in _BOILERPLATE_ROLES:
         return f"<{role}"
     names = attributes.get("class") or ""
-    mark = _marking_word(names[:_MOST_NAME])
+    mark = names and _marking_word(names[:_MOST_NAME])
     # The id of a section or a heading is made from its title, such as "Related work".
     if not mark and "id" in attributes and not (tag in HEADINGS or "section" in tag + names):
         mark = _marking_word((attributes["id"] or "")[:_MOST_NAME])
-    return mark or (tag if tag in _DOUBTFUL_TAGS else "hidden" if region.is_hidden else "")
+    is_hidden = region.is_hidden and role != "tabpanel"  # A reader opens each tab in turn.
+    return mark or (tag if tag in _DOUBTFUL_TAGS else "hidden" if is_hidden else "")
 
 
 @lru_cache(maxsize=1 << 12)

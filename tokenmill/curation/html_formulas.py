@@ -6,15 +6,18 @@ from typing import Any
 # A script is held between these until its line is whole. A parsed page has no NUL of its own.
 SUPERSCRIPT, SUBSCRIPT, SCRIPT_END = "\0^", "\0_", "\0;"
 
-_SCRIPT = re.compile(r"\0([\^_])([^\0]*)\0;(?=([^\0]?))")
-_FRACTION = re.compile(r"(\d?)\0\^(\d+)\0;[/\u2044]\0_(\d+)\0;")
+_SCRIPT = re.compile(r"\0([\^_])([^\0]*)\0;(?=([.,]\d|[^\0]?))")
+_FRACTION = re.compile(r"(\w?)\0\^(\d+)\0;[/\u2044]\0_(\d+)\0;")
 _SCRIPT_MARK = re.compile(r"\0.")
 _NUMBER = re.compile(r"[-+\u2212\u2013]?\d+")
 _GROUP = re.compile(r"\([^()]*\)")
 _HAS_VALUE = re.compile(r"[\w+\u2212\u2013-]")
-_ORDINAL = re.compile(r"(?i)st|nd|rd|th|[eè]re?s?|[eè]mes?")
+_ENDING = re.compile(r"(?i)st|nd|rd|th|[eè]re?s?|[eè]mes?|[ºª]|\.\d\d")  # of an ordinal or a price
 _TEX_IMAGE = re.compile(r"(?i)(?<![a-z])(?:(?:la|mime|math)?tex|math|equation)(?![a-z])")
-_DESCRIPTION = re.compile(r"(?i)\.(?:png|gif|jpe?g|svg)$|[a-z]{2} [a-z]{3}|^[a-z]{4,}$")
+_DESCRIPTION = re.compile(
+    r"(?i)\.(?:png|gif|jpe?g|svg)$|[a-z]{2} [a-z]{3}|^(?:[a-z] )?[a-z]{4,}$| [a-z]{5}"
+)
+_PLAINLY_TEX = re.compile(r"\\[a-z]+\{|^\$[^$]+\$$")
 _DELIMITED = re.compile(r"\$|\\[(\[]")
 _PRODUCT = re.compile(r"(?<=\d)\u2062(?=\d)")  # Between numbers, an invisible sign must show.
 _MATHML_SCRIPT = re.compile(r"<script [^<>]{0,200}math/mml[^<>]{0,200}>")
@@ -33,9 +36,11 @@ _LAYOUTS = {
 _ROWS = {
     "msqrt": (r"\sqrt{", "", "}"),
     "mtable": (r"\begin{matrix}", r" \\ ", r"\end{matrix}"),
+    "mstack": (r"\begin{matrix}", r" \\ ", r"\end{matrix}"),
     "mtr": ("", " & ", ""),
     "mlabeledtr": ("", " & ", ""),
 }
+_FONTS = {"double-struck": r"\mathbb", "script": r"\mathcal", "fraktur": r"\mathfrak"}
 _UNSHOWN = {"annotation", "annotation-xml", "mphantom"}
 _TOKENS = {"mi", "mn", "mo", "ms", "mtext"}
 _ESCAPES = str.maketrans(
@@ -56,14 +61,14 @@ def with_scripts_written(line: str) -> str:
 def _written_script(match: re.Match[str]) -> str:
     sign, script, following = match[1], match[2].strip(), match[3]
     follows_digit = match.string[match.start() - 1 : match.start()].isdigit()
-    is_ordinal = sign == "^" and follows_digit and _ORDINAL.fullmatch(script)
+    is_ending = sign == "^" and follows_digit and _ENDING.fullmatch(script)
     is_citation = script.startswith("[") and script.endswith("]")
-    if is_ordinal or is_citation or not _HAS_VALUE.search(script):
+    if is_ending or is_citation or not _HAS_VALUE.search(script):
         return match[2]
     if _NUMBER.fullmatch(script):
-        is_clear = not following.isdigit()
+        is_clear = not following[-1:].isdigit()
     else:
-        is_clear = (len(script) == 1 or script.isalpha()) and not following.isalnum()
+        is_clear = (len(script) == 1 or script.isalpha()) and not following[-1:].isalnum()
     space = " " if match[2][-1].isspace() else ""
     return (
         f"{sign}{script}{space}"
@@ -81,7 +86,8 @@ def formula_of_math(math: Any) -> str:
     """Take the TeX that a MathML element carries, or else make some from its layout."""
     source = math.css_first('annotation[encoding*="tex" i]')
     tex = source.text() if source else _value(math, "data-latex") or _value(math, "alttext")
-    tex = tex.strip() or _PRODUCT.sub(r"\\cdot ", _tex_of(math, 0)).replace("\u2062", "")
+    if not tex.strip() or not (source or _is_tex(tex)):
+        tex = _PRODUCT.sub(r"\\cdot ", _tex_of(math, 0)).replace("\u2062", "").strip() or tex
     return _delimited(tex, _value(math, "display") == "block")
 
 
@@ -130,8 +136,13 @@ def formula_of_image(image: Any) -> str:
     if "emoji" in names and not text.isascii():
         return str(text)
     is_marked = _TEX_IMAGE.search(names) or "latex" in (attributes.get("src") or "")[:100]
-    is_tex = is_marked and ("\\" in text or not _DESCRIPTION.search(text))
+    is_tex = (is_marked and _is_tex(text)) or _PLAINLY_TEX.search(text)
     return _delimited(text, False) if is_tex else ""
+
+
+def _is_tex(alternative: str) -> bool:
+    """An alternative text may also be a description, or the name of a file."""
+    return "\\" in alternative or not _DESCRIPTION.search(alternative)
 
 
 def _value(element: Any, name: str, default: str = "") -> str:
@@ -151,8 +162,13 @@ def _tex_of(element: Any, depth: int) -> str:
     if tag in _UNSHOWN:
         return ""
     children = [child for child in element.iter() if child.is_element_node]
+    if tag == "cn" and children:  # A <sep> parts the two numbers of a fraction or the like.
+        sign = {"rational": "/", "e-notation": "e"}.get(_value(element, "type"), ",")
+        return str(element.text(deep=False, separator=sign, strip=True)).strip(sign)
     if tag in _TOKENS or depth > _MOST_NESTING or not children:
         text: str = element.text().translate(_ESCAPES)
+        if font := _FONTS.get(_value(element, "mathvariant")):
+            return f"{font}{{{text.strip()}}}"
         return rf"\text{{{text}}}" if tag == "mtext" and text.strip() else text.strip() or " "
     parts = [_tex_of(child, depth + 1) for child in children]
     if tag in _LAYOUTS and len(parts) == _LAYOUTS[tag][0]:
@@ -161,6 +177,13 @@ def _tex_of(element: Any, depth: int) -> str:
         if tag.startswith("ms") and len(parts[0]) > 1 and children[0].tag not in _TOKENS:
             parts[0] = f"{{{parts[0]}}}"
         return _LAYOUTS[tag][1].format(*parts)
+    if tag == "maction":  # The others show only on a click.
+        return parts[0]
+    if tag == "apply":  # This markup gives a formula's meaning, with the operator first.
+        operator = parts[0].strip() or rf"\operatorname{{{children[0].tag.rpartition(':')[2]}}}"
+        return f"{operator}({','.join(parts[1:])})"
+    if tag == "menclose" and "radical" in _value(element, "notation"):
+        tag = "msqrt"
     if tag == "mmultiscripts":
         return _with_multiscripts(parts, [child.tag for child in children])
     if tag == "mfenced":

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from string import ascii_lowercase
 from typing import Any
 
 from tokenmill.curation import html_formulas as formulas
 from tokenmill.curation.html_limits import TooComplexError
+from tokenmill.curation.html_roles import MOST_READ, role_of, spoken_number, stands_apart
 
 HEADINGS = frozenset(["h1", "h2", "h3", "h4", "h5", "h6"])
 _CELLS = frozenset(["td", "th"])
@@ -31,21 +32,11 @@ _FORMULAS = {
     "img": formulas.formula_of_image,
 }
 _SCRIPTS = {"sup": formulas.SUPERSCRIPT, "sub": formulas.SUBSCRIPT}
-# The name of the group that matches tells what a class or a style does to an element's text.
-_ROLE_OF_CLASS = re.compile(
-    r"(?<!\S)(?:(?P<drawing>katex|mathjax(?:_(?:preview|display|svg|svg_display|chtml|mathml))?)"
-    r"|(?P<hidden>sr-only|visually-?hidden|screen-?reader\S*|material-(?:icons|symbols)\S*"
-    r"|headerlink|offscreen)|(?P<line_numbers>gutter|line-?(?:no|num)\S*)"
-    r"|(?P<pre>whitespace-pre(?:-wrap)?)|(?P<sup>sup|superscript)|(?P<sub>subscript))(?!\S)"
-)
-_ROLE_OF_STYLE = re.compile(
-    r"display: *(?P<hidden>none)|white-space: *(?P<pre>pre)(?!-line)"
-    r"|vertical-align: *(?:(?P<sup>super)|(?P<sub>sub))"
-)
+_HIDDEN = frozenset(["hidden", "spoken"])
+_REPLACED = _HIDDEN | {"drawing", "line_numbers", "padding"}
 _ICON = re.compile(r"[\s\ue000-\uf8ff\u200b\ufeff]*")  # Icon fonts draw the private-use characters.
 _COUNT = re.compile(r"\s*(-?\d{1,9})")
 _MOST_LABEL = 200  # A hidden text that is longer may be the rest of an article, behind a button.
-_MOST_CACHED = 1000  # A style may hold a whole picture.
 _MOST_CELL = 400
 _MOST_COLUMNS = 64
 _MOST_CELLS = 1 << 19  # Cells that span many rows would fill a table far larger than its page.
@@ -82,13 +73,13 @@ def laid_out(body: Any, most_depth: int) -> tuple[list[Line], list[Region]]:
     # This loop does not recurse, since Python's limit would depend on the caller's own depth.
     while True:
         if node is None:
-            finished = opened.pop()
-            leave(*finished)
+            element, tag, attributes, start, role = opened.pop()
+            leave(tag, attributes, start, role)
             if not opened:
                 return layout.lines, layout.regions
-            node = finished[0].next
+            node = element.next
         elif (tag := node.tag) == "-text":
-            add(node.text_content)
+            add(node)
             node = node.next
         elif tag not in _TEXTLESS and (entered := enter(node, tag)):
             opened.append(entered)
@@ -112,14 +103,6 @@ def put_streamed_parts_in_place(body: Any) -> None:
 
 def text_of(lines: list[Line]) -> str:
     return "".join(("\n\n" if line.is_spaced else "\n") + line.text for line in lines).lstrip("\n")
-
-
-@lru_cache(maxsize=1 << 12)
-def _role(names: str | None, style: str | None) -> str:
-    match = (names and _ROLE_OF_CLASS.search(names.lower())) or (
-        style and _ROLE_OF_STYLE.search(style.lower())
-    )
-    return (match and match.lastgroup) or ""
 
 
 def _count(attributes: Attributes, name: str, default: int) -> int:
@@ -146,43 +129,70 @@ class _Table:
             self.covered_until |= dict.fromkeys(columns, max(until, self.row + 1))
 
 
+class _Bullets:
+    def __init__(self, element: Any, tag: str, attributes: Attributes) -> None:
+        self._kind = (attributes.get("type") or "1") if tag == "ol" else ""
+        self._step = -1 if "reversed" in attributes else 1
+        first = sum(each.tag == "li" for each in element.iter()) if self._step < 0 else 1
+        self._number = _count(attributes, "start", first)
+
+    def next_for(self, item: Attributes) -> str:
+        if not self._kind:
+            return "• "
+        number = _count(item, "value", self._number)
+        self._number = number + self._step
+        if self._kind in ("a", "A") and 0 < number <= len(ascii_lowercase):
+            return f"{chr(ord(self._kind) + number - 1)}. "
+        return f"{number}. "
+
+
 class _Layout:
     def __init__(self) -> None:
         self.lines, self.regions = list[Line](), list[Region]()
         self._pieces, self._link_size = list[str](), 0
         self._is_spaced, self._marker = False, ""
         self._controls = self._preformatted = 0  # how many of each are open
-        self._numbers = list[int | None]()  # the next item's, for each open list
+        self._last_script = ""
+        self._bullets = list[_Bullets]()  # for each open list
         self._tables, self._cell_count = [_Table()], 0
 
-    def add(self, text: str) -> None:
-        if self._pieces or self._preformatted or not (text.isspace() and text.isascii()):
-            self._pieces.append(text)
-            if self._controls:
-                self._link_size += len(text.strip().encode())
+    def add(self, node: Any) -> None:
+        text, pieces = node.text_content, self._pieces
+        if pieces:
+            joins_digits = text[:1].isdigit() and pieces[-1][-1:].isdigit()
+            if joins_digits and not self._preformatted and stands_apart(node):
+                pieces.append(" ")
+        elif text.isspace() and text.isascii() and not self._preformatted:
+            return
+        pieces.append(text)
+        if self._controls:
+            self._link_size += len(text.strip().encode())
 
     def enter(self, element: Any, tag: str) -> tuple[Any, ...] | None:
-        """Give the arguments of `leave`, or None if nothing in the element is to be visited."""
+        """Give the element and the arguments of `leave`, or None to visit nothing in it."""
         if tag in _FORMULAS:
             if formula := _FORMULAS[tag](element):
                 self._pieces.append(formula)
             return None
         if tag == "br":
-            self._break_line()
+            self._break_line(element)
             return None
         attributes, role = element.attributes, ""
         if attributes:
             names, style = attributes.get("class"), attributes.get("style")
-            role = _role(names and names[:_MOST_CACHED], style and style[:_MOST_CACHED])
+            if names or style:
+                role = role_of(names and names[:MOST_READ], style and style[:MOST_READ])
             role = "hidden" if "hidden" in attributes else role
-        if role and tag != "body" and (text := self._stand_in(element, tag, role)) is not None:
+        if role in _REPLACED and (text := self._stand_in(element, tag, role)) is not None:
             self._pieces += [text] if text else []
             return None
         if (tag == "code" or role == "pre") and self._keeps_its_lines(element, tag):
             tag = "pre"
         if tag in _BLOCKS:
             if self._pieces or tag in _STRUCTURES:
-                self._enter_block(attributes, tag)
+                self._enter_block(element, attributes, tag)
+            if tag == "footer" and element.parent.tag in ("blockquote", "figure"):
+                tag = "div"  # It names the source of a quotation.
         elif tag in _CONTROLS:
             if tag == "button" and self._preformatted:  # It copies the code.
                 return None
@@ -191,20 +201,28 @@ class _Layout:
             else:
                 self._controls += 1
         elif tag in _SCRIPTS or role in _SCRIPTS:
-            self._pieces.append(_SCRIPTS.get(tag) or _SCRIPTS[role])
-            tag = "sup"
+            tag = tag if tag in _SCRIPTS else role
+            if self._ends_in_script(tag):
+                self._pieces.pop()  # Editors cut an exponent in two, as after its sign.
+            else:
+                self._pieces.append(_SCRIPTS[tag])
+        elif role == "line" and self._preformatted:
+            self._end_block(tag)
         return element, tag, attributes, None if self._pieces else len(self.lines), role
 
-    def leave(self, _: Any, tag: str, attributes: Attributes, start: int | None, role: str) -> None:
-        if tag in _BLOCKS:
-            if self._pieces or tag in _STRUCTURES:
-                self._leave_block(tag)
+    def leave(self, tag: str, attributes: Attributes, start: int | None, role: str) -> None:
+        if tag in _STRUCTURES:
+            self._leave_structure(tag)
+        elif tag in _BLOCKS:
+            if self._pieces:
+                self._end_block(tag)
         elif tag in _CONTROLS:
             self._controls -= 1
-        elif tag == "sup":
+        elif tag in _SCRIPTS:
             self._pieces.append(formulas.SCRIPT_END)
+            self._last_script = tag
         if start is not None and start < (end := len(self.lines)):
-            self.regions.append(Region(start, end, tag, attributes, role == "hidden"))
+            self.regions.append(Region(start, end, tag, attributes, role in _HIDDEN))
 
     def _keeps_its_lines(self, element: Any, tag: str) -> bool:
         """Indented <code> that starts a line is taken to keep its lines by a style sheet."""
@@ -216,37 +234,45 @@ class _Layout:
 
     def _stand_in(self, element: Any, tag: str, role: str) -> str | None:
         """Give the text that takes the place of all that an element holds, if there is one."""
+        if tag == "body":
+            return None
         if role == "drawing":
             return formulas.formula_of_drawing(element)
         if role == "line_numbers":
             is_code = self._preformatted or tag in _CELLS
             return "" if is_code and "".join(element.text().split()).isdigit() else None
-        if role == "hidden" and tag not in _BLOCKS:
-            is_label = len(element.text()) < _MOST_LABEL
-            return formulas.sole_formula(element) or ("" if is_label else None)
-        return None
+        if role == "padding":  # Unseen digits bring a column of numbers in line.
+            return "" if tag not in _BLOCKS and element.text().strip(".,").isdigit() else None
+        if tag in _BLOCKS and not self._tables[-1].cells:  # In a cell, it is a key for sorting.
+            is_math = "math" in (element.attributes.get("class") or "")
+            return formulas.sole_formula(element) if is_math else None
+        text = element.text()
+        if role == "spoken" and (number := spoken_number(element, text)):
+            return number
+        return formulas.sole_formula(element) or ("" if len(text) < _MOST_LABEL else None)
 
-    def _enter_block(self, attributes: Attributes, tag: str) -> None:
+    def _enter_block(self, element: Any, attributes: Attributes, tag: str) -> None:
         if self._preformatted and self._ends_in_line_number():
             self._pieces.pop()
         self._end_block(tag)
         if tag in _PREFORMATTED:
             self._preformatted += 1
         elif tag in _LISTS:
-            self._numbers.append(_count(attributes, "start", 1) if tag == "ol" else None)
+            self._bullets.append(_Bullets(element, tag, attributes))
         elif tag == "li" and not self._preformatted:
-            self._marker = "  " * min(len(self._numbers), _MOST_INDENTS) + self._bullet(attributes)
+            bullet = self._bullets[-1].next_for(attributes) if self._bullets else "• "
+            self._marker = "  " * min(len(self._bullets), _MOST_INDENTS) + bullet
         elif tag == "table":
             self._tables.append(_Table())
         elif tag in _CELLS:
             self._tables[-1].start_cell(attributes, len(self.lines))
 
-    def _leave_block(self, tag: str) -> None:
+    def _leave_structure(self, tag: str) -> None:
         self._end_block(tag)
         if tag in _PREFORMATTED:
             self._preformatted -= 1
         elif tag in _LISTS:
-            self._numbers.pop()
+            self._bullets.pop()
         elif tag == "li":
             self._marker = ""
         elif tag == "table":
@@ -254,21 +280,19 @@ class _Layout:
         elif tag == "tr":
             self._end_row(self._tables[-1])
 
+    def _ends_in_script(self, tag: str) -> bool:
+        return self._last_script == tag and self._pieces[-1:] == [formulas.SCRIPT_END]
+
     def _ends_in_line_number(self) -> bool:
         """A number that starts a line of code, just before a block, stands in the margin."""
         *before, last = self._pieces[-2:] or [""]
         return last.lstrip(" ").isdigit() and all(piece.endswith("\n") for piece in before)
 
-    def _bullet(self, item: Attributes) -> str:
-        if not self._numbers or (number := self._numbers[-1]) is None:
-            return "• "
-        number = _count(item, "value", number)
-        self._numbers[-1] = number + 1
-        return f"{number}. "
-
-    def _break_line(self) -> None:
+    def _break_line(self, element: Any) -> None:
         if self._preformatted:
             self._pieces.append("\n")
+        elif self._ends_in_script("sup") and element.next is not None and element.next.tag == "sub":
+            pass  # The break only stacks the two, as in the formula of an ion.
         elif self._pieces:
             self._end_line()
         else:
@@ -289,10 +313,12 @@ class _Layout:
         self._pieces, self._link_size = [], 0
         if "\0" in text:
             text = formulas.with_scripts_written(text)
-        if _ICON.fullmatch(text):
+        if not text[:1].isalnum() and _ICON.fullmatch(text):
             return
         if self._preformatted:
             text, link_size = text.rstrip().lstrip("\n"), 0
+        elif "  " not in text and text.isprintable():  # Most lines have nothing to collapse.
+            text = text.strip(" ")
         else:
             text = b" ".join(text.encode().split()).decode().rstrip()  # Only ASCII spaces collapse.
         size, is_code = len(text.encode()), bool(self._preformatted)
@@ -315,7 +341,9 @@ class _Layout:
         )
         if is_layout or len(cells) == 1:
             return
-        text = " | ".join(" ".join(line.text for line in cell) for cell in cells).strip()
+        text = " | ".join(
+            " ".join(line.text.lstrip(" ") for line in cell) for cell in cells
+        ).strip()
         size, link_size = sum(line.size for line in lines), sum(line.link_size for line in lines)
         self.lines[starts[0] :] = [Line(text, table.row == 1, size, link_size, True)]
         self._is_spaced = False
