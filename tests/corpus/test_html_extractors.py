@@ -76,5 +76,5 @@ def test_the_manuals_table_of_texts():
     rows = re.findall(
         r"^\| `(.*<.*)` \| `(.*)` \|$", (ROOT / "docs/extraction.md").read_text(), re.M
     )
-    assert len(rows) == 8
+    assert len(rows) == 10
     assert [page_text(f"<p>{html}") for html, _ in rows] == [text for _, text in rows]

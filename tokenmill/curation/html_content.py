@@ -26,7 +26,7 @@ _BOILERPLATE_WORDS = {
     *("popular", "popup", "recommendation", "recommended", "related", "respond", "review"),
     *("sidebar", "submenu", "trending"),
 }
-# These are also used for content, so they count only against an element without a long line.
+# These are also used for content, so they count only against an element without a sentence.
 _DOUBTFUL_TAGS = {"button", "header"}
 _DOUBTFUL_WORDS = {
     *("action", "ad", "author", "banner", "btn", "button", "byline", "cart", "copyright", "cta"),
@@ -47,7 +47,7 @@ _NO_CONTAINERS = HEADINGS | {"blockquote", "li", "p", "td", "tr"}
 
 # Sizes are in bytes.
 _SENTENCE, _LONG_LINE, _LONG_LINK, _BODY = 80, 150, 40, 600
-_SITE_NAME = 20
+_SHORT_SENTENCE, _SITE_NAME = 40, 20
 _MAIN_SHARE = 0.2  # of the prose, for <main> to be believed
 _ARTICLE_SHARE = 0.5  # likewise, for <article>
 _LAYOUT_SHARE = 0.5  # A doubtful word that marks this much is the page's word for its content.
@@ -99,6 +99,9 @@ class _Page:
         self._scope, self.regions = regions[-1], regions
         self._prose = list(map(_prose_of, lines))
         self._long_lines = _Sums(map(_is_long, lines))
+        self._sentences = _Sums(
+            [line.size > _SHORT_SENTENCE and _is_sentence(line) for line in lines]
+        )
         self._titles = [each.start for each in regions if each.tag == "h1"][:_MOST_TITLES]
         self._headings = {each.start for each in regions if each.tag in HEADINGS}
 
@@ -109,7 +112,7 @@ class _Page:
         above = [
             self._lines[n]
             for n in range(titles[-1] if titles else start, start)
-            if n == titles[-1] or (self._is_kept[n] and self._is_sentence(n))
+            if n == titles[-1] or (self._is_kept[n] and _is_sentence(self._lines[n]))
         ]
         return [*above, *compress(self._lines[start:end], self._is_kept[start:end])]
 
@@ -184,6 +187,8 @@ class _Page:
             )
             if is_layout or (is_doubtful and not self._is_slight(region)):
                 continue
+            if is_doubtful and not region.is_hidden and self._sentences[region]:
+                continue
             inner = []
             while outermost and suspects[outermost[-1]].region.start >= region.start:
                 inner.append(outermost.pop())
@@ -201,12 +206,8 @@ class _Page:
         is_heading = region.end - region.start == 1 and region.start in self._headings
         return not (self._long_lines[region] or is_heading)
 
-    def _is_sentence(self, number: int) -> bool:
-        line = self._lines[number]
-        return line.link_size < line.size and line.text.endswith(_SENTENCE_ENDS)
-
     def _is_one_sentence(self, region: Region) -> bool:
-        return region.end - region.start == 1 and self._is_sentence(region.start)
+        return region.end - region.start == 1 and _is_sentence(self._lines[region.start])
 
     def _has_title(self, region: Region) -> bool:
         return any(region.start <= title < region.end for title in self._titles)
@@ -231,6 +232,10 @@ def _is_main(region: Region) -> bool:
 
 def _is_long(line: Line) -> bool:
     return line.is_verbatim or line.size - line.link_size >= _LONG_LINE
+
+
+def _is_sentence(line: Line) -> bool:
+    return line.link_size < line.size and line.text.endswith(_SENTENCE_ENDS)
 
 
 def _prose_of(line: Line) -> float:

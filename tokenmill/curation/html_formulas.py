@@ -11,12 +11,13 @@ _FRACTION = re.compile(r"(\w?)\0\^(\d+)\0;[/\u2044]\0_(\d+)\0;")
 _SCRIPT_MARK = re.compile(r"\0.")
 _NUMBER = re.compile(r"[-+\u2212\u2013]?\d+")
 _GROUP = re.compile(r"\([^()]*\)")
-_HAS_VALUE = re.compile(r"[\w+\u2212\u2013-]")
+_HAS_VALUE = re.compile(r"[\w+\u2212\u2013\u221e-]")
 _ENDING = re.compile(r"(?i)st|nd|rd|th|[eè]re?s?|[eè]mes?|[ºª]|\.\d\d")  # of an ordinal or a price
 _TEX_IMAGE = re.compile(r"(?i)(?<![a-z])(?:(?:la|mime|math)?tex|math|equation)(?![a-z])")
 _DESCRIPTION = re.compile(
     r"(?i)\.(?:png|gif|jpe?g|svg)$|[a-z]{2} [a-z]{3}|^(?:[a-z] )?[a-z]{4,}$| [a-z]{5}"
 )
+_TEX_SIGN = re.compile(r"[\\^=]")
 _PLAINLY_TEX = re.compile(r"\\[a-z]+\{|^\$[^$]+\$$")
 _DELIMITED = re.compile(r"\$|\\[(\[]")
 _PRODUCT = re.compile(r"(?<=\d)\u2062(?=\d)")  # Between numbers, an invisible sign must show.
@@ -51,6 +52,7 @@ _ESCAPES = str.maketrans(
 def with_scripts_written(line: str) -> str:
     """Turn the marked scripts of a line into `10^6`, `H_2O` and `x^(n+1)`."""
     line = _FRACTION.sub(lambda part: f"{part[1]} {part[2]}/{part[3]}".lstrip(), line)
+    line += SCRIPT_END  # A break may have ended the line inside a script.
     for _ in range(_MOST_NESTING):
         line, count = _SCRIPT.subn(_written_script, line)
         if not count:
@@ -84,7 +86,7 @@ def with_mathml_unwrapped(html: str) -> str:
 
 def formula_of_math(math: Any) -> str:
     """Take the TeX that a MathML element carries, or else make some from its layout."""
-    source = math.css_first('annotation[encoding*="tex" i]')
+    source = math.css_first('annotation[encoding$="tex" i]')
     tex = source.text() if source else _value(math, "data-latex") or _value(math, "alttext")
     if not tex.strip() or not (source or _is_tex(tex)):
         tex = _PRODUCT.sub(r"\\cdot ", _tex_of(math, 0)).replace("\u2062", "").strip() or tex
@@ -142,7 +144,7 @@ def formula_of_image(image: Any) -> str:
 
 def _is_tex(alternative: str) -> bool:
     """An alternative text may also be a description, or the name of a file."""
-    return "\\" in alternative or not _DESCRIPTION.search(alternative)
+    return bool(_TEX_SIGN.search(alternative)) or not _DESCRIPTION.search(alternative)
 
 
 def _value(element: Any, name: str, default: str = "") -> str:
@@ -161,10 +163,13 @@ def _tex_of(element: Any, depth: int) -> str:
     tag = element.tag.rpartition(":")[2]  # XHTML gives MathML a prefix.
     if tag in _UNSHOWN:
         return ""
-    children = [child for child in element.iter() if child.is_element_node]
-    if tag == "cn" and children:  # A <sep> parts the two numbers of a fraction or the like.
-        sign = {"rational": "/", "e-notation": "e"}.get(_value(element, "type"), ",")
-        return str(element.text(deep=False, separator=sign, strip=True)).strip(sign)
+    if tag == "sep":  # It parts the two numbers of a fraction or the like.
+        return {"rational": "/", "e-notation": "e"}.get(_value(element.parent, "type"), ",")
+    children = [
+        child
+        for child in element.iter(include_text=True)
+        if child.is_element_node or (child.is_text_node and child.text().strip())
+    ]
     if tag in _TOKENS or depth > _MOST_NESTING or not children:
         text: str = element.text().translate(_ESCAPES)
         if font := _FONTS.get(_value(element, "mathvariant")):
@@ -188,7 +193,8 @@ def _tex_of(element: Any, depth: int) -> str:
         return _with_multiscripts(parts, [child.tag for child in children])
     if tag == "mfenced":
         start, end = _value(element, "open", "("), _value(element, "close", ")")
-        return f"{start}{_value(element, 'separators', ',')[:1].join(parts)}{end}"
+        inside = _value(element, "separators", ",")[:1].join(parts)
+        return f"{start.translate(_ESCAPES)}{inside}{end.translate(_ESCAPES)}"
     start, separator, end = _ROWS.get(tag, ("", "", ""))
     return f"{start}{separator.join(parts)}{end}"
 

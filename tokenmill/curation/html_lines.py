@@ -20,6 +20,8 @@ _BLOCKS = _STRUCTURES | {
     *("div", "dl", "dt", "fieldset", "figcaption", "footer", "form", "header", "hgroup"),
     *("legend", "main", "nav", "noscript", "search", "section", "summary"),
 }
+# Inside these, a header or a footer is part of the content, and not that of the page.
+_OWNERS = {"header": ("article", "section"), "footer": ("blockquote", "figure")}
 _CONTROLS = frozenset(["a", "button", "label"])
 _TEXTLESS = {
     *(None, "-comment"),  # A processing instruction has no tag.
@@ -110,6 +112,12 @@ def _count(attributes: Attributes, name: str, default: int) -> int:
     return int(match[1]) if match else default
 
 
+def _follows_a_line(element: Any) -> bool:
+    before = element.prev
+    names = before.attributes.get("class") if before and before.is_element_node else None
+    return role_of(names and names[:MOST_READ], None) == "line"
+
+
 class _Table:
     """The cells of the open row, each as the index of its first line."""
 
@@ -191,8 +199,8 @@ class _Layout:
         if tag in _BLOCKS:
             if self._pieces or tag in _STRUCTURES:
                 self._enter_block(element, attributes, tag)
-            if tag == "footer" and element.parent.tag in ("blockquote", "figure"):
-                tag = "div"  # It names the source of a quotation.
+            if tag in _OWNERS and element.parent.tag in _OWNERS[tag]:
+                tag = "div"
         elif tag in _CONTROLS:
             if tag == "button" and self._preformatted:  # It copies the code.
                 return None
@@ -202,11 +210,11 @@ class _Layout:
                 self._controls += 1
         elif tag in _SCRIPTS or role in _SCRIPTS:
             tag = tag if tag in _SCRIPTS else role
-            if self._ends_in_script(tag):
+            if self._ends_in_script(tag) and not "".join(self._pieces[-2:-1]).endswith("]"):
                 self._pieces.pop()  # Editors cut an exponent in two, as after its sign.
             else:
                 self._pieces.append(_SCRIPTS[tag])
-        elif role == "line" and self._preformatted:
+        elif role == "line" and self._preformatted and _follows_a_line(element):
             self._end_block(tag)
         return element, tag, attributes, None if self._pieces else len(self.lines), role
 
@@ -239,7 +247,8 @@ class _Layout:
         if role == "drawing":
             return formulas.formula_of_drawing(element)
         if role == "line_numbers":
-            is_code = self._preformatted or tag in _CELLS
+            starts_line = not self._pieces or self._pieces[-1].endswith("\n")
+            is_code = (self._preformatted and starts_line) or tag in _CELLS
             return "" if is_code and "".join(element.text().split()).isdigit() else None
         if role == "padding":  # Unseen digits bring a column of numbers in line.
             return "" if tag not in _BLOCKS and element.text().strip(".,").isdigit() else None

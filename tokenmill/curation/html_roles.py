@@ -12,20 +12,21 @@ _ROLE_OF_CLASS = re.compile(
     r"|(?P<spoken>sr-only|visually-?hidden|screen-?reader\S*|(?:\w+-)?offscreen)"
     r"|(?P<hidden>material-(?:icons|symbols)\S*|headerlink)"
     r"|(?P<line_numbers>gutter|line-?(?:no|num)\S*|lnt?)|(?P<line>(?:code-)?line)"
-    r"|(?P<pre>whitespace-pre(?:-wrap)?)|(?P<sup>sup|superscript|align-super)"
+    r"|(?P<pre>whitespace-pre(?:-wrap)?)|(?P<sup>sup|superscript|exponent|align-super)"
     r"|(?P<sub>subscript|align-sub)"
 )
 _ROLE_OF_STYLE = re.compile(
     r"display: *(?P<hidden>none)|visibility: *(?P<padding>hidden)"
-    r"|white-space: *(?P<pre>pre)(?!-line)|vertical-align: *(?:(?P<sup>super)|(?P<sub>sub))"
+    r"|white-space: *(?P<pre>pre)(?!-line)"
+    r"|(?:vertical-align|font-variant-position): *(?:(?P<sup>super)|(?P<sub>sub))"
 )
 _BOX_TAGS = {
     *("a", "button", "data", "del", "img", "input", "ins", "label", "mjx-mn", "s", "select"),
-    *("strike", "svg", "time"),
+    *("small", "strike", "svg", "time"),
 }
 _BOX = re.compile(
     r"(?<![a-z])(?:block|flex|float|badge|count|cents?|decimals?|fraction|footnote"
-    r"|(?<![a-z]-)top(?=:)|vertical-align: *(?:text-)?top)(?![a-z])"
+    r"|(?<![a-z]-)top(?=:)|su[bp]|vertical-align: *(?:(?:text-)?top|[-.\d]+[a-z]*))(?![a-z])"
 )
 _HOLDS_BOXES = re.compile(r"(?<![a-z])(?:flex|grid)(?![a-z])")
 _DIGIT = re.compile(r"\d")
