@@ -16,7 +16,7 @@ from tests.support.proxy import Proxy
 from tests.support.texts import sentences, stored
 from tests.support.web import files_of
 from tokenmill.inspection import survey
-from tokenmill.inspection.charts import share_text
+from tokenmill.inspection.display import share_text
 
 HOSTILE = '</pre><script>alert("&amp;\'")</script>\u202e\x1b\x00'
 SPELLED_OUT = '</pre><script>alert("&amp;\'")</script>\\u202e\\x1b\\x00'

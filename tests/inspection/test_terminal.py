@@ -202,3 +202,13 @@ def test_the_manual(tmp_path, monkeypatch, capsys):
         assert printed(capsys, *shlex.split(line, comments=True)[1:])
     for key in names["span"]:
         assert f"`{key}`" in (ROOT / "docs/inspecting.md").read_text()
+
+
+def test_only_the_page_needs_jinja(sft):
+    code = """
+import sys
+sys.modules["jinja2"] = None
+from tokenmill.cli.main import main
+assert main(["inspect", "."]) == main(["inspect", ".", "--json"]) == main(["dropped", "."]) == 0
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=sft, check=True)

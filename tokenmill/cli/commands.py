@@ -98,35 +98,38 @@ def export(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    from tokenmill.inspection.families import group_splits, summarize_all
     from tokenmill.inspection.find import find_datasets
-    from tokenmill.inspection.measures import with_measures
-    from tokenmill.inspection.page import page_file, write_page
+    from tokenmill.inspection.measures import summarize_all
     from tokenmill.inspection.report import report
+    from tokenmill.inspection.summary import group_splits
     from tokenmill.storage import open_folder
 
     if arguments.dropped and arguments.html is None:
         raise UsageError(
             "--dropped goes with --html FILE. In a terminal, use `tokenmill dropped DIR --text`."
         )
-    page = None if arguments.html is None else page_file(arguments.html)
+    page = None
+    if arguments.html is not None:
+        from tokenmill.inspection.page import page_file, write_page  # It imports Jinja.
+
+        page = page_file(arguments.html)
     folder, examples = open_folder(arguments.dataset), arguments.examples
     datasets = find_datasets(folder)
-    families = group_splits(datasets)
+    whole_datasets = group_splits(datasets)
     if page:
         samples = _EXAMPLES_ON_A_PAGE if examples is None else examples
-        write_page(page, folder, families, samples, arguments.dropped)
+        write_page(page, folder, whole_datasets, samples, arguments.dropped)
     if arguments.json:
-        print(json.dumps(summarize_all(with_measures(families)), indent=2))
+        print(json.dumps(summarize_all(whole_datasets), indent=2))
     elif page:
         print(printable(str(page)))
     else:
-        print(report(summarize_all(with_measures(families))), flush=True)
+        print(report(summarize_all(whole_datasets)), flush=True)
         _print_examples(datasets, examples)
 
 
 def _print_examples(datasets: Mapping[str, "Shards"], count: int | None) -> None:
-    from tokenmill.inspection.examples import first_examples
+    from tokenmill.inspection.documents import first_examples
 
     count = (_EXAMPLES if "" in datasets else 0) if count is None else count
     for name, shards in datasets.items() if count else ():
@@ -136,9 +139,8 @@ def _print_examples(datasets: Mapping[str, "Shards"], count: int | None) -> None
 
 
 def trace(arguments: Namespace) -> None:
-    from tokenmill.inspection.saved import read_state_file
-    from tokenmill.inspection.trace import trace_document, trace_state
-    from tokenmill.inspection.trace_text import as_json, document_lines, sample_lines
+    from tokenmill.inspection.spans import as_json, document_lines, sample_lines
+    from tokenmill.inspection.trace import read_state_file, trace_document, trace_state
 
     of_state = [getattr(arguments, name) for name in ("step", "last", "world_size", "batch_size")]
     if arguments.state is not None and arguments.dataset is None and arguments.document is None:

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from tokenmill.inspection.report import report
+from tokenmill.inspection.summary import stored_summary
 from tokenmill.pipelines import WORKER_MODULES
 from tokenmill.pipelines.recipe import Recipe
 from tokenmill.pipelines.run import run_on
@@ -15,7 +16,6 @@ from tokenmill.reader.stream import Stream
 from tokenmill.runners.engine import Request
 from tokenmill.runners.launch import start_engine
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.summary import summarize
 from tokenmill.storage import open_folder
 from tokenmill.storage.temporary import TemporaryFolder
 from tokenmill.tokenizing.tokenizer import load_tokenizer
@@ -31,7 +31,7 @@ def run_demo(output: str | None) -> None:
         print("1. Tokenize the sample text with Beam", flush=True)
         _build(Path(scratch, "sample.jsonl"), folder)
         shards = Shards(open_folder(folder))
-        print(f"\n2. What was written\n{report(summarize(shards))}")
+        print(f"\n2. What was written\n{report(stored_summary(shards))}")
         print(f"\n3. Shuffled batches of {_BATCH_SIZE} x {_SEQ_LEN} tokens")
         _show_batches(shards)
     kept = repr(output) if output else "path"

@@ -1,1 +1,1 @@
-"""Look into stored datasets: `inspect` and `trace`. Neither needs Beam or torch."""
+"""`inspect`, `dropped` and `trace` look into stored datasets, and need neither Beam nor torch."""

@@ -1,14 +1,26 @@
-"""Stored documents, or parts of them, with their masks, columns and origins."""
+"""Stored documents, or parts of them, are read with their masks, columns and origins.
+
+Reading tokens needs neither Arrow nor a tokenizer: without one, ids are shown as numbers.
+"""
 
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import pairwise
-from typing import Any
+from itertools import islice, pairwise
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.inspection.display import Decode, ids_as_text
+from tokenmill.inspection.display import (
+    MOST_TOKENS,
+    Decode,
+    decoded_runs,
+    example_line,
+    ids_as_text,
+    legend,
+    row_line,
+    sides_of,
+)
 from tokenmill.reader.samples import Extent
 from tokenmill.reader.sources import tokenizer_of
 from tokenmill.shards.columns import METADATA, read_column
@@ -17,11 +29,15 @@ from tokenmill.shards.index import read_named_by_digest
 from tokenmill.shards.nulls import read_cells
 from tokenmill.shards.provenance import NO_ORIGIN, Provenance, SourceRow
 from tokenmill.shards.samples import check_ids, read_bounds, read_mask
+from tokenmill.shards.text_dataset import read_text_file
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some tokens of one document."""
+    """A piece holds consecutive tokens of one document."""
 
     document: int
     origin: SourceRow
@@ -34,6 +50,8 @@ class Piece:
 
 
 class Documents:
+    """It reads the documents of one split of tokens, and checks their ids."""
+
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
         metadata = shards.index.tokenmill
@@ -117,3 +135,38 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, list):
         return list(map(_plain, cell))
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def text_table(shards: Shards, number: int) -> "pa.Table":
+    """Read one file of a dataset of text, whole."""
+    from tokenmill.shards.text_tables import decode_table  # It imports Arrow.
+
+    assert shards.index.content is not None
+    return decode_table(read_text_file(shards, number), shards.index.content.kind)
+
+
+def first_rows(shards: Shards, count: int) -> list[dict[str, Any]]:
+    """Give the first rows of a dataset of text, and read no file beyond them."""
+    tables = (text_table(shards, number) for number in range(len(shards.index.chunks)))
+    return list(islice((row for table in tables for row in table[:count].to_pylist()), count))
+
+
+def first_examples(shards: Shards, count: int, colour: bool) -> Iterator[str]:
+    """Yield the terminal's lines for the first examples of a dataset."""
+    if not count:
+        return
+    if shards.is_text:
+        for number, row in enumerate(first_rows(shards, count)):
+            yield f"{f'example {number}':<11}{row_line(row, colour)}"
+        return
+    documents, has_masks = Documents(shards), False
+    is_preference = bool(shards.index.content and shards.index.content.stored.is_preference)
+    for document in range(min(count, shards.documents)):
+        piece = documents.piece(document)
+        has_masks = piece.mask is not None
+        name = f"example {document}"
+        for side in sides_of(piece.ids, piece.mask, piece.columns, is_preference):
+            runs = decoded_runs(side.ids[:MOST_TOKENS], side.mask, documents.decode)
+            yield f"{name:<11}{example_line(side, runs, colour)}"
+    if has_masks:
+        yield legend(colour)

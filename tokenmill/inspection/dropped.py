@@ -1,4 +1,4 @@
-"""`tokenmill dropped`: list the rows that a dataset left out."""
+"""`tokenmill dropped` lists every row that a dataset left out, or says which it cannot list."""
 
 import logging
 from bisect import bisect_right
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inspection.display import printable_line
-from tokenmill.inspection.families import group_splits
 from tokenmill.inspection.find import find_datasets
 from tokenmill.inspection.reasons import OPEN_STEPS, possible_reasons
+from tokenmill.inspection.summary import group_splits
 from tokenmill.redaction import without_quotes
 from tokenmill.shards.dataset import Shards
 from tokenmill.shards.dropped import Group, read_blocks
@@ -34,7 +34,7 @@ _FIRST_ROWS, _MOST_ROWS = 16, 1 << 14
 
 
 class Entry(NamedTuple):
-    """A dropped row as it is stored."""
+    """An entry is a dropped row as it is stored."""
 
     number: int  # among the rows of all input files
     step: str
@@ -49,9 +49,9 @@ def dropped_rows(
 
     If any text was asked for and could not be read, it raises after the last row.
     """
-    families = group_splits(find_datasets(folder))
+    datasets = group_splits(find_datasets(folder))
     # Each split has the record of the whole dataset, so one of them is enough.
-    records = [Record(family.path, family.members[0].shards) for family in families]
+    records = [Record(dataset.path, dataset.splits[0].shards) for dataset in datasets]
     if wanted is not None:
         _check_known(wanted, [source for record in records for source in record.inputs.sources])
     is_empty, unread = True, Counter[str]()
@@ -93,7 +93,7 @@ def _all(names: Collection[str]) -> str:
 
 
 class Record:
-    """The dropped rows of one dataset."""
+    """It reads the dropped rows of one dataset, in the order of its input."""
 
     def __init__(self, name: str, shards: Shards) -> None:
         self._name, self._folder, self._metadata = name, shards.folder, shards.index.tokenmill
@@ -152,15 +152,15 @@ class Record:
             place = (match.pop(name, None) for name in ("source", "file", "row", "raw_row"))
             match = self._place(*place) | match
         return found | {
-            name: own for name, own in (("measured", measured), ("match", match)) if own
+            name: part for name, part in (("measured", measured), ("match", match)) if part
         }
 
     def with_texts(self, entries: Iterable[Entry]) -> Iterator[Row]:
         """Give each row and its match their URLs and texts. The entries must be in order."""
-        texts, rest, count = self._texts(), iter(entries), _FIRST_ROWS
-        while some := list(islice(rest, count)):
-            matches, count = self._matches(some), min(8 * count, _MOST_ROWS)
-            for number, entry in enumerate(some):
+        texts, pending, count = self._texts(), iter(entries), _FIRST_ROWS
+        while group := list(islice(pending, count)):
+            matches, count = self._matches(group), min(8 * count, _MOST_ROWS)
+            for number, entry in enumerate(group):
                 found, (at, row) = self.row(entry), self._locate(entry)
                 file = self.inputs.files[at]
                 found |= texts.shown(file.source, file.path, row, entry.step, entry.reason)
@@ -178,10 +178,12 @@ class Record:
         matches = {at: match for at, match in every if _is_in_this_dataset(match)}
         texts, places = self._texts(), {}
         for source in self._sources:
-            own = {at: match for at, match in matches.items() if match["source"] == source + 1}
-            raw_rows = {match["raw_row"] for match in own.values() if "raw_row" in match}
+            in_source = {
+                at: match for at, match in matches.items() if match["source"] == source + 1
+            }
+            raw_rows = {match["raw_row"] for match in in_source.values() if "raw_row" in match}
             in_parent = texts.in_parent(source, raw_rows) if raw_rows else {}
-            for at, match in own.items():
+            for at, match in in_source.items():
                 if isinstance(row := match.get("row"), int) and row > 0:
                     places[at] = source, str(match.get("file")), row - 1, entries[at].step
                 elif place := in_parent.get(match.get("raw_row", -1)):

@@ -1,4 +1,4 @@
-"""The datasets at a path: one, the splits of one, or all that a recipe wrote."""
+"""A bounded search finds the datasets at a path: one, its splits, or all that a recipe wrote."""
 
 import logging
 import os

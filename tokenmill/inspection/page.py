@@ -1,27 +1,55 @@
-"""`tokenmill inspect --html`: one page that needs no network and no scripts."""
+"""`tokenmill inspect --html` writes one page that needs no network and runs no scripts.
+
+The page shows the summary that the terminal shows, through the files in `templates/`. Every string
+that reaches them is escaped, so a user's text stays text.
+"""
 
 import base64
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
+
+from tokenmill import wording
 from tokenmill.errors import UsageError
-from tokenmill.inspection import cards, funnel_cards
-from tokenmill.inspection.charts import bar, colour, share, share_text, table
-from tokenmill.inspection.documents import Documents
-from tokenmill.inspection.dropped_card import dropped_card
-from tokenmill.inspection.families import Family
-from tokenmill.inspection.markup import Content, Html, tag
-from tokenmill.inspection.report import is_text, kind_text, tokenizer_text
-from tokenmill.inspection.spread_cards import spread_cards
-from tokenmill.inspection.style import STYLE
-from tokenmill.inspection.survey import chunks_for_each, survey
+from tokenmill.inspection import charts, display, dropped, report
+from tokenmill.inspection.documents import Documents, Piece, first_rows
+from tokenmill.inspection.dropped_samples import ReasonSample, compared_lines, reason_samples
+from tokenmill.inspection.measures import measured, was_cut
+from tokenmill.inspection.summary import SourceSummary, Split, Summary, WholeDataset
+from tokenmill.inspection.survey import Survey, chunks_for_each, quantile, survey_chunks
+from tokenmill.shards.funnel import own_changes
+from tokenmill.shards.provenance import origin_text
 from tokenmill.storage import Folder, open_folder
-from tokenmill.wording import bytes_text, count_text, counted, printable
 
 # Later versions must keep this, since it is how a page is known to be ours to replace.
 _OPENING = '<!doctype html>\n<html lang="en"><head><meta name="generator" content="tokenmill">'
 _MOST_DATASETS = 32  # in detail
+_MOST_SOURCES = 40
+
+
+class _Sample(NamedTuple):
+    split_name: str  # It is empty for a dataset without splits.
+    piece: Piece
+    runs: list[display.Run]  # There is one more than is shown, if the document goes on.
+
+
+class _Section(NamedTuple):
+    """This is all that the page shows of one dataset."""
+
+    summary: Summary
+    splits: list[Split]
+    survey: Survey
+    spreads: list[charts.ColumnSpread]
+    dropped: list[ReasonSample]
+    samples: list[_Sample]
+    first_rows: list[tuple[str, dict[str, Any]]]
 
 
 def page_file(location: str) -> Folder:
@@ -40,121 +68,129 @@ def page_file(location: str) -> Folder:
 
 
 def write_page(
-    file: Folder, folder: Folder, families: Sequence[Family], samples: int, dropped: bool = False
+    file: Folder,
+    folder: Folder,
+    datasets: Sequence[WholeDataset],
+    samples: int,
+    with_dropped: bool = False,
 ) -> None:
-    # Only the last name, since pages get passed around.
-    title = folder.path.rpartition("/")[2]
-    file.place.write(file.path, [_page(title, families, samples, dropped).encode()])
+    """Write the page. It has only the last name of the folder, since pages get passed around."""
+    detailed = datasets[:_MOST_DATASETS]
+    most_chunks = chunks_for_each(sum(len(dataset.splits) for dataset in detailed))
+    style = _packaged("page.css")
+    template = _environment().get_template("page.html")
+    page = template.render(
+        opening=_OPENING,
+        style=style,
+        style_digest=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        title=folder.path.rpartition("/")[2],
+        datasets=datasets,
+        sections=[_section(each, most_chunks, samples, with_dropped) for each in detailed],
+    )
+    file.place.write(file.path, [page.encode()])
 
 
-def _page(title: str, families: Sequence[Family], samples: int, dropped: bool) -> str:
-    detailed = families[:_MOST_DATASETS]
-    chunks = chunks_for_each(sum(len(family.members) for family in detailed))
-    if len(families) == 1:
-        name = "/".join(filter(None, [title, families[0].path]))
-        body: Content = _dataset(tag("h1", tag("bdi", name)), families[0], chunks, samples, dropped)
-    else:
-        body = [tag("header", tag("h1", tag("bdi", title))), _overview(families)] + [
-            _dataset(
-                tag("h2", tag("bdi", each.path or title), id=f"d{at}"),
-                each,
-                chunks,
-                samples,
-                dropped,
-            )
-            for at, each in enumerate(detailed)
-        ]
-    digest = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
-    return (
-        f'{_OPENING}\n<meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"{tag('title', printable(title), ' - tokenmill')}\n<style>{STYLE}</style></head>\n"
-        f"<body>{tag('main', body)}</body></html>\n"
+def _section(dataset: WholeDataset, most_chunks: int, samples: int, with_dropped: bool) -> _Section:
+    stored = [split.shards for split in dataset.splits]
+    holds_text = stored[0].is_text
+    documents = [] if holds_text else list(map(Documents, stored))
+    survey = survey_chunks(documents, most_chunks, samples)
+    rows = first_rows(stored[0], samples) if holds_text else []
+    return _Section(
+        summary=measured(dataset.summary, stored, survey),
+        splits=dataset.splits,
+        survey=survey,
+        spreads=list(charts.column_spreads(stored, most_chunks)),
+        dropped=reason_samples(dataset.splits[0], samples) if with_dropped else [],
+        samples=list(_samples(dataset, documents, survey.samples(samples))),
+        first_rows=list(map(display.example_and_cells, rows)),
     )
 
 
-def _overview(families: Sequence[Family]) -> Html:
-    tokens = [family.ledger.tokens for family in families]
-    rows: list[list[Content]] = []
-    for at, family in enumerate(families):
-        name = tag("bdi", family.path or ".")
-        parts = ((member.shards.tokens, colour(n)) for n, member in enumerate(family.members))
-        rows.append(
-            [
-                tag("a", name, href=f"#d{at}") if at < _MOST_DATASETS else name,
-                bar(parts, max(tokens)),
-                f"{family.ledger.documents:,}",
-                *(
-                    ("text", "")
-                    if family.members[0].shards.is_text
-                    else (f"{tokens[at]:,}", share(tokens[at], sum(tokens)))
-                ),
-            ]
-        )
-    listed = table(["Dataset", "", "Documents", "Tokens", "Share"], rows, "sources")
-    more = cards.note(f"Only the first {_MOST_DATASETS} are shown in detail.")
-    return cards.card("Datasets", listed, more if len(families) > _MOST_DATASETS else "")
+def _samples(
+    dataset: WholeDataset, documents: Sequence[Documents], chosen: Sequence[tuple[int, int]]
+) -> Iterator[_Sample]:
+    for split, document in chosen:
+        piece = documents[split].piece(document, display.MOST_TOKENS)
+        runs: Iterable[display.Run] = ()
+        if piece.ids:  # A dataset of columns alone needs no tokenizer.
+            runs = display.decoded_runs(piece.ids, piece.mask, documents[split].decode)
+        name = dataset.splits[split].name if len(documents) > 1 else ""
+        yield _Sample(name, piece, list(islice(runs, display.SHOWN_RUNS + 1)))
 
 
-def _dataset(heading: Html, family: Family, chunks: int, samples: int, dropped: bool) -> Html:
-    holds_text = family.members[0].shards.is_text
-    splits = [] if holds_text else [Documents(member.shards) for member in family.members]
-    found = survey(splits, chunks, samples)
-    side_by_side = [
-        cards.ledger_card(family),
-        cards.packs_card(family, found),
-        funnel_cards.matches_card(family),
-    ]
-    return tag(
-        "article",
-        tag("header", heading, cards.note(_description(family))),
-        tag("dl", _figures(family)),
-        tag(
-            "div",
-            cards.sources_card(family),
-            cards.trained_card(family, found),
-            funnel_cards.funnel_card(family),
-            dropped_card(family, samples) if dropped else "",
-            spread_cards([member.shards for member in family.members], chunks),
-            tag("div", side_by_side, class_="stack") if any(side_by_side) else "",
-            cards.lengths_card(family, found),
-            cards.percentiles_card(family, found),
-            cards.problems_card(family),
-            cards.text_samples_card(family, samples)
-            if holds_text
-            else cards.samples_card(family, splits, found, samples),
-            funnel_cards.making_card(family),
-            class_="cards",
-        ),
-    )
-
-
-def _description(family: Family) -> str:
-    summary = family.members[0].summary
-    kind = kind_text(summary)
+def description(summary: Summary) -> str:
+    kind = report.kind_text(summary)
+    of_tokens = [str(summary["dtype"]), f"tokenizer: {report.tokenizer_text(summary)}"]
     parts = [
         kind[0].upper() + kind[1:],
-        *([] if is_text(summary) else [summary["dtype"], f"tokenizer: {tokenizer_text(summary)}"]),
+        *([] if report.is_text(summary) else of_tokens),
         *([f"seed {summary['made']['seed']}"] if summary["made"] else []),
-        *(f"column {name}: {kind}" for name, kind in summary["columns"].items()),
-        *(f"metadata {name}: {kind}" for name, kind in summary["metadata"].items()),
+        *map(" ".join, report.column_rows(summary)),
     ]
     return " · ".join(parts)
 
 
-def _figures(family: Family) -> Iterable[Html]:
-    ledger, first = family.ledger, family.members[0].summary
-    chunks, size, packs = (
-        sum(member.summary[name] for member in family.members)
-        for name in ("chunks", "bytes", "packs")
+def largest_sources(summary: Mapping[str, Any], unit: str) -> list[tuple[int, SourceSummary]]:
+    """Choose the sources that are shown, in the recipe's order, each with its index."""
+    by_size = sorted(enumerate(summary["sources"]), key=lambda pair: -pair[1][unit])
+    return sorted(by_size[:_MOST_SOURCES])
+
+
+def rows_in_all(counts: Summary | SourceSummary) -> int:
+    return counts["rows_read"] + counts["rows_added"]
+
+
+# The templates call these by their own names.
+_HELPERS = (
+    *(description, largest_sources, rows_in_all, was_cut, quantile, own_changes, origin_text),
+    *(wording.bytes_text, wording.count_text, wording.counted, wording.printable),
+    *(display.cells_text, display.estimate_text, display.share_text),
+    *(charts.bar_parts, charts.colour, charts.length_histogram, charts.pack_fills),
+    *(dropped.measured_text, dropped.place_text, dropped.remarks, compared_lines),
+    *(report.cut_text, report.is_text, report.problems, report.side_name, report.trained_in_all),
+    *(report.dropped_by, report.names_in, report.notable, report.rule_name, report.scope_text),
+    report.settings_text,
+)
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FunctionLoader(lambda name: _without_layout(_packaged(name))),
+        autoescape=True,
+        finalize=_with_controls_spelled_out,
+        undefined=StrictUndefined,
     )
-    figures = {} if is_text(first) else {"tokens": count_text(ledger.tokens)}
-    figures["documents"] = count_text(ledger.documents)
-    if first["format_version"]:
-        figures["of rows kept"] = share_text(ledger.documents, ledger.rows_read + ledger.rows_added)
-    if packs:
-        figures["pack fill"] = share_text(ledger.tokens, packs * first["pack_length"])
-    figures[f"in {counted(chunks, 'file' if is_text(first) else 'chunk')}"] = bytes_text(size)
-    return (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    environment.globals |= {helper.__name__: helper for helper in _HELPERS}
+    environment.globals |= {"NOT_RECORDED": report.NOT_RECORDED, "SHOWN_RUNS": display.SHOWN_RUNS}
+    environment.filters["number"] = lambda amount: f"{round(amount):,}"
+    environment.filters["percent"] = "{:.2f}%".format
+    return environment
+
+
+def _packaged(name: str) -> str:
+    return (files("tokenmill.inspection") / "templates" / name).read_text(encoding="utf-8")
+
+
+def _without_layout(template: str) -> str:
+    """A template's line break is nothing beside a tag, and elsewhere a space.
+
+    Its indentation would otherwise show in the samples, whose white space is kept.
+    """
+    beside_tags = re.sub(r"(?<=[>}])\n\s*|\n\s*(?=[<{])", "", template)
+    return re.sub(r"\n\s*", " ", beside_tags)
+
+
+def _with_controls_spelled_out(value: object) -> object:
+    """Control and direction marks could hide or reorder the text around them."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    spelled = Markup('<span class="control">{}</span>')
+    runs = ((is_visible, "".join(run)) for is_visible, run in groupby(value, _is_visible))
+    return Markup().join(
+        text if is_visible else spelled.format(ascii(text)[1:-1]) for is_visible, text in runs
+    )
+
+
+def _is_visible(character: str) -> bool:
+    return character.isprintable() or character in "\n\t"

@@ -1,4 +1,4 @@
-"""The reasons that each step can give, so that asking for one that did not occur is no error."""
+"""Every reason that a step can give is known, so asking for one that did not occur is no error."""
 
 from collections.abc import Iterable
 

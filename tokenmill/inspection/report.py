@@ -1,29 +1,40 @@
-"""What `tokenmill inspect` prints."""
+"""A summary is put into words here, for `inspect`, `preview` and the page.
 
-from collections.abc import Iterator
+All three word a step, a length or a problem by the same function, so they cannot disagree.
+"""
 
-from tokenmill.inspection.charts import share_text
-from tokenmill.inspection.display import printable_line
-from tokenmill.inspection.families import Summary
-from tokenmill.inspection.funnel_text import matches_texts, names_in, notable, step_text
-from tokenmill.inspection.lengths import NOT_RECORDED, lengths_rows
-from tokenmill.inspection.making import settings_text, tokenizer_name
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tokenmill.inspection.display import printable_line, share_text
+from tokenmill.inspection.summary import Counts, FolderSummary, LengthFigures, Summary
 from tokenmill.shards.funnel import own_changes
 from tokenmill.shards.kinds import STORED_KINDS
+from tokenmill.shards.lengths import LIMIT_KEYS
 from tokenmill.shards.summary import by_reason
 from tokenmill.shards.text_layout import FORMAT_NAMES
 from tokenmill.wording import bytes_text, counted
 
+NOT_RECORDED = (
+    "Lengths before the cut are not available. Examples were cut, and the record in .tokenmill/ is "
+    "missing, or an earlier release did some of the work. tokenmill preview estimates them."
+)
 _MOST_PROBLEMS_SHOWN = 10
+# These select no rows by design, so they are worth a line only if they change the number of rows.
+_ROUTINE = {"read", "format", "split", "tokenize", "max_length", "pack", "write"}
 
-Row = tuple[str, str]
+Row = tuple[str, str]  # a name, and its text
+Step = Mapping[str, Any]  # as `shards.funnel` gives it
+Names = Mapping[int, str]  # of all the sources, by their numbers from 1
 
 
-def report(summary: Summary) -> str:
+def report(summary: Summary | FolderSummary) -> str:
     """Describe one dataset, or a folder of them. The text is safe for a terminal."""
     if "datasets" not in summary:
         return "\n".join(_lines(_dataset(summary)))
-    lines = [*_table(summary["datasets"]), "", *_lines([*_amounts(summary), *_ledger(summary)])]
+    amounts = [("documents", f"{summary['documents']:,}"), ("tokens", f"{summary['tokens']:,}")]
+    lines = [*_table(summary["datasets"]), "", *_lines([*amounts, *_ledger(summary)])]
     for name, each in summary["datasets"].items():
         if not STORED_KINDS[each["kind"]].is_stream and (measures := list(_measures(each))):
             lines += ["", printable_line(name), *_lines([*measures, *_sources(each)])]
@@ -35,8 +46,8 @@ def report(summary: Summary) -> str:
             funnels.setdefault((name.rpartition("/")[0] if is_split else name, rows), []).append(
                 name
             )
-    for (_, own), names in funnels.items():
-        lines += ["", printable_line(", ".join(names)), *_lines(list(own))]
+    for (_, rows), names in funnels.items():
+        lines += ["", printable_line(", ".join(names)), *_lines(list(rows))]
     return "\n".join(lines)
 
 
@@ -63,37 +74,35 @@ def _table(datasets: dict[str, Summary]) -> Iterator[str]:
 def _dataset(summary: Summary) -> list[Row]:
     return [
         ("kind", kind_text(summary)),
-        *_amounts(summary),
+        ("documents", f"{summary['documents']:,}"),
+        *([] if is_text(summary) else [("tokens", f"{summary['tokens']:,} ({summary['dtype']})")]),
         *_measures(summary),
         (
             "files" if is_text(summary) else "chunks",
             f"{summary['chunks']:,} ({bytes_text(summary['bytes'])})",
         ),
         *([("packs", _packs_text(summary))] if summary["packs"] else []),
-        *(("column", f"{name}: {kind}") for name, kind in summary["columns"].items()),
-        *(("metadata", f"{name}: {kind}") for name, kind in summary["metadata"].items()),
+        *column_rows(summary),
         *_ledger(summary),
         *_funnel(summary),
         *([] if is_text(summary) else [("tokenizer", tokenizer_text(summary))]),
-        *_making(summary),
+        *_seed_and_steps(summary),
         *_sources(summary),
         *problems(summary),
         *_litdata(summary),
     ]
 
 
-def _amounts(summary: Summary) -> Iterator[Row]:
-    dtype = f" ({summary['dtype']})" if "dtype" in summary else ""
-    yield "documents", f"{summary['documents']:,}"
-    if not is_text(summary):
-        yield "tokens", f"{summary['tokens']:,}{dtype}"
+def column_rows(summary: Summary) -> Iterator[Row]:
+    yield from (("column", f"{name}: {kind}") for name, kind in summary["columns"].items())
+    yield from (("metadata", f"{name}: {kind}") for name, kind in summary["metadata"].items())
 
 
 def _measures(summary: Summary) -> Iterator[Row]:
     if "lengths" not in summary:  # Its chunks could not be read.
         return
     lengths = summary["lengths"]
-    if (trained := _trained_in_all(summary)) is not None:
+    if (trained := trained_in_all(summary)) is not None:
         share = share_text(trained, summary["tokens"])
         yield "trained", f"{_about(summary)}{trained:,} ({share} of tokens){_basis(summary)}"
     if lengths is None:
@@ -104,7 +113,7 @@ def _measures(summary: Summary) -> Iterator[Row]:
         yield name, f"{text}{_basis(summary)}" if is_stored else f"before the cut, {text}"
 
 
-def _trained_in_all(summary: Summary) -> int | None:
+def trained_in_all(summary: Summary) -> int | None:
     """Plain text is trained whole, which goes without saying."""
     return summary.get("trained_tokens") if STORED_KINDS[summary["kind"]].has_mask else None
 
@@ -120,7 +129,7 @@ def _basis(summary: Summary) -> str:
     )
 
 
-def _ledger(summary: Summary) -> Iterator[Row]:
+def _ledger(summary: Counts) -> Iterator[Row]:
     yield "rows read", f"{summary['rows_read']:,}"
     if summary["rows_added"]:
         yield "rows added", f"{summary['rows_added']:,}"
@@ -137,12 +146,15 @@ def _funnel(summary: Summary) -> Iterator[Row]:
     yield from (("test set", text) for text in matches_texts(summary["test_sets"]))
 
 
-def _making(summary: Summary) -> Iterator[Row]:
+def _seed_and_steps(summary: Summary) -> Iterator[Row]:
     if made := summary["made"]:
         yield "seed", str(made["seed"])
     if steps := summary["steps"]:
         named = ((step["name"], settings_text(step["settings"])) for step in steps)
-        yield "steps", " > ".join(f"{name} ({own})" if own else name for name, own in named)
+        yield (
+            "steps",
+            " > ".join(f"{name} ({settings})" if settings else name for name, settings in named),
+        )
 
 
 def problems(summary: Summary) -> Iterator[Row]:
@@ -166,13 +178,13 @@ def _litdata(summary: Summary) -> Iterator[Row]:
 
 
 def is_text(summary: Summary) -> bool:
-    return summary.get("kind") in FORMAT_NAMES
+    return summary["kind"] in FORMAT_NAMES
 
 
 def kind_text(summary: Summary) -> str:
     if is_text(summary):
         return f"text in {FORMAT_NAMES[summary['kind']]}"
-    return str(summary["kind"]).replace("_", " ")
+    return summary["kind"].replace("_", " ")
 
 
 def _packs_text(summary: Summary) -> str:
@@ -185,18 +197,109 @@ def tokenizer_text(summary: Summary) -> str:
     roles = [
         f"{r.upper()} {info[f'{r}_id']}" for r in ("bos", "eos") if info[f"{r}_id"] is not None
     ]
-    name = summary["made"] and tokenizer_name(summary["made"])
+    # A hub id is given whole, and of a path only its last two names.
+    location = summary["made"]["tokenizer"] if summary["made"] else None
+    name = location and "/".join(location.rstrip("/").split("/")[-2:])
     parts = [counted(info["vocab_size"], "id"), *roles, f"vocabulary {info['vocabulary'][:12]}"]
     return ", ".join(parts) + (f", from {name}" if name else "")
 
 
 def _sources(summary: Summary) -> Iterator[Row]:
-    in_all = _trained_in_all(summary)
+    in_all = trained_in_all(summary)
     for source in summary["sources"]:
         parts = [counted(source["documents"], "document")]
         parts += [] if is_text(summary) else [counted(source["tokens"], "token")]
-        if in_all is not None and (own := source["trained_tokens"]) is not None:
-            parts.append(f"{_about(summary)}{own:,} trained ({share_text(own, in_all)} of all)")
+        if in_all is not None and (trained := source["trained_tokens"]) is not None:
+            parts.append(
+                f"{_about(summary)}{trained:,} trained ({share_text(trained, in_all)} of all)"
+            )
         elif in_all is not None:
             parts.append("none of them in the sample")
         yield f"source {source['source']}", f"{source['label']}: {', '.join(parts)}"
+
+
+def notable(steps: Sequence[Step]) -> list[Step]:
+    """Choose the steps of the funnel. A job that only tokenizes has none: its ledger tells all."""
+    if all(step["name"] in _ROUTINE for step in steps):
+        return []
+    return [s for s in steps if s["dropped"] or s["added"] or s["name"] not in _ROUTINE]
+
+
+def dropped_by(step: Step) -> int:
+    return sum(step["dropped"].values())
+
+
+def rule_name(step: Step, reason: str) -> str:
+    return reason.removeprefix(f"{step['name']}.")
+
+
+def source_names(sources: Iterable[tuple[int, str | None]]) -> Names:
+    return {number: name or f"source {number}" for number, name in sources}
+
+
+def names_in(summary: Summary) -> Names:
+    return source_names((each["source"], each["name"]) for each in summary["sources"])
+
+
+def scope_text(step: Step, sources: Names) -> str:
+    """Name the sources that take the step, unless all do."""
+    names = [sources[number] for number in step["sources"]]
+    if len(names) == len(sources):
+        return ""
+    return counted(len(names), "source") if len(names) > 3 else ", ".join(names)
+
+
+def step_text(step: Step, sources: Names, about: str = "") -> str:
+    scope = scope_text(step, sources)
+    rows = f"{about}{step['rows_in']:,} row{'s' * (step['rows_in'] != 1)}{scope and ' of '}{scope}"
+    added = f", adds {about}{step['added']:,}" if step["added"] else ""
+    if not step["dropped"]:
+        return f"{step['name']} drops none of {rows}{added}"
+    rules = (
+        f"{share_text(n, step['rows_in'])} {rule_name(step, why)}"
+        for why, n in step["dropped"].items()
+    )
+    shares = f"{share_text(dropped_by(step), step['rows_in'])} of {rows}"
+    detail = (
+        ", ".join(rules) if len(step["dropped"]) > 1 else f"as {rule_name(step, *step['dropped'])}"
+    )
+    return f"{step['name']} drops {shares} ({detail}){added}"
+
+
+def matches_texts(test_sets: Mapping[str, int]) -> Iterator[str]:
+    for name, count in test_sets.items():
+        yield f"{name}: {f'{count:,}' if count else 'no'} match{'es' * (count != 1)}"
+
+
+def lengths_rows(by_limit: Mapping[str, LengthFigures]) -> Iterator[tuple[str, str]]:
+    """Give a name and a line of text for each limit."""
+    for key, figures in by_limit.items():
+        parts = [
+            f"{percent}% up to {length:,}" for percent, length in figures["percentiles"].items()
+        ]
+        parts += [f"longest {figures['longest']:,}"] if figures["longest"] else []
+        yield side_name(key, len(by_limit)), f"{', '.join(parts)}; {cut_text(figures)}"
+
+
+def side_name(key: str, sides: int) -> str:
+    return "lengths" if sides == 1 else "encoder" if key == LIMIT_KEYS[0] else "decoder"
+
+
+def cut_text(figures: LengthFigures) -> str:
+    share, limit = figures["share_cut"], figures["limit"]
+    if not limit:
+        return f"{share_text(share, 1)} are over their limits" if share else "none is cut"
+    return f"{share_text(share, 1) + ' are' if share else 'none is'} over the limit of {limit:,}"
+
+
+def settings_text(settings: Mapping[str, Any] | None) -> str:
+    """Write settings on one line, much as a recipe does."""
+    return ", ".join(f"{key}: {_value_text(value)}" for key, value in (settings or {}).items())
+
+
+def _value_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{{settings_text(value)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value_text, value))}]"
+    return value if isinstance(value, str) and value else json.dumps(value)

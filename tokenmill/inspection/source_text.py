@@ -1,4 +1,4 @@
-"""Read the text of dropped rows from the source, since a dataset stores none.
+"""The text of a dropped row is read from its source, and made into what its step saw.
 
 A job notes in its workspace where its files lie and how it reads them. No function of the user's
 is noted or run, and no pickle is trusted, so looking at a stranger's dataset runs none of its code.
@@ -7,10 +7,10 @@ is noted or run, and no pickle is trusted, so looking at a stranger's dataset ru
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,15 +18,16 @@ import numpy as np
 
 from tokenmill.batch import METADATA, ROW, Batch, Span, row_numbers
 from tokenmill.cells import to_json
+from tokenmill.curation.cleaning import STEPS, Cleaner
 from tokenmill.errors import TokenmillError
 from tokenmill.examples.formatting import Formatter
 from tokenmill.fields import folded
 from tokenmill.hashing import fingerprint
+from tokenmill.inspection.build_record import record_of
 from tokenmill.inspection.documents import Documents
-from tokenmill.inspection.making import record_of
-from tokenmill.inspection.replay import Replay
+from tokenmill.inspection.reasons import OPEN_STEPS
 from tokenmill.shards.dataset import Shards
-from tokenmill.shards.inputs import SourceRecord
+from tokenmill.shards.inputs import SourceRecord, StepRecord
 from tokenmill.shards.ledger import Ledger
 from tokenmill.shards.lineage import lineage_of
 from tokenmill.sources.file_formats import format_of_name
@@ -53,10 +54,11 @@ class _Read(NamedTuple):
 
     text: str | None = None
     url: str | None = None
-    alone: Batch | None = None  # It is the row by itself, if it has columns to make text of.
+    one_row: Batch | None = None  # It is the row by itself, if it has columns to make text of.
 
 
 _ReadRow = Callable[[int], _Read]  # It takes a row from 0, and later rows after earlier ones.
+_Edit = Callable[[Batch], Batch]
 
 
 class Pins(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -132,9 +134,9 @@ class SourceTexts:
             return {"text": None, "text_error": str(error)}
         if (key := (source, step, reason)) not in self._replays:
             self._replays[key] = Replay(self._sources[source].steps, step, reason)
-        text, not_applied = self._replays[key].text(found.alone)
+        text, not_applied = self._replays[key].text(found.one_row)
         about = {"url": found.url, "not_applied": found.text and not_applied}
-        return {"text": text or found.text} | {key: own for key, own in about.items() if own}
+        return {"text": text or found.text} | {key: value for key, value in about.items() if value}
 
     def _found(self, source: int, name: str, row: int) -> _Read:
         if self._file != (source, name) or row < self._row:
@@ -155,9 +157,11 @@ class SourceTexts:
                 for number, entry in enumerate(parent.index.chunks):
                     if not entry.chunk_size or entry.filename not in names:
                         continue
-                    own = lineage.raw_rows(number, parent.open_chunk(number), 0, entry.chunk_size)
-                    for at in np.flatnonzero(np.isin(own, list(raw_rows))).tolist():
-                        found.setdefault(int(own[at]), []).append((names[entry.filename], at))
+                    in_chunk = lineage.raw_rows(
+                        number, parent.open_chunk(number), 0, entry.chunk_size
+                    )
+                    for at in np.flatnonzero(np.isin(in_chunk, list(raw_rows))).tolist():
+                        found.setdefault(int(in_chunk[at]), []).append((names[entry.filename], at))
         return {raw_row: places[0] for raw_row, places in found.items() if len(places) == 1}
 
     @cached_property
@@ -215,7 +219,7 @@ def _file_reader(pins: Pins, folder: str, name: str) -> _ReadRow:
     # A line that is not valid JSON has no cells, so it is read as plain text.
     as_lines = replace(rules, format="text", text_by="line", columns=("text",), required=())
     lines = _Rows(file, as_lines, "text")
-    return lambda row: found if (found := rows.read(row)).alone else _Read(lines.read(row).text)
+    return lambda row: found if (found := rows.read(row)).one_row else _Read(lines.read(row).text)
 
 
 def _frozen(value: Any) -> Any:
@@ -241,13 +245,13 @@ class _Rows:
         at = int(numbers.searchsorted(np.uint32(row - self._start)))
         if at == len(numbers) or numbers[at] != row - self._start:
             return _Read()
-        alone = _alone(self._batch, at)
-        cells = {name: alone.values(name)[0] for name in alone.rows.schema.names if name != ROW}
+        one_row = _one_row(self._batch, at)
+        cells = {name: one_row.values(name)[0] for name in one_row.rows.schema.names if name != ROW}
         used = {name: cells[name] for name in self._rules.columns_among(cells)}
-        return _Read(text_of(used, self._column), url_of(cells), alone)
+        return _Read(text_of(used, self._column), url_of(cells), one_row)
 
 
-def _alone(batch: Batch, at: int) -> Batch:
+def _one_row(batch: Batch, at: int) -> Batch:
     """Make a batch of one row that owes nothing to the others, so that steps take it quickly."""
     origin = replace(batch.origin, spans=(Span("", 1, None, str),))
     return Batch(batch.key, batch.rows.take([at]), origin, Ledger(rows_read=1))
@@ -271,8 +275,8 @@ def urls_in(batch: Batch) -> dict[int, str | None]:
 
 def url_of(cells: Mapping[str, Any]) -> str | None:
     """Many corpora have it inside an object, such as `metadata`."""
-    for own in (cells, *(cell for cell in cells.values() if isinstance(cell, dict))):
-        for name, cell in own.items():
+    for fields in (cells, *(cell for cell in cells.values() if isinstance(cell, dict))):
+        for name, cell in fields.items():
             is_url = folded(name.removeprefix(METADATA)).rpartition(".")[2] == _URL
             if is_url and isinstance(cell, str):
                 return cell
@@ -289,3 +293,63 @@ def text_of(cells: Mapping[str, Any], column: str | None = None) -> str:
         return to_json(filled) if filled else ""
     except (TypeError, ValueError):  # such as the bytes of an image
         return repr(filled)
+
+
+class Replay:
+    """It applies the steps that may have changed a row before `step` dropped it.
+
+    Only tokenmill's own steps are applied, with the settings that the dataset records.
+    """
+
+    def __init__(self, steps: Sequence[StepRecord], step: str, reason: str | None) -> None:
+        places = [at for at, each in enumerate(steps) if each.name == step]
+        places = [at for at in places if reason in steps[at].dropped] or places or [0]
+        earlier = list(steps[: places[0]])
+        if step == "url_filter":  # It reads no text, and HTML would tell a reader little.
+            earlier += [each for each in steps[places[0] :] if each.name == "extract_html"]
+        self._edits = [(_name(each), _edit_of(each)) for each in earlier if _may_edit(each)]
+        # Where a step runs twice, the record does not say which of the two dropped a row.
+        self._edits += [
+            (each.name, None) for each in steps[places[0] : places[-1]] if _may_edit(each)
+        ]
+
+    def text(self, batch: Batch | None) -> tuple[str | None, list[str]]:
+        """Give the text of a batch's only row, if that is plain text, and the steps left out."""
+        not_applied = []
+        for name, edit in self._edits:
+            edited = None
+            if batch and edit and (batch.kind or name == "format"):
+                with suppress(TokenmillError):  # A step that was left out may have fed this one.
+                    edited = edit(batch)
+            if edited:
+                batch = edited
+            elif name != "format":
+                not_applied.append(name)
+        return batch.values("text")[0] if batch and batch.kind else None, not_applied
+
+
+def _name(step: StepRecord) -> str:
+    return "map" if step.name == "read" else step.name
+
+
+def _may_edit(step: StepRecord) -> bool:
+    if step.name in STEPS and STEPS[step.name].edits_text:
+        return True
+    return step.name in ("format", *OPEN_STEPS) or (step.name == "read" and "map" in step.settings)
+
+
+def _edit_of(step: StepRecord) -> _Edit | None:
+    """Give None for the user's code, and for a step that lacks its package or its file."""
+    if step.name == "format":
+        return partial(_formatted, step.settings) if "text" in step.settings else None
+    if step.name in STEPS and STEPS[step.name].edits_text:
+        with suppress(TokenmillError):
+            return Cleaner.create([{step.name: step.settings}], ".").apply
+    return None
+
+
+def _formatted(settings: Mapping[str, Any], batch: Batch) -> Batch:
+    given = {
+        key: settings[key] for key in settings.keys() & {"text", "join_lists", "special_tokens"}
+    }
+    return Formatter.create(as_json=True, **given).apply(batch)

@@ -1,4 +1,7 @@
-"""Lengths, trained tokens, pack fill and samples, from a bounded number of a dataset's chunks."""
+"""Lengths, trained tokens, pack fill and samples come from a bounded number of chunks.
+
+The same chunks are chosen every time, and a small dataset is read whole.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,22 +59,24 @@ def chunks_for_each(splits: int) -> int:
     return min(max(_CHUNKS_IN_ALL // splits, _FEWEST_CHUNKS), _MOST_CHUNKS)
 
 
-def survey(splits: Sequence[Documents], most_chunks: int, samples: int) -> Survey:
-    found = Survey()
+def survey_chunks(splits: Sequence[Documents], most_chunks: int, samples: int) -> Survey:
+    """Survey the splits together, with candidates for that many samples of each source."""
+    survey = Survey()
     with ThreadPoolExecutor(_THREADS) as threads:
         for split, documents in enumerate(splits):
             chosen = choose_chunks(documents.shards, most_chunks)
-            found.chunks += sum(chunk.chunk_size > 0 for chunk in documents.shards.index.chunks)
-            found.chunks_read += len(chosen)
+            survey.chunks += sum(chunk.chunk_size > 0 for chunk in documents.shards.index.chunks)
+            survey.chunks_read += len(chosen)
             measure = partial(_measure, documents, split, samples)
-            for weight, own in zip(chosen.values(), threads.map(measure, chosen), strict=True):
-                _add_survey(found, own, weight)
-            if found.tokens and not found.is_exact:
-                seen = set(found.tokens)
-                for own in threads.map(measure, _starts(documents.shards, seen)[:most_chunks]):
-                    _add(found.tokens, {n: x for n, x in own.tokens.items() if n not in seen}, 1)
-                    _add(found.trained, {n: x for n, x in own.trained.items() if n not in seen}, 1)
-    return found
+            for weight, of_chunk in zip(chosen.values(), threads.map(measure, chosen), strict=True):
+                _add_survey(survey, of_chunk, weight)
+            if survey.tokens and not survey.is_exact:
+                seen = set(survey.tokens)
+                for of_chunk in threads.map(measure, _starts(documents.shards, seen)[:most_chunks]):
+                    new = [source for source in of_chunk.tokens if source not in seen]
+                    _add(survey.tokens, {source: of_chunk.tokens[source] for source in new}, 1)
+                    _add(survey.trained, {source: of_chunk.trained[source] for source in new}, 1)
+    return survey
 
 
 def _starts(shards: Shards, seen: set[int]) -> list[int]:
@@ -118,29 +123,29 @@ def _measure(documents: Documents, split: int, samples: int, number: int) -> Sur
     chunk = documents.shards.open_chunk(number)  # not kept, nor are its bounds
     packs = read_packs(chunk, 0, chunk.entry.packs)[0] if chunk.entry.packs else np.zeros(0, int)
     lengths, provenance = np.diff(chunk.bounds), documents.provenance
-    found = Survey(lengths=_counts(lengths), pack_lengths=_counts(np.diff(chunk.bounds[packs])))
+    survey = Survey(lengths=_counts(lengths), pack_lengths=_counts(np.diff(chunk.bounds[packs])))
     kind = chunk.metadata.content.stored if chunk.metadata else STORED_KINDS["text"]
     if kind.has_tokens:
-        found.limited = {LIMIT_KEYS[0]: found.lengths}
+        survey.limited = {LIMIT_KEYS[0]: survey.lengths}
     if not samples and not kind.has_mask:
-        return found
+        return survey
     sources = provenance.sources(number, chunk) if provenance else np.zeros(len(lengths), np.int64)
     first = int(documents.shards.document_bounds[number])
     for source, at in _some_of_each(sources, samples):
-        found.candidates.setdefault(source, []).append((split, first + at))
+        survey.candidates.setdefault(source, []).append((split, first + at))
     if not kind.has_mask:
-        return found
+        return survey
     trained = targets_in_each(chunk, chunk.bounds)
-    found.tokens, found.trained = _sums(sources, lengths), _sums(sources, trained)
+    survey.tokens, survey.trained = _sums(sources, lengths), _sums(sources, trained)
     if kind.has_encoder:
         sides = map(_counts, (lengths - trained, trained))
-        found.limited = dict(zip(LIMIT_KEYS, sides, strict=True))
+        survey.limited = dict(zip(LIMIT_KEYS, sides, strict=True))
     elif kind.is_preference:
         mask = read_mask(chunk, 0, int(chunk.bounds[-1]))
         if not has_two_sides(mask, chunk.bounds):
             raise chunk.damaged("its mask does not part chosen from rejected")
-        found.limited = {LIMIT_KEYS[0]: _counts(side_lengths(mask).max(axis=1))}
-    return found
+        survey.limited = {LIMIT_KEYS[0]: _counts(side_lengths(mask).max(axis=1))}
+    return survey
 
 
 def _sums(sources: NDArray[np.int64], amounts: NDArray[np.int64]) -> dict[int, float]:
@@ -150,10 +155,11 @@ def _sums(sources: NDArray[np.int64], amounts: NDArray[np.int64]) -> dict[int, f
 
 def _some_of_each(sources: NDArray[np.generic], count: int) -> Iterator[tuple[int, int]]:
     for source in np.unique(sources).tolist():
-        own = np.flatnonzero(sources == source)
-        taken = min(count, len(own))
+        indexes = np.flatnonzero(sources == source)
+        taken = min(count, len(indexes))
         yield from (
-            (int(source), int(own[(2 * n + 1) * len(own) // (2 * taken)])) for n in range(taken)
+            (int(source), int(indexes[(2 * n + 1) * len(indexes) // (2 * taken)]))
+            for n in range(taken)
         )
 
 
@@ -162,15 +168,15 @@ def _counts(lengths: NDArray[np.int64]) -> dict[int, float]:
     return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
-def _add_survey(found: Survey, own: Survey, weight: float) -> None:
-    _add(found.lengths, own.lengths, weight)
-    _add(found.pack_lengths, own.pack_lengths, weight)
-    _add(found.tokens, own.tokens, weight)
-    _add(found.trained, own.trained, weight)
-    for key, counts in own.limited.items():
-        _add(found.limited.setdefault(key, {}), counts, weight)
-    for source, shown in own.candidates.items():
-        found.candidates.setdefault(source, []).extend(shown)
+def _add_survey(survey: Survey, of_chunk: Survey, weight: float) -> None:
+    _add(survey.lengths, of_chunk.lengths, weight)
+    _add(survey.pack_lengths, of_chunk.pack_lengths, weight)
+    _add(survey.tokens, of_chunk.tokens, weight)
+    _add(survey.trained, of_chunk.trained, weight)
+    for key, counts in of_chunk.limited.items():
+        _add(survey.limited.setdefault(key, {}), counts, weight)
+    for source, shown in of_chunk.candidates.items():
+        survey.candidates.setdefault(source, []).extend(shown)
 
 
 def _add(weights: dict[int, float], counts: Weights, weight: float) -> None:

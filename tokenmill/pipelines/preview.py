@@ -11,26 +11,30 @@ import msgspec
 
 from tokenmill.batch import KEPT, METADATA, Batch, joined_notices
 from tokenmill.errors import TokenmillError
-from tokenmill.inspection.charts import share_text
 from tokenmill.inspection.display import (
     MOST_TOKENS,
+    SPELLED_LEGEND,
+    TOKENS_LEGEND,
     Decode,
     Side,
     example_line,
     ids_as_text,
     legend,
     printable_line,
-    sides_of,
-)
-from tokenmill.inspection.dropped_text import dropped_lines
-from tokenmill.inspection.funnel_text import matches_texts, notable, source_names, step_text
-from tokenmill.inspection.lengths import length_figures, lengths_rows
-from tokenmill.inspection.text import row_line
-from tokenmill.inspection.tokens import (
-    SPELLED_LEGEND,
-    TOKENS_LEGEND,
+    row_line,
     runs_with_spelled_marked,
+    share_text,
+    sides_of,
     tokens_line,
+)
+from tokenmill.inspection.dropped_preview import dropped_lines
+from tokenmill.inspection.measures import length_figures
+from tokenmill.inspection.report import (
+    lengths_rows,
+    matches_texts,
+    notable,
+    source_names,
+    step_text,
 )
 from tokenmill.pipelines.forecast import failures
 from tokenmill.pipelines.job import Job

@@ -1,4 +1,4 @@
-"""The text of the rows that a preview's sample dropped, as each step saw it."""
+"""A preview shows the rows that its sample dropped, each with the text that its step saw."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,23 +21,25 @@ def dropped_lines(
 ) -> Iterator[str]:
     """Show the first `most` rows of each reason, and under each any match among `originals`."""
 
-    def lines(start: str, alone: Batch, text: str) -> list[str]:
-        (row,) = alone.values(ROW)
-        about = filter(None, [start, alone.origin.locate(row), urls[alone.key].get(row)])
+    def lines(start: str, one_row: Batch, text: str) -> list[str]:
+        (row,) = one_row.values(ROW)
+        about = filter(None, [start, one_row.origin.locate(row), urls[one_row.key].get(row)])
         return [printable_line(", ".join(about)), f"  | {marked_line([(text, False)], False)}"]
 
     found: list[tuple[int, str, list[str]]] = []
-    for reason, alone in _first_rows(batches, most):
-        step, details = _details(alone, reason)
+    for reason, one_row in _first_rows(batches, most):
+        step, details = _details(one_row, reason)
         match, measured = details_under(MATCH, details), details_under(MEASURED, details)
         # Of a long page that quotes a test set, only the quote tells why it was dropped.
-        text = f'it quotes "{match["quote"]}"' if "quote" in match else _text(alone, decode)
+        text = f'it quotes "{match["quote"]}"' if "quote" in match else _text(one_row, decode)
         why = reason_text({"reason": reason, "measured": measured})
-        own = lines(f"dropped as {why}", alone, text) if text else []
+        row_lines = lines(f"dropped as {why}", one_row, text) if text else []
         if original := _original(match, originals):
-            own += (f"  {each}" for each in lines("its match", original, _text(original, decode)))
-        found.append((step, reason, own))
-    return (line for *_, own in sorted(found, key=itemgetter(0, 1)) for line in own)
+            row_lines += (
+                f"  {each}" for each in lines("its match", original, _text(original, decode))
+            )
+        found.append((step, reason, row_lines))
+    return (line for *_, row_lines in sorted(found, key=itemgetter(0, 1)) for line in row_lines)
 
 
 def _first_rows(batches: Sequence[Batch], most: int) -> Iterator[tuple[str, Batch]]:
@@ -50,13 +52,13 @@ def _first_rows(batches: Sequence[Batch], most: int) -> Iterator[tuple[str, Batc
                     yield reason, replace(batch, rows=rows[at : at + 1])
 
 
-def _details(alone: Batch, reason: str) -> tuple[int, Row]:
+def _details(one_row: Batch, reason: str) -> tuple[int, Row]:
     """Give the number of the step that dropped a row, and what it recorded."""
-    for number, step in enumerate(alone.trail.steps):
+    for number, step in enumerate(one_row.trail.steps):
         for rows in (drops.rows for drops in step.drops if drops.reason == reason):
-            if own := rows.filter(pc.equal(rows[ROW], alone.rows[ROW][0])).to_pylist():
-                return number, own[0]
-    return len(alone.trail.steps), {}
+            if recorded := rows.filter(pc.equal(rows[ROW], one_row.rows[ROW][0])).to_pylist():
+                return number, recorded[0]
+    return len(one_row.trail.steps), {}
 
 
 def _original(match: Row, batches: Sequence[Batch]) -> Batch | None:
@@ -73,9 +75,9 @@ def _original(match: Row, batches: Sequence[Batch]) -> Batch | None:
     return None
 
 
-def _text(alone: Batch, decode: Decode) -> str:
-    names = [name for name in alone.rows.schema.names if not name.startswith(("__", KEPT))]
-    cells = {name: alone.values(name)[0] for name in names}
-    if alone.content and cells.get("input_ids") and "text" not in cells:
+def _text(one_row: Batch, decode: Decode) -> str:
+    names = [name for name in one_row.rows.schema.names if not name.startswith(("__", KEPT))]
+    cells = {name: one_row.values(name)[0] for name in names}
+    if one_row.content and cells.get("input_ids") and "text" not in cells:
         return decode(cells["input_ids"][:MOST_TOKENS])
     return text_of(cells, "messages" if "messages" in names else "text")

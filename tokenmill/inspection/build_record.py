@@ -1,6 +1,5 @@
-"""How a dataset was made, from the record in its workspace. A copy of the dataset may lack that."""
+"""A workspace's record tells how a dataset was built. A copy may lack it, which is no error."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,16 +26,17 @@ def record_of(shards: Shards, may_be_split: bool = True) -> tuple[BuildRecord, s
     return None
 
 
-def making_of(shards: Shards, summary: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Only a split has its record in the folder above, so no other dataset looks there."""
+def recorded_settings(shards: Shards, summary: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Give the seed, tokenizer and sources that the dataset's job was given."""
+    # Only a split has its record in the folder above, so no other dataset looks there.
     is_split = any(step["name"] == "split" for step in summary["steps"])
     found = record_of(shards, is_split) if shards.index.tokenmill else None
     return (found and found[0].making) or None
 
 
-def source_labels(sources: Sequence[Mapping[str, Any]], making: Any) -> list[str]:
+def source_labels(sources: Sequence[Mapping[str, Any]], settings: Any) -> list[str]:
     """Lengthen the labels that several sources of a summary share."""
-    given = dict(enumerate(making["sources"], 1)) if making else {}
+    given = dict(enumerate(settings["sources"], 1)) if settings else {}
     alike: dict[str, dict[int, tuple[str, ...]]] = {}
     for source in (each for each in sources if not each["name"]):
         place = _place(given.get(source["source"], {}))
@@ -44,7 +44,7 @@ def source_labels(sources: Sequence[Mapping[str, Any]], making: Any) -> list[str
     labels = {
         number: f"{label} of {tail or f'source {number}'}" if len(places) > 1 else label
         for label, places in alike.items()
-        for number, tail in _own_tails(places)
+        for number, tail in _distinct_tails(places)
     }
     return [source["name"] or labels[source["source"]] for source in sources]
 
@@ -54,32 +54,9 @@ def _place(source: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(paths[0].rstrip("/").split("/")) if paths else ()
 
 
-def _own_tails(places: Mapping[int, tuple[str, ...]]) -> Iterator[tuple[int, str]]:
+def _distinct_tails(places: Mapping[int, tuple[str, ...]]) -> Iterator[tuple[int, str]]:
     """Take no more of each path than tells it from the others, since reports get passed around."""
     tails = {n: [place[-size:] for size in range(1, len(place) + 1)] for n, place in places.items()}
-    counts = Counter(tail for own in tails.values() for tail in own)
-    for number, own in tails.items():
-        yield number, "/".join(next((tail for tail in own if counts[tail] == 1), ()))
-
-
-def tokenizer_name(making: Mapping[str, Any]) -> str | None:
-    """Give a hub id whole, and of a path its last two names."""
-    location = making["tokenizer"]
-    return location and "/".join(location.rstrip("/").split("/")[-2:])
-
-
-def settings_text(settings: Mapping[str, Any] | None) -> str:
-    """Write settings on one line, much as a recipe does."""
-    return ", ".join(_pairs(settings or {}))
-
-
-def _pairs(settings: Mapping[str, Any]) -> Iterator[str]:
-    return (f"{key}: {_value_text(value)}" for key, value in settings.items())
-
-
-def _value_text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"{{{settings_text(value)}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value_text, value))}]"
-    return value if isinstance(value, str) and value else json.dumps(value)
+    counts = Counter(tail for endings in tails.values() for tail in endings)
+    for number, endings in tails.items():
+        yield number, "/".join(next((tail for tail in endings if counts[tail] == 1), ()))
