@@ -25,7 +25,8 @@ DISPUTED = re.compile(
     "\U0001df00-\U0001efff\U0001f16c\U0001fbf0-\U0001fbf9]"
 )
 _RULES = re.compile(r'"type": "(Digits|Punctuation|Bert\w+|NFK?[CD]|Lowercase)"')
-_ESCAPES = re.compile(rb"(?:\\u[0-9a-fA-F]{4})+")
+# The first escape stands outside the group, since a search for a literal start is far faster.
+_ESCAPES = re.compile(rb"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*")
 _BYTES_A_STEP = 1 << 18
 
 
