@@ -25,7 +25,7 @@ from tokenmill.ragged import Ragged
 TEXT = pa.large_string()
 JSON = pa.json_(TEXT)
 SURROGATE = re.compile("[\ud800-\udfff]")
-_EMPTY_IN_JSON = pa.array(["[]", '""', "NaN"], TEXT)
+_EMPTY_IN_JSON = ["[]", '""', "NaN"]
 _EXACT = {str: TEXT, bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
@@ -124,7 +124,7 @@ def is_filled(column: pa.Array) -> NDArray[np.bool_]:
     if column.type in (TEXT, pa.string()):
         filled = pc.not_equal(column, "")
     elif column.type == JSON:
-        filled = pc.invert(pc.is_in(column.storage.fill_null("[]"), _EMPTY_IN_JSON))
+        filled = pc.invert(pc.is_in(column.storage.fill_null("[]"), pa.array(_EMPTY_IN_JSON, TEXT)))
     elif isinstance(column.type, pa.ListType | pa.LargeListType):
         filled = pc.greater(pc.list_value_length(column), 0)
     elif isinstance(column.type, pa.UnionType):

@@ -153,3 +153,9 @@ def test_usable_cores_respect_affinity_and_quotas(tmp_path, monkeypatch, files, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert cores.usable_cores(tmp_path) == expected
+
+
+def test_importing_a_jobs_modules_does_not_import_pandas():
+    """Arrow's first array does that, which costs a fifth of a second before a job can hide it."""
+    code = "import sys, tokenmill.pipelines.run; sys.exit('pandas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -34,7 +34,7 @@ _MEDIA = tuple(
 _BAD = {"false", "undesirable", "rejected", "bad", "incorrect"}
 _NUMBERS_FOR_BAD, _NUMBERS_FOR_GOOD = {"0", "0.0", "-1", "-1.0"}, {"1", "1.0"}
 _NAME_IT = "Name the column under messages, or remove it with a map function"
-_SPELLINGS_OF_NOTHING = pa.array(["", "[]", "{}", "null"], TEXT)
+_SPELLINGS_OF_NOTHING = ["", "[]", "{}", "null"]
 
 
 def side_columns(kind: Kind, named: Collection[str]) -> tuple[str, ...]:
@@ -70,7 +70,9 @@ def _holds_something(column: pa.Array) -> NDArray[np.bool_]:
     if column.type not in (TEXT, JSON):
         return is_filled(column)
     texts = pc.utf8_trim_whitespace(getattr(column, "storage", column))
-    return np.asarray(is_filled(column) & ~np.asarray(pc.is_in(texts, _SPELLINGS_OF_NOTHING)))
+    return np.asarray(
+        is_filled(column) & ~np.asarray(pc.is_in(texts, pa.array(_SPELLINGS_OF_NOTHING, TEXT)))
+    )
 
 
 def check_fit_to_train(batch: Batch, beside: dict[str, Field]) -> None:
