@@ -86,7 +86,7 @@ def main(megabytes):
             recipe = {
                 "tokenizer": tokenizer,
                 "output": "out",
-                "datasets": {".": {"sources": [source]}},
+                "datasets": {".": {"sources": [source], "check_ids": False}},  # They are random.
             }
             (FOLDER / "recipe.yaml").write_text(yaml.safe_dump(recipe))
             cost = cost_of(python("tokenmill", "run", FOLDER / "recipe.yaml", "--workers", 2))
