@@ -1,6 +1,5 @@
 """The element that flows between the transforms, and the steps that change it."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +31,6 @@ MEASURED = "measured."  # starts the name of a column that says how a dropped ro
 BAD_ROW = "bad_row"
 MOST_PROBLEMS = 100  # This many of a batch's bad rows are at hand for messages.
 DEFAULT_DOCUMENT_BYTES = 10 << 20  # With GPT-2's tokenizer, a worker then stays under 500 MB.
-_COUNTED = re.compile(r"(.*) Rows like this: ([\d,]+)\.", re.DOTALL)
 
 
 class BatchKey(NamedTuple):
@@ -291,24 +289,12 @@ def with_notice(batch: Batch, text: str, file: str | None = None) -> Batch:
     return replace(batch, origin=replace(batch.origin, notices=notices))
 
 
-def with_counted_notice(batch: Batch, text: str, rows: Sequence[int]) -> Batch:
-    """Add a notice about the rows at these indexes. `joined_notices` adds up the counts."""
-    span, _ = batch.origin.span_of(int(row_numbers(batch)[rows[0]]))
-    return with_notice(batch, f"{text} Rows like this: {len(rows):,}.", span.name)
-
-
 def joined_notices(notices: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Give each notice of these batches once, with the first file that it concerns."""
-    files, counts = dict[str, str](), Counter[str]()
+    """Give each notice once, with the first file that it is about."""
+    files: dict[str, str] = {}
     for text, file in (pair for each in notices for pair in each.items()):
-        if counted := _COUNTED.fullmatch(text):
-            text = counted[1]
-            counts[text] += int(counted[2].replace(",", ""))
         files.setdefault(text, file)
-    return {
-        f"{text} Rows like this: {counts[text]:,}." if text in counts else text: file
-        for text, file in files.items()
-    }
+    return files
 
 
 def row_numbers(batch: Batch) -> np.ndarray[Any, np.dtype[np.uint32]]:
